@@ -1,0 +1,33 @@
+"""Classification into a tree of labels that answers as deeply as it can be trusted to."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hierloss._core.decoder import CascadeDecoder as CascadeDecoder
+    from hierloss._core.head import CascadeHead as CascadeHead
+    from hierloss._core.hierarchy import Hierarchy as Hierarchy
+    from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
+    from hierloss._core.majority import MajorityDecoder as MajorityDecoder
+
+_HOMES = {
+    "CascadeDecoder": "_core.decoder",
+    "CascadeHead": "_core.head",
+    "CascadeHingeLoss": "_core.loss",
+    "Hierarchy": "_core.hierarchy",
+    "MajorityDecoder": "_core.majority",
+}
+_SUBPACKAGES = ("encoders", "functional", "io", "methods", "metrics", "training")
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(_import_module(f"hierloss.{_HOMES[name]}"), name)
+        if name in _SUBPACKAGES:
+            return _import_module(f"hierloss.{name}")
+        raise AttributeError(f"module 'hierloss' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*_HOMES, *_SUBPACKAGES]

@@ -1,0 +1,1 @@
+"""The mathematics: trees, heads, losses and decoders. It needs torch alone."""

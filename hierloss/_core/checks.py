@@ -1,0 +1,66 @@
+"""Checks of tensor arguments. None of them waits for an accelerator."""
+
+import torch
+from torch import Tensor
+
+_USE_ENCODE = "get node ids from tree.encode(labels); class indices are not node ids"
+
+
+def require(ok: Tensor, values: Tensor, problem: str) -> None:
+    """Refuse `values` unless all are `ok`. Only the CPU can quote the culprit without a wait."""
+    if ok.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async(ok.all(), f"a value {problem}")
+    elif not ok.all():
+        raise ValueError(f"{values[~ok][0].item()} {problem}")
+
+
+def as_long(ids: Tensor, name: str) -> Tensor:
+    """Integer `ids` as int64."""
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(ids).__name__}: {_USE_ENCODE}")
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {ids.dtype}: {_USE_ENCODE}")
+    return ids.long()
+
+
+def checked_nodes(ids: Tensor, num_nodes: int, name: str = "node ids") -> Tensor:
+    """`ids` as int64, refused unless each is a node."""
+    ids = as_long(ids, name)
+    require((ids >= 0) & (ids < num_nodes), ids, f"is not a node id: they run from 0 to {num_nodes - 1}")
+    return ids
+
+
+def checked_labels(target: Tensor, label_columns: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The target with a valid label in place of `ignore_index`, and the mask of the rows that count."""
+    target = as_long(target, "target")
+    counted, last = target != ignore_index, len(label_columns) - 1
+    labels = torch.where(counted, target, last).clamp(0, last)
+    require(
+        ~counted | ((labels == target) & (label_columns[labels] >= 0)),
+        target,
+        f"in the target is not a label of this tree: {_USE_ENCODE}. "
+        "Only leaves are labels unless the tree is built with internal_labels=True",
+    )
+    return labels, counted
+
+
+def check_width(scores: Tensor, width: int, what: str) -> None:
+    """Refuse scores whose last dimension is not `width`, which `what` names."""
+    if not isinstance(scores, Tensor) or not scores.is_floating_point():
+        raise TypeError(f"expected a floating-point tensor, got {getattr(scores, 'dtype', type(scores))}")
+    if scores.ndim == 0 or scores.shape[-1] != width:
+        raise ValueError(f"expected shape [..., {width}] ({what}), got {list(scores.shape)}")
+
+
+def check_rows(scores: Tensor, target: Tensor) -> None:
+    """Refuse a target that has not one entry for each row of `scores`."""
+    if scores.shape[:-1] != target.shape:
+        raise ValueError(
+            f"a tensor of shape {list(scores.shape)} needs a target of shape {list(scores.shape[:-1])}, "
+            f"got {list(target.shape)}"
+        )
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """The type in which to add up values of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,0 +1,115 @@
+"""Features into scores."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hierloss._core.checks import check_rows, check_width, checked_labels
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.log_odds import LogOdds
+from hierloss._core.sums import PathSums, sum_upward_
+from hierloss._core.tree_module import TreeModule
+
+
+class CascadeHead(TreeModule):
+    """Maps features `[..., in_features]` to scores `[..., tree.num_scores]`.
+
+    An independent head has one affine score per column, and the loss is consistent with it. A coupled
+    head has one logit per label, and scores a column by the log-odds of its labels under their softmax,
+    divided by `margin`. It is more accurate in practice, but not consistent in general.
+
+    Args:
+        in_features: The width of the features.
+        tree: The labels.
+        kind: `"independent"` or `"coupled"`.
+        path_sums: Whether a weight vector is the sum of one vector per node on its path, so that
+            relatives share what they learn. By default only a coupled head does that.
+        margin: The log-odds at which a coupled head's score is 1.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> CascadeHead(8, tree, kind="coupled")(torch.zeros(2, 8)).shape
+    torch.Size([2, 5])
+    """
+
+    center: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        tree: Hierarchy,
+        *,
+        kind: Literal["independent", "coupled"] = "independent",
+        path_sums: bool | None = None,
+        margin: float = 2.0,
+    ) -> None:
+        super().__init__(tree, fingerprint=True)
+        if kind not in ("independent", "coupled"):
+            raise ValueError(f"kind must be 'independent' or 'coupled', got {kind!r}")
+        if not 0 < margin < math.inf:
+            raise ValueError(f"margin must be a positive number, got {margin!r}")
+        coupled, tables = kind == "coupled", tree._tables
+        self.in_features, self.kind = in_features, kind
+        self.path_sums = coupled if path_sums is None else path_sums
+        every_column = torch.arange(tree.num_scores, device="cpu")
+        outputs = tables.label_columns[tables.labels] if coupled else every_column
+        self._weight_columns = every_column if self.path_sums else outputs
+        self._bias_columns = outputs
+        self._sums = PathSums(tree, outputs) if self.path_sums else None
+        self._log_odds = LogOdds(tree, margin) if coupled else None
+        bound = 0.1 / math.sqrt(in_features)
+        self.weight = nn.Parameter(
+            torch.empty(len(self._weight_columns), in_features).uniform_(-bound, bound)
+        )
+        self.bias = nn.Parameter(torch.full((len(outputs),), 0.0 if coupled else -1.0))
+        self.register_buffer("center", torch.zeros(in_features))
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs = self._affine(features)
+        if self._log_odds is None:
+            return outputs
+        scores = self._log_odds(outputs.reshape(-1, outputs.shape[-1]))
+        return scores.view(*features.shape[:-1], self.tree.num_scores)
+
+    def label_logits(self, features: Tensor) -> Tensor:
+        """One logit for each of `tree.labels`; for an independent head, the label's own score."""
+        outputs = self._affine(features)
+        if self.kind == "coupled":
+            return outputs
+        tables = self._tables(features.device)
+        return outputs.index_select(-1, tables.label_columns[tables.labels])
+
+    @torch.no_grad()
+    def initialize(self, features: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
+        """Centre the features, and point each weight vector at the mean of its rows."""
+        check_width(features, self.in_features, "in_features")
+        tables = self._tables(self.weight.device)
+        labels, counted = checked_labels(target.to(self.weight.device), tables.label_columns, ignore_index)
+        check_rows(features, target)
+        rows, labels = features.to(self.weight.device)[counted].float(), labels[counted]
+        if not len(rows) or not rows.isfinite().all():
+            raise ValueError("initialize needs at least one row, and features that are all finite")
+        self.center.copy_(rows.mean(0))
+        rows -= self.center
+        n = len(self.tree)
+        sums = rows.new_zeros(self.tree.num_scores, self.in_features).index_add_(0, labels, rows)
+        sums[n:] = sums[tables.column_nodes[n:]]
+        sum_upward_(sums.T, tables.parents, self.tree._starts[1:])
+        scale = (10 if self.kind == "coupled" else 4) / rows.square().sum(1).mean().sqrt().clamp_min(1e-12)
+        vectors = F.normalize(sums, dim=1) * scale
+        if self.path_sums:
+            above = torch.cat([tables.parents, tables.column_nodes[n:]])
+            vectors = vectors - vectors[above] * (above > 0)[:, None]
+        self.weight.copy_(vectors[self._weight_columns])
+        self.bias.fill_(0 if self.kind == "coupled" else -3)
+        return self
+
+    def _affine(self, features: Tensor) -> Tensor:
+        check_width(features, self.in_features, "in_features")
+        weight = self.weight if self._sums is None else self._sums(self.weight)
+        return F.linear(features - self.center, weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.tree!r}, kind={self.kind!r}, path_sums={self.path_sums}"

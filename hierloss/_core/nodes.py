@@ -1,0 +1,125 @@
+"""Paths, edges and parent maps into a checked list of nodes in the canonical order."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from hierloss._core.paths import clean_name, parse_path
+
+
+class Nodes(NamedTuple):
+    """A tree as parallel lists. Node 0 is the root; its key is `""` unless it has a name."""
+
+    parents: list[int]
+    keys: list[str]  # what tells siblings apart: the code where there are codes, else the name
+    lengths: list[float]
+    titles: list[str] | None = None
+
+
+def nodes_from_paths(paths: Iterable[str | Sequence[str]], sep: str) -> Nodes:
+    """One node for each distinct prefix of a path."""
+    if isinstance(paths, str):
+        raise TypeError(f"expected a list of paths, got the one string {paths!r}")
+    if not sep:
+        raise ValueError("sep must not be empty")
+    ids: dict[tuple[int, str], int] = {}
+    for path in paths:
+        node = 0
+        for name in parse_path(path, sep):
+            node = ids.setdefault((node, name), len(ids) + 1)
+    parents, keys = [0, *(parent for parent, _ in ids)], ["", *(name for _, name in ids)]
+    return _in_level_order(Nodes(parents, keys, [0.0] + [1.0] * len(ids)))
+
+
+def nodes_from_edges(edges: Iterable[Sequence[Any]]) -> Nodes:
+    """One node for each name. Several parentless nodes get a root above them."""
+    parents: dict[str, str | None] = {}
+    lengths: dict[str, float] = {}
+    for edge in edges:
+        if isinstance(edge, str) or not hasattr(edge, "__len__") or len(edge) not in (2, 3):
+            raise ValueError(f"{edge!r} is not an edge; write (parent, child) or (parent, child, length)")
+        parent, child = clean_name(edge[0], within=edge), clean_name(edge[1], within=edge)
+        length = _checked_length(edge[2], parent, child) if len(edge) == 3 else 1.0
+        if parents.setdefault(child, parent) != parent:
+            raise ValueError(f"{child!r} has two parents, {parents[child]!r} and {parent!r}; keep one")
+        if lengths.setdefault(child, length) != length:
+            raise ValueError(
+                f"the edge {parent!r} → {child!r} has two lengths, {lengths[child]} and {length}"
+            )
+    tops = {parent for parent in parents.values() if parent is not None and parent not in parents}
+    if len(tops) == 1:
+        return nodes_from_parents(parents, root=tops.pop(), lengths=lengths)
+    return nodes_from_parents(parents | dict.fromkeys(tops), lengths=lengths)
+
+
+def nodes_from_parents(
+    parents: Mapping[str, str | None],
+    *,
+    root: str = "",
+    lengths: Mapping[str, float] | None = None,
+    titles: Mapping[str, str] | None = None,
+) -> Nodes:
+    """One node for each key of `parents`, below `root`. A parent of `None` is the root too.
+
+    With `titles` the keys are codes, and a node without a title is shown as its code.
+    """
+    keys = [root, *parents]
+    ids: dict[str | None, int] = {None: 0} | {key: node for node, key in enumerate(keys)}
+    for child, parent in parents.items():
+        if parent not in ids:
+            raise ValueError(f"the parent of {child!r}, {parent!r}, is not in the tree")
+    given = lengths or {}
+    return _in_level_order(
+        Nodes(
+            [0, *(ids[parent] for parent in parents.values())],
+            keys,
+            [0.0, *(_checked_length(given.get(key, 1.0), parent, key) for key, parent in parents.items())],
+            None if titles is None else [titles.get(key, "").strip() or key for key in keys],
+        )
+    )
+
+
+def _checked_length(length: object, parent: str | None, child: str) -> float:
+    if isinstance(length, float | Real) and not isinstance(length, bool) and 0 < float(length) < math.inf:
+        return float(length)
+    raise ValueError(f"the edge {parent!r} → {child!r} has length {length!r}; it must be a positive number")
+
+
+def _in_level_order(nodes: Nodes) -> Nodes:
+    """Renumber level by level, then by parent, then by key."""
+    if len(nodes.keys) == 1:
+        raise ValueError("a hierarchy needs at least one node below the root")
+    children: dict[int, list[int]] = {}
+    for node in range(1, len(nodes.keys)):
+        children.setdefault(nodes.parents[node], []).append(node)
+    order, parents = [0], [0]
+    for new_id, node in enumerate(order):  # the list grows as it is walked
+        if node in children:
+            order += sorted(children[node], key=nodes.keys.__getitem__)
+            parents += [new_id] * len(children[node])
+    if len(order) < len(nodes.keys):
+        raise ValueError(f"these nodes form a cycle: {_cycle(nodes, set(order))}")
+    keys = [nodes.keys[node] for node in order]
+    titles = nodes.titles and _distinct([nodes.titles[node] for node in order], keys, parents)
+    return Nodes(parents, keys, [nodes.lengths[node] for node in order], titles)
+
+
+def _cycle(nodes: Nodes, reached: set[int]) -> str:
+    node = next(node for node in range(len(nodes.keys)) if node not in reached)
+    trail: dict[int, int] = {}
+    while node not in trail:
+        trail[node] = len(trail)
+        node = nodes.parents[node]
+    names = [repr(nodes.keys[step]) for step in [node, *reversed(list(trail)[trail[node] :])]]
+    return " → ".join(names if len(names) <= 12 else [*names[:10], "…", names[-1]])
+
+
+def _distinct(titles: list[str], codes: list[str], parents: list[int]) -> list[str]:
+    """Add its code to each title that a sibling shares, so that a path names one node."""
+    uses = Counter(zip(parents[1:], titles[1:], strict=True))
+    return [
+        f"{title} ({code})" if uses[parent, title] > 1 else title
+        for title, code, parent in zip(titles, codes, parents, strict=True)
+    ]

@@ -1,0 +1,41 @@
+"""The base of every module that is built on a tree."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.tables import Tables
+
+
+class TreeModule(nn.Module):
+    """A module with a tree's tables as non-persistent buffers.
+
+    With `fingerprint`, its state names the tree and does not load into a module built on another.
+    """
+
+    def __init__(self, tree: Hierarchy, *, fingerprint: bool = False) -> None:
+        super().__init__()
+        if not isinstance(tree, Hierarchy):
+            raise TypeError(f"expected a Hierarchy, got a {type(tree).__name__}")
+        self.tree = tree
+        for name, table in tree._tables._asdict().items():
+            self.register_buffer(f"_{name}", table, persistent=False)
+        if fingerprint:
+            self.register_buffer("fingerprint", torch.tensor(list(tree._fingerprint), dtype=torch.uint8))
+            self.register_load_state_dict_pre_hook(_refuse_another_tree)
+
+    def _tables(self, device: torch.device) -> Tables:
+        """The buffers, or the tree's own copy if this module was not moved to `device`."""
+        tables = Tables(*[getattr(self, f"_{name}") for name in Tables._fields])
+        return tables if tables.parents.device == device else self.tree._tables_on(device)
+
+
+def _refuse_another_tree(module: TreeModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    saved = state.get(prefix + "fingerprint")
+    if saved is not None and saved.tolist() != list(module.tree._fingerprint):
+        raise RuntimeError(
+            f"this state was saved from a {type(module).__name__} on another tree (its fingerprint differs "
+            f"from that of {module.tree!r}); build the module on the tree that it was trained with"
+        )
