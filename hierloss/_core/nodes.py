@@ -1,6 +1,5 @@
 """Paths, edges and parent maps into a checked list of nodes in the canonical order."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
@@ -82,7 +81,7 @@ def nodes_from_parents(
 
 
 def _checked_length(length: object, parent: str | None, child: str) -> float:
-    if isinstance(length, float | Real) and not isinstance(length, bool) and 0 < float(length) < math.inf:
+    if isinstance(length, float | Real) and not isinstance(length, bool) and 1e-30 < float(length) < 1e30:
         return float(length)
     raise ValueError(f"the edge {parent!r} → {child!r} has length {length!r}; it must be a positive number")
 

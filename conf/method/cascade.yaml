@@ -1,0 +1,5 @@
+# The cascade hinge loss on a coupled head with path sums.
+name: cascade
+lr: 3e-3
+weight_decay: 0.0
+margin: 2.0

@@ -1,0 +1,4 @@
+# The cascade hinge loss on the paper's independent heads.
+name: ova_cascade
+lr: 3e-3
+weight_decay: 0.0

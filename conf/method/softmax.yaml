@@ -1,0 +1,4 @@
+# Cross-entropy on the default's logits, with a fitted temperature and Theorem 1's decoder.
+name: softmax
+lr: 3e-3
+weight_decay: 0.0

@@ -1,0 +1,43 @@
+"""Cross-entropy over the labels, decoded by Theorem 1."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._core.checks import checked_labels
+from hierloss._core.head import CascadeHead
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.loss import reduce_rows
+from hierloss._core.majority import MajorityDecoder
+from hierloss._core.temperature import fit_logit_scale
+from hierloss.methods._method import Batches, Method
+
+
+class Softmax(Method):
+    """The default's logits under cross-entropy, with a fitted temperature and `MajorityDecoder`."""
+
+    logit_scale: Tensor
+
+    def __init__(self, in_features: int, tree: Hierarchy) -> None:
+        super().__init__(in_features, tree)
+        self.head, self.decoder = CascadeHead(in_features, tree, kind="coupled"), MajorityDecoder(tree)
+        self.register_buffer("logit_scale", torch.ones(()))
+
+    def initialize(self, features: Tensor, target: Tensor) -> None:
+        self.head.initialize(features, target)
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        tables = self._tables(features.device)
+        labels, counted = checked_labels(target, tables.label_columns, -100)
+        index = torch.searchsorted(tables.labels, labels)
+        losses = F.cross_entropy(self.label_logits(features).float(), index, reduction="none")
+        return reduce_rows(losses, counted, "mean")
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.decoder((self.label_logits(features).float() * self.logit_scale).softmax(-1))
+
+    def label_logits(self, features: Tensor) -> Tensor:
+        return self.head.label_logits(features)
+
+    def tune(self, batches: Batches) -> None:
+        self.logit_scale.fill_(fit_logit_scale(self.tree, self.label_logits, list(batches)))
