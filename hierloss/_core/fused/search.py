@@ -1,0 +1,55 @@
+"""The one full matrix product: the search for columns in which some row's score is above −1."""
+
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from hierloss._core.fused.linear import Linear
+
+Impl = Literal["auto", "blocked", "triton"]
+# From the first column that counts and a mask of columns wanted anyway, blocks of ascending columns
+# and their scores `[columns, rows]`. A column that is left out holds only scores of −1 or less.
+Search = Callable[[Linear, int, Tensor], Iterator[tuple[Tensor, Tensor]]]
+
+
+def choose_search(impl: Impl, features: Tensor) -> Search:
+    """The search that `impl` names for these features."""
+    if impl not in get_args(Impl):
+        raise ValueError(f"impl must be one of {get_args(Impl)}, got {impl!r}")
+    if impl == "auto":
+        suits = features.is_cuda and features.dtype != torch.float64 and find_spec("triton") is not None
+        impl = (
+            "triton" if suits and torch.cuda.get_device_capability(features.device) >= (8, 0) else "blocked"
+        )
+    if impl == "blocked":
+        return _blocked_search
+    if find_spec("triton") is None:
+        raise ValueError("impl='triton' needs Triton: pip install 'hierloss[triton]', or use impl='auto'")
+    from hierloss._core.fused.kernel import check_supported
+
+    check_supported(features)
+    return _triton_search
+
+
+def _blocked_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for span in linear.spans(first, len(linear.weight)):
+        features, weight, bias = linear.select(span)
+        if features.dtype.itemsize < 4:  # in half precision, adding the bias later would round twice
+            products, bias = torch.addmm(bias[:, None], weight, features.T), torch.zeros_like(bias)
+        else:
+            products = weight @ features.T
+        found = (~(products.amax(1) + bias <= -1) | wanted[span]).nonzero()[:, 0]
+        if len(found):
+            yield found + span.start, products.index_select(0, found).add_(bias[found, None])
+
+
+def _triton_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    from hierloss._core.fused.kernel import active_columns
+
+    found = active_columns(*linear).logical_or_(wanted)
+    found[:first] = False
+    for columns in found.nonzero()[:, 0].split(linear.block_width):
+        yield columns, linear.select(columns).by_column()
