@@ -44,7 +44,7 @@ class LogOdds(TreeModule):
 
     def forward(self, logits: Tensor) -> Tensor:
         tables = self._tables(logits.device)
-        with torch.autocast(logits.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False):
             logits = logits.to(at_least_float32(logits.dtype))
             peak, top = logits.detach().max(1, keepdim=True)
             path = tables.target_columns[tables.labels[top[:, 0]]]
