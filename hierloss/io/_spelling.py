@@ -1,0 +1,45 @@
+"""When two pieces of text are the same, and how a message quotes them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_TYPOGRAPHY = str.maketrans("‘’“”‐‑–—", "''\"\"----")
+
+
+def tidy(text: str) -> str:
+    r"""The text in composed form, with single spaces and no padding or invisible marks.
+
+    >>> tidy(" Cafe\u0301\xa0 au\r\nlait")
+    'Café au lait'
+    """
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return " ".join(text.split())
+
+
+def fold(text: str) -> str:
+    """What remains of a text when case, spacing and the style of quotes and dashes are set aside."""
+    text = tidy(text).casefold()
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def quote(text: str) -> str:
+    """A value for a message, cut if it is long."""
+    return repr(text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}")
+
+
+def quote_all(texts: Iterable[str], *, most: int = 10) -> str:
+    """Some values for a message, and how many others there are."""
+    values = list(texts)
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quote, values[:most])) + rest
+
+
+def nearest(text: str, choices: Iterable[str]) -> str | None:
+    """The choice most like `text`, if any is much like it."""
+    by_fold = {fold(choice): choice for choice in choices}
+    matches = get_close_matches(fold(text)[:200], by_fold, n=1)
+    return by_fold[matches[0]] if matches else None
