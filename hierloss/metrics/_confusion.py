@@ -65,7 +65,7 @@ class ConfusionMatrix(TreeMetric):
         if ax is None:
             side = 4.5 + min(len(shown), _MAX_NAMED) / 6
             _, ax = plt.subplots(figsize=(side + 1, side), layout="constrained")
-        image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        image = ax.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1)
         ax.figure.colorbar(image, ax=ax, shrink=0.7, label="Share of the truth's rows")
         ax.set(xlabel="Answer", ylabel="Truth", title=f"Level {self.level}", xticks=[], yticks=[])
         if len(shown) <= _MAX_NAMED:
