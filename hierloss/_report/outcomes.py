@@ -1,0 +1,142 @@
+"""The answers sorted into the counts and examples that the page shows."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from scipy.stats import binomtest
+
+from hierloss._core.tables import common_level
+from hierloss._report.findings import Findings
+from hierloss.metrics._summary import calibration_error, confidence_bins
+
+_EXAMPLES = 10
+_RELIABILITY_BINS = 10
+
+
+class Level(NamedTuple):
+    """The rows whose label is at least this deep, by what the answer had done down to here."""
+
+    level: int
+    nodes: int
+    rows: int
+    right: int
+    stopped: int
+    wrong: int
+
+
+class Confusion(NamedTuple):
+    """Rows that belong under one child of `parent` and were put under another."""
+
+    parent: int
+    truth: int
+    answer: int
+    mistakes: int
+    rows: int
+
+
+class Mistake(NamedTuple):
+    """A wrong answer, whose path leaves the truth's at `fork`."""
+
+    row: int
+    text: str | None
+    fork: int
+    truth: int
+    answer: int
+    distance: float
+    confidence: float
+
+
+class Bin(NamedTuple):
+    """Answers of similar confidence."""
+
+    rows: int
+    confidence: float
+    correctness: float
+    low: float
+    high: float
+
+
+class Outcomes:
+    """Every row is exact, broader, unanswered or wrong; the first two are correct."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._tree, self._texts, tables = findings.tree, findings.texts, findings.tree._tables
+        self._target, self._answer = findings.target.cpu().long(), findings.prediction.cpu().long()
+        self._distance = self._tree.distance(self._answer, self._target)
+        self._shared = common_level(tables.ancestors, tables.levels, self._answer, self._target)
+        self._true_level, answer_level = tables.levels[self._target], tables.levels[self._answer]
+        self._wrong = answer_level > self._shared
+        self._confidence = findings.confidence.detach().cpu().masked_fill(self._answer == 0, torch.nan)
+
+        self.rows, self.answered = len(self._target), int((self._answer > 0).sum())
+        self.wrong, self.unanswered = int(self._wrong.sum()), self.rows - self.answered
+        self.exact = int(((self._answer == self._target) & (self._answer > 0)).sum())
+        self.correct = self.answered - self.wrong
+        self.broader = self.correct - self.exact
+        self.mean_level, self.mean_true_level, self.distance, self.root_distance = (
+            float(values.double().mean())
+            for values in (
+                answer_level,
+                self._true_level,
+                self._distance,
+                self._tree.distance(torch.tensor(0), self._target),
+            )
+        )
+        self.calibration_error = calibration_error(self._confidence, ~self._wrong)
+
+    def levels(self) -> list[Level]:
+        """One entry for each level that some row's label reaches."""
+        found = []
+        for j in range(1, int(self._true_level.max()) + 1):
+            rows, right = self._true_level >= j, self._shared >= j
+            missed = rows & ~right
+            counts = [int(mask.sum()) for mask in (rows, right, missed & ~self._wrong, missed & self._wrong)]
+            found.append(Level(j, self._tree._starts[j + 1] - self._tree._starts[j], *counts))
+        return found
+
+    def confusions(self) -> list[Confusion]:
+        """The commonest wrong turns. Where the answer runs on below the truth, `truth` is `parent`."""
+        ancestors, fork = self._tree._tables.ancestors, self._shared[self._wrong]
+        target, answer = self._target[self._wrong], self._answer[self._wrong]
+        turns = torch.stack(
+            [ancestors[target, fork], ancestors[target, fork + 1], ancestors[answer, fork + 1]]
+        )
+        found = []
+        for (parent, truth, taken), mistakes in Counter(map(tuple, turns.T.tolist())).most_common(_EXAMPLES):
+            rows = ancestors[self._target, self._tree._tables.levels[taken]] == truth
+            found.append(Confusion(parent, truth, taken, mistakes, int(rows.sum())))
+        return sorted(found, key=lambda confusion: (-confusion.mistakes, confusion.rows))
+
+    def mistakes(self) -> list[Mistake]:
+        """The wrong answers farthest from the truth, and among equals the most confident."""
+        rows = self._wrong.nonzero()[:, 0]
+        for key in (self._confidence.nan_to_num(0), self._distance):
+            rows = rows[key[rows].argsort(descending=True, stable=True)]
+        return [
+            Mistake(
+                row=row + 1,
+                text=None if self._texts is None else self._texts[row],
+                fork=int(self._tree._tables.ancestors[self._target[row], self._shared[row]]),
+                truth=int(self._target[row]),
+                answer=int(self._answer[row]),
+                distance=float(self._distance[row]),
+                confidence=float(self._confidence[row]),
+            )
+            for row in rows[:_EXAMPLES].tolist()
+        ]
+
+    def reliability(self) -> list[Bin]:
+        """The answers by tenths of confidence."""
+        bins = confidence_bins(self._confidence, ~self._wrong, _RELIABILITY_BINS).T.tolist()
+        return [
+            Bin(int(rows), stated / rows, right / rows, *likely_range(int(right), int(rows)))
+            for rows, stated, right in bins
+            if rows
+        ]
+
+
+def likely_range(hits: int, rows: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a share."""
+    low, high = binomtest(hits, rows).proportion_ci(method="wilson")
+    return float(low), float(high)

@@ -1,0 +1,74 @@
+"""report.html: one page that needs no script and no other file."""
+
+from functools import partial
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._report.findings import Findings, OperatingPoint
+from hierloss._report.outcomes import Outcomes, likely_range
+from hierloss._report.plots import counts_plot, learning_plot, reliability_plot, tradeoff_plot
+from hierloss.io._atomic import atomic_file
+
+
+def write_report(path: str | Path, findings: Findings) -> None:
+    """Write the page for `findings`, whole or not at all."""
+    if not len(findings.target):
+        raise ValueError(f"there are no {findings.split} rows to report on")
+    environment = Environment(
+        loader=PackageLoader("hierloss._report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=percent, number="{:,}".format)
+    outcomes = Outcomes(findings)
+    page = environment.get_template("report.html").render(
+        run=findings,
+        tree=findings.tree,
+        outcomes=outcomes,
+        plots=_plots(findings, outcomes),
+        likely_range=likely_range,
+        steps=partial(_steps, findings.tree),
+    )
+    with atomic_file(Path(path)) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def percent(share: float) -> str:
+    """A share to a tenth of a per cent, never rounded to all or to none."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def _steps(tree: Hierarchy, node: int, below: int = 0) -> list[tuple[str | None, str]]:
+    """The code and the name of each node on the way down from `below` to `node`."""
+    levels, names = tree._tables.levels, tree._lookup.names
+    path = tree._tables.ancestors[node, levels[below] + 1 : levels[node] + 1].tolist()
+    return [(tree.codes[v] if tree.codes and tree.codes[v] != names[v] else None, names[v]) for v in path]
+
+
+def _plots(findings: Findings, outcomes: Outcomes) -> dict[str, str | None]:
+    """The plots that have something to show."""
+    learning = partial(learning_plot, findings.history, findings.best_epoch)
+    plots = {
+        "distance": learning("val/tree_distance", "Distance on validation rows"),
+        "loss": learning("train/loss", "Loss on training rows"),
+    }
+    if any(point.coverage > 0 for point in findings.tradeoff):
+        default = OperatingPoint(
+            outcomes.answered / outcomes.rows,
+            outcomes.correct / max(outcomes.answered, 1),
+            outcomes.mean_level,
+        )
+        plots["coverage"] = tradeoff_plot(findings.tradeoff, default, "coverage", "Rows answered")
+        if findings.tree.height > 1:
+            plots["depth"] = tradeoff_plot(findings.tradeoff, default, "mean_level", "Average level reached")
+    if bins := outcomes.reliability():
+        plots |= {"reliability": reliability_plot(bins), "counts": counts_plot(bins)}
+    return plots
