@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from hierloss._core.hierarchy import Hierarchy as Hierarchy
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
     from hierloss._core.majority import MajorityDecoder as MajorityDecoder
+    from hierloss._core.template import CascadeTemplate as CascadeTemplate
 
 _HOMES = {
     "CascadeDecoder": "_core.decoder",
     "CascadeHead": "_core.head",
     "CascadeHingeLoss": "_core.loss",
+    "CascadeTemplate": "_core.template",
     "Hierarchy": "_core.hierarchy",
     "MajorityDecoder": "_core.majority",
 }

@@ -1,10 +1,48 @@
 """Every system for classifying into a tree, behind the one contract of `Method`."""
 
+from hierloss.methods._all_vs_all import AllVsAll
+from hierloss.methods._bep_cascade import BepCascade
 from hierloss.methods._cascade import Cascade, OvaCascade
+from hierloss.methods._cs_cascade import CsCascade
+from hierloss.methods._flat_ova import FlatOva
+from hierloss.methods._hsvm import HsvmMargin, HsvmSlack
 from hierloss.methods._method import Method
+from hierloss.methods._plug_in import PlugIn
+from hierloss.methods._ranking import Ranking
+from hierloss.methods._root import Root
 from hierloss.methods._softmax import Softmax
+from hierloss.methods._top_down import TopDown
 
-__all__ = ["Cascade", "Method", "OvaCascade", "Softmax"]
+__all__ = [
+    "AllVsAll",
+    "BepCascade",
+    "Cascade",
+    "CsCascade",
+    "FlatOva",
+    "HsvmMargin",
+    "HsvmSlack",
+    "Method",
+    "OvaCascade",
+    "PlugIn",
+    "Ranking",
+    "Root",
+    "Softmax",
+    "TopDown",
+]
 
 # Configs and saved models name a method by its key here, so a key is never changed or removed.
-_METHODS: dict[str, type[Method]] = {"cascade": Cascade, "ova_cascade": OvaCascade, "softmax": Softmax}
+_METHODS: dict[str, type[Method]] = {
+    "cascade": Cascade,
+    "ova_cascade": OvaCascade,
+    "softmax": Softmax,
+    "root": Root,
+    "flat_ova": FlatOva,
+    "hsvm_margin": HsvmMargin,
+    "hsvm_slack": HsvmSlack,
+    "plug_in": PlugIn,
+    "cs_cascade": CsCascade,
+    "bep_cascade": BepCascade,
+    "top_down": TopDown,
+    "all_vs_all": AllVsAll,
+    "ranking": Ranking,
+}

@@ -1,0 +1,66 @@
+"""The cascade of binary encoded predictions, which needs only ⌈log₂ n_j⌉ scores for level j."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.template import CascadeTemplate
+from hierloss.methods._affine import Affine
+from hierloss.methods._method import Batches, Method
+
+_SCALE = 4.0  # the starting score of a typical row that lies along its weight vector
+
+
+class BepCascade(Method):
+    """Per level (1 + max_k −B_k(t) · u_k)₊, where B(t) is the node id t in binary, as ±1.
+
+    A level answers with the node that the signs of its scores spell, if every |u_k| is above τ.
+    """
+
+    _codes: Tensor
+
+    def __init__(self, in_features: int, tree: Hierarchy) -> None:
+        super().__init__(in_features, tree)
+        self.cascade = CascadeTemplate(tree, loss=_bep_hinge, predictor=_spell, thresholds=0.5)
+        self._widths = [(size - 1).bit_length() for size in self.cascade.level_sizes]
+        self.bits = Affine(in_features, sum(self._widths))
+        ancestors = tree.ancestors[tree.labels]
+        codes = [_code(ancestors[:, j], width) for j, width in enumerate(self._widths, 1)]
+        self.register_buffer("_codes", torch.cat(codes, 1).float(), persistent=False)
+
+    @torch.no_grad()
+    def initialize(self, features: Tensor, target: Tensor) -> None:
+        """Point each bit's weight vector from the mean of its negative rows to that of its positive ones."""
+        sums, counts, length = self.bits.center_on(features, target, self.tree)
+        balance = counts.float() @ self._codes / counts.sum()
+        directions = F.normalize((self._codes - balance).T @ sums, dim=1)
+        self.bits.weight.copy_(directions * _SCALE / length)
+        self.bits.bias.copy_(balance)
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        return self.cascade.loss(self._scores(features), target)
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.cascade(self._scores(features))
+
+    def label_logits(self, features: Tensor) -> Tensor:
+        return F.linear(self.bits(features), self._codes).float()
+
+    def tune(self, batches: Batches) -> None:
+        self.cascade.tune_batches((self._scores(features), target) for features, target in batches)
+
+    def _scores(self, features: Tensor) -> list[Tensor]:
+        return list(self.bits(features).split(self._widths, 1))
+
+
+def _code(classes: Tensor, width: int) -> Tensor:
+    return (classes[:, None] >> torch.arange(width, device=classes.device) & 1) * 2 - 1
+
+
+def _bep_hinge(u: Tensor, classes: Tensor) -> Tensor:
+    return (1 - (_code(classes, u.shape[1]) * u).amin(1)).relu()
+
+
+def _spell(u: Tensor) -> tuple[Tensor, Tensor]:
+    return u.abs().amin(1), ((u > 0).long() << torch.arange(u.shape[1], device=u.device)).sum(1)
