@@ -5,7 +5,7 @@ import io
 import math
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from hierloss._report.findings import OperatingPoint
 from hierloss._report.outcomes import Bin
@@ -27,12 +27,12 @@ def tradeoff_plot(curve: list[OperatingPoint], default: OperatingPoint, field: s
         low, high = ax.get_ylim()
         ax.set_ylim(max(min(low, 0.9), -0.02), min(high, 1 + (1 - min(low, 0.9)) / 25))
         ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
+        ax.yaxis.set_major_formatter(_percent)
         if field == "coverage":
             left = max(min(ax.get_xlim()[0], 0.9), 0)
             ax.set_xlim(left, 1 + (1 - left) / 25)
             ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-            ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            ax.xaxis.set_major_formatter(_percent)
         return _data_url(figure)
 
 
@@ -47,7 +47,7 @@ def reliability_plot(bins: list[Bin]) -> str:
         ax.set(xlim=(start, 1.02), ylim=(start, 1.02))
         ax.set(xlabel="Confidence stated", ylabel="Answers that are correct")
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axis.set_major_formatter(_percent)
         ax.legend(loc="best")
         return _data_url(figure)
 
@@ -61,7 +61,7 @@ def counts_plot(bins: list[Bin]) -> str:
         ax.set(xlim=(0, 1.02), xlabel="Confidence stated", ylabel="Answers")
         ax.margins(y=0.1)
         ax.grid(visible=False, axis="x")
-        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.xaxis.set_major_formatter(_percent)
         ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         return _data_url(figure)
 
@@ -80,6 +80,10 @@ def learning_plot(history: list[dict[str, float]], best_epoch: int, key: str, la
         ax.set(xlabel="Passes over the training rows", ylabel=label)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         return _data_url(figure)
+
+
+def _percent(share: float, _position: float) -> str:
+    return f"{round(share * 100, 6):g}%"
 
 
 def _data_url(figure: Figure) -> str:
