@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hierloss._classifier.classifier import Classifier as Classifier
     from hierloss._core.decoder import CascadeDecoder as CascadeDecoder
     from hierloss._core.head import CascadeHead as CascadeHead
     from hierloss._core.hierarchy import Hierarchy as Hierarchy
@@ -16,6 +17,7 @@ _HOMES = {
     "CascadeHead": "_core.head",
     "CascadeHingeLoss": "_core.loss",
     "CascadeTemplate": "_core.template",
+    "Classifier": "_classifier.classifier",
     "Hierarchy": "_core.hierarchy",
     "MajorityDecoder": "_core.majority",
 }

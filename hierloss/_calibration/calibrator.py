@@ -1,0 +1,90 @@
+"""The one calibrator that all methods share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._calibration.promise import Chains
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.majority import majority_node, subtree_probabilities
+from hierloss._core.temperature import fit_logit_scale
+from hierloss._core.tree_module import TreeModule
+from hierloss.methods import Method
+
+
+class Calibrator(TreeModule):
+    """A temperature on the label logits, then Platt scaling of the probability of a node's subtree.
+
+    The temperature suits the labels as a whole. The second step, which keeps the order of the
+    probabilities, corrects what is left for the nodes that are given as answers.
+    """
+
+    logit_scale: Tensor
+    platt: Tensor
+
+    def __init__(self, tree: Hierarchy) -> None:
+        super().__init__(tree)
+        self.register_buffer("logit_scale", torch.ones(()))
+        self.register_buffer("platt", torch.tensor([1.0, 0.0]))
+
+    def forward(self, label_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The probability of each label, `[rows, labels]`, and of each node's subtree, `[rows, n]`."""
+        tables = self._tables(label_logits.device)
+        p = (label_logits.float() * self.logit_scale).softmax(1)
+        return p, subtree_probabilities(p, tables.labels, tables, self.tree._starts)
+
+    def confidence(self, probability: Tensor) -> Tensor:
+        """The chance that an answer with this subtree probability is correct."""
+        return torch.sigmoid(self.platt[0] * _log_odds(probability) + self.platt[1])
+
+    def chains(self, p: Tensor, mass: Tensor) -> Chains:
+        """The way down through Theorem 1's node to the likeliest label below it."""
+        tables = self._tables(p.device)
+        node = majority_node(mass)
+        below = tables.ancestors[tables.labels].T[tables.levels[node]] == node[:, None]
+        nodes = tables.ancestors[tables.labels[torch.where(below, p, -1).argmax(1)], 1:]
+        return Chains(nodes, mass.gather(1, nodes))
+
+    @torch.no_grad()
+    def fit(self, method: Method, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Fit both steps to `(features, target)` batches of validation rows."""
+        self.logit_scale.fill_(fit_logit_scale(self.tree, method.label_logits, batches))
+        stated, correct = [], []
+        for features, target in batches:
+            p, mass = self(method.label_logits(features))
+            answers = torch.cat([method.predict(features)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
+            # Beside the method's answer, a label: --top-k needs the low probabilities right too.
+            answered = answers > 0
+            stated.append(mass.gather(1, answers)[answered])
+            correct.append(is_correct(self.tree, answers, target[:, None])[answered])
+        self.platt.copy_(_fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
+
+
+def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:
+    """Whether each answer is its target or one of the target's ancestors."""
+    tables = tree._tables_on(answers.device)
+    return tables.ancestors[target, tables.levels[answers]] == answers
+
+
+def _log_odds(probability: Tensor) -> Tensor:
+    return probability.clamp(1e-6, 1 - 1e-6).logit()
+
+
+def _fit_platt(log_odds: Tensor, correct: Tensor) -> Tensor:
+    """Slope and intercept of a logistic regression, drawn toward the identity where rows are few."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x, y = log_odds.double().clone(), correct.double().clone()
+        change = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+        optimizer = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            loss = F.binary_cross_entropy_with_logits(change[0].exp() * x + change[1], y, reduction="sum")
+            loss = loss + 10 * change.square().sum()
+            loss.backward()
+            return loss
+
+        optimizer.step(objective)
+    return torch.stack([change[0].exp(), change[1]]).detach()

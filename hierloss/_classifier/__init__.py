@@ -1,0 +1,1 @@
+"""A trained model: saving, loading, prediction and export."""

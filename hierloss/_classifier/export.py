@@ -1,0 +1,63 @@
+"""A model as one ONNX graph."""
+
+import json
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hierloss._classifier.model import Model
+from hierloss._classifier.parts import key_of
+from hierloss.encoders import TextEncoder
+from hierloss.io._atomic import atomic_file
+from hierloss.methods import _METHODS
+
+_EXPORTABLE = ("cascade", "ova_cascade", "softmax")
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.encoder, self.method, self.calibrator = model.encoder, model.method, model.calibrator
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        encoder = self.encoder
+        features = encoder._pool(*inputs) if isinstance(encoder, TextEncoder) else encoder(*inputs)
+        nodes = self.method.predict(features)
+        _, mass = self.calibrator(self.method.label_logits(features))
+        confidence = self.calibrator.confidence(mass.gather(1, nodes[:, None])[:, 0])
+        return nodes, torch.where(nodes > 0, confidence, torch.nan)
+
+
+def export_onnx(model: Model, file: Path) -> None:
+    """Write encoder, head, decoder and calibration, with the nodes' paths and codes as metadata."""
+    if (name := key_of(model.method, _METHODS)) not in _EXPORTABLE:
+        raise ValueError(f"the method {name} cannot be exported; {', '.join(_EXPORTABLE)} can")
+    if not find_spec("onnxscript"):
+        raise ValueError("export needs the onnx extra: in a checkout, pip install '.[onnx]'")
+    tree, encoder = model.tree, model.encoder
+    metadata = {"paths": json.dumps(tree.decode(torch.arange(len(tree)))), "codes": json.dumps(tree.codes)}
+    if isinstance(encoder, TextEncoder):
+        tokens = encoder.tokenize(["one", "two words and more", "three"])
+        inputs = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
+        axes = {0: "rows", 1: "tokens"}
+        metadata["max_length"] = str(encoder.max_length)
+    else:
+        options = encoder._describe()
+        if not options["in_features"] == options["used"] == options["components"]:
+            raise ValueError("a model of sparse features cannot be exported")
+        inputs, axes = {"features": torch.zeros(3, options["in_features"])}, {0: "rows"}
+    with atomic_file(file) as draft, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Graph(model).eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["node", "confidence"],
+            dynamic_shapes=(tuple(axes for _ in inputs),),
+            verbose=False,
+        )
+        assert program is not None
+        program.model.metadata_props.update(metadata)
+        draft.write_bytes(program.model_proto.SerializeToString())
