@@ -1,0 +1,7 @@
+# Every GPU of the machine.
+defaults:
+  - default
+  - _self_
+
+devices: auto
+strategy: ddp

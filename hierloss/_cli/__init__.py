@@ -1,0 +1,29 @@
+"""The `hierloss` command: arguments in, errors out. Nothing heavy is imported before a command needs it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from hierloss._cli.arguments import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Bad input gives one message and status 1; HIERLOSS_TRACEBACK=1 shows where it arose."""
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    # Leaving through an exception lets half-written files be removed.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        from hierloss._cli import commands
+
+        getattr(commands, arguments.command)(arguments)
+    except (ValueError, OSError) as error:
+        if os.environ.get("HIERLOSS_TRACEBACK"):
+            raise
+        print(f"hierloss: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0

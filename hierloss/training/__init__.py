@@ -1,0 +1,6 @@
+"""Training with Lightning. Nothing here needs Hydra."""
+
+from hierloss.training._datamodule import TextDataModule
+from hierloss.training._module import HierarchicalModule
+
+__all__ = ["HierarchicalModule", "TextDataModule"]
