@@ -20,7 +20,7 @@ _SETTINGS = {
     "axes.spines.top": False,
     "font.size": 9,
     "grid.color": RULE,
-    "legend.frameon": False,
+    "legend.edgecolor": "#b8c0c9",
     "lines.linewidth": 2,
     "svg.hashsalt": "hierloss",
     "text.color": INK,
