@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -116,7 +117,7 @@ def record_rows(source: Source, records: Iterable[tuple[int, Any]]) -> tuple[lis
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(merged := dict(pairs)) < len(pairs):
         keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, following in zip(keys, keys[1:], strict=False) if key == following)
+        twice = next(key for key, following in pairwise(keys) if key == following)
         raise ValueError(f"one object has the key {quote(twice)} twice; keep one")
     return merged
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import math
 import os
 import zipfile
 import zlib
@@ -19,6 +20,7 @@ from hierloss.io._spelling import quote_all
 
 File = str | os.PathLike[str]
 Row = tuple[int, list[str]]  # a line number and its cells
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 class Source:
@@ -64,12 +66,14 @@ class Source:
 
     @cached_property
     def _encoding(self) -> str:
-        match = charset_normalizer.from_bytes(
-            self.data, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
-        ).best()
-        if match is None:
+        # With no threshold every encoding that decodes is a match: odd text is still the user's text.
+        matches = charset_normalizer.from_bytes(
+            self.data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        if not matches:
             raise self._not_text()
-        return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+        encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
+        return "utf_8_sig" if encoding == "utf_8" else encoding
 
     def _not_text(self) -> ValueError:
         return ValueError(f"{self.file} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")

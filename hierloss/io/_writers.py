@@ -164,7 +164,7 @@ def _write_cell(sheet: Any, row: int, column: int, value: Any, styles: dict[type
 
 def _unfit(text: str) -> str | None:
     if len(text) > _XLSX_CELL:
-        return f"a cell of {len(text):,} characters does not fit in xlsx, which holds {_XLSX_CELL:,}; {_ELSEWHERE}"
+        return f"a cell of {len(text):,} characters is past the {_XLSX_CELL:,} of xlsx; {_ELSEWHERE}"
     if illegal := _XLSX_ILLEGAL.search(text):
         return f"xlsx cannot hold the control character {illegal[0]!r}; remove it, or {_ELSEWHERE}"
     return None

@@ -1,0 +1,133 @@
+"""Trees as a file gives them, piece by piece: by each node's parent, or by its path."""
+
+import math
+
+from hierloss._core.nodes import Nodes, _in_level_order, nodes_from_parents
+from hierloss._core.paths import join_path
+from hierloss.io._grid import is_number
+from hierloss.io._limits import MAX_DEPTH, MAX_NODES, too_deep, too_large
+from hierloss.io._options import Options, option
+from hierloss.io._spelling import quote, quote_all
+
+
+def at(line: int) -> str:
+    """The start of a message about a line; nested formats have no lines to give."""
+    return f"line {line}: " if line else ""
+
+
+class Links:
+    """Nodes that a name or a code identifies, each with its parent, or `None` at the top."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.parents: dict[str, str | None] = {}
+        self.titles: dict[str, str] = {}
+        self.lengths: dict[str, float] = {}
+        self._conflicts: dict[str, tuple[int, list[str | None]]] = {}
+
+    def add(self, line: int, parent: str | None, child: str, *, title: str = "", length: float = 1.0) -> None:
+        if len(self.parents) >= MAX_NODES:
+            raise ValueError(too_large())
+        if title and self.titles.setdefault(child, title) != title:
+            raise ValueError(
+                f"{at(line)}the code {quote(child)} stands for both {quote(self.titles[child])} and "
+                f"{quote(title)}; give each node a code of its own"
+            )
+        known = self.parents.get(child)
+        if parent is None or parent == child:  # two ways to mark the top
+            self.parents.setdefault(child, None)
+            return
+        if known == parent and self.lengths[child] != length:
+            raise ValueError(f"{at(line)}the edge {quote(parent)} → {quote(child)} has two lengths; keep one")
+        if known is not None and known != parent:
+            self._conflicts.setdefault(child, (line, [known]))[1].append(parent)
+            if self.options.keep_parent != "last":
+                return
+        self.parents[child], self.lengths[child] = parent, length
+
+    def nodes(self, *, single_top_is_root: bool = True, root: str = "") -> Nodes:
+        """The tree. A parent that is nobody's child is at the top."""
+        if self._conflicts and not self.options.keep_parent:
+            raise ValueError(self._several_parents())
+        named = [*self.parents.values(), *(p for _, others in self._conflicts.values() for p in others)]
+        parents = {name: None for name in named if name is not None} | self.parents
+        tops = [name for name, parent in parents.items() if parent is None]
+        if single_top_is_root and len(tops) == 1 < len(parents):
+            del parents[root := tops[0]]
+        return nodes_from_parents(parents, root=root, lengths=self.lengths, titles=self.titles or None)
+
+    def _several_parents(self) -> str:
+        listed = [
+            f"{quote(child)} (under {quote_all(dict.fromkeys(map(str, parents)), most=4)})"
+            for child, (_, parents) in self._conflicts.items()
+        ]
+        count = "1 node has" if len(listed) == 1 else f"{len(listed):,} nodes have"
+        return (
+            f"{at(next(iter(self._conflicts.values()))[0])}this is not a tree, as {count} several parents: "
+            f"{', '.join(listed[:30])}{', …' if len(listed) > 30 else ''}. Set "
+            f"{option('keep_parent', 'first', 'last')} to keep one parent of each, or kind to levels if each "
+            "row is a path and these are different nodes of one name"
+        )
+
+
+class Branches:
+    """Nodes that their path identifies, numbered as they come. Some may have codes."""
+
+    def __init__(self, options: Options, *, root: str = "") -> None:
+        self.options = options
+        self.parents, self.names, self.lengths, self.depths = [0], [root], [0.0], [0]
+        self.codes: dict[int, tuple[str, int]] = {}  # with the line that gave it
+        self._ids: dict[tuple[int, str, str], int] = {}
+
+    def add(self, line: int, parent: int, name: str, *, code: str = "", length: float = 1.0) -> int:
+        """The child of `parent` with this name and code, which is new unless it was added before."""
+        node = self._ids.setdefault((parent, name, code), len(self.names))
+        if node == len(self.names):
+            if not (name or code):
+                where = f"below {quote(self.path(parent))}" if parent else "at the top"
+                raise ValueError(f"{at(line)}a name {where} is empty; every node needs one")
+            if self.depths[parent] >= MAX_DEPTH or node >= MAX_NODES:
+                raise ValueError(at(line) + (too_large() if node >= MAX_NODES else too_deep(MAX_DEPTH + 1)))
+            self.parents.append(parent)
+            self.names.append(name or code)
+            self.lengths.append(length)
+            self.depths.append(self.depths[parent] + 1)
+            self.set_code(line, node, code)
+        return node
+
+    def set_code(self, line: int, node: int, code: str) -> None:
+        if code and (known := self.codes.setdefault(node, (code, line))[0]) != code:
+            raise ValueError(
+                f"{at(line)}{quote(self.path(node))} has two codes, {quote(known)} and {quote(code)}"
+            )
+
+    def path(self, node: int) -> str:
+        names = []
+        while node:
+            names.append(self.names[node])
+            node = self.parents[node]
+        return join_path(reversed(names))
+
+    def nodes(self) -> Nodes:
+        """The tree. If any node has a code, one without has its path for a code."""
+        if not self.codes:
+            return _in_level_order(Nodes(self.parents, self.names, self.lengths))
+        links, keys = Links(self.options), [""]
+        for node in range(1, len(self.names)):
+            code, line = self.codes.get(node) or (self.path(node), 0)
+            keys.append(code)
+            links.add(line, keys[self.parents[node]] or None, code, title=self.names[node])
+        root = "" if self.names[0] in links.parents else self.names[0]
+        return links.nodes(single_top_is_root=False, root=root)
+
+
+def edge_length(text: str | None, child: str, *, line: int = 0) -> float:
+    """A length as it is written, which is 1 if it is not."""
+    if not text:
+        return 1.0
+    if is_number(text) and 0 < (length := float(text.replace(",", "."))) < math.inf:
+        return length
+    raise ValueError(
+        f"{at(line)}the edge above {quote(child)} has the length {quote(text)}; give a positive number, "
+        f"or set {option('lengths', 'false')} to count every edge as 1"
+    )
