@@ -1,24 +1,28 @@
 """The cascade decoder."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_long, check_rows
+from hierloss._core.checks import as_long, check_rows, check_width
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.loss import Scores, check_scores, first_of
+from hierloss._core.loss import Scores, check_scores
+from hierloss._core.tables import Tables
 from hierloss._core.thresholds import Proposals, decide, theorem6_thresholds, tune_thresholds
 from hierloss._core.tree_module import TreeModule
+from hierloss._core.wide import row_max
+
+Best = tuple[Tensor, Tensor]  # each row's best score, and where it is
 
 
 class CascadeDecoder(TreeModule):
     """The best node of the deepest level whose best score is above its threshold, else the root.
 
-    It takes either form of scores that `CascadeHingeLoss` does and gives node ids. A tie goes to the
-    smaller id. A level with a NaN among its scores abstains.
+    It takes either form of scores that `CascadeHingeLoss` does, or what `functional.blocked_proposals`
+    gives, and answers with node ids. A tie goes to the smaller id. A level with a NaN abstains.
 
     Args:
         tree: The labels.
@@ -37,8 +41,7 @@ class CascadeDecoder(TreeModule):
         super().__init__(tree, fingerprint=True)
         values = theorem6_thresholds(tree) if thresholds is None else checked_thresholds(thresholds, tree)
         self.register_buffer("thresholds", values)
-        labels_per_level = tree._tables.levels[tree._tables.labels].bincount(minlength=tree.height + 1)
-        self._label_starts = (0, *accumulate(labels_per_level.tolist()))
+        self._label_starts = label_starts(tree)
 
     def forward(self, scores: Scores) -> Tensor:
         return self._decide(self._propose(scores))
@@ -56,7 +59,7 @@ class CascadeDecoder(TreeModule):
         def proposals() -> Iterator[tuple[Proposals, Tensor]]:
             for scores, target in batches:
                 proposed = self._propose(scores)
-                check_rows(first_of(scores), as_long(target, "target"))
+                check_rows(proposed.confidence, as_long(target, "target"))
                 yield proposed, target
 
         return self._tune(proposals(), ignore_index=ignore_index)
@@ -71,31 +74,50 @@ class CascadeDecoder(TreeModule):
         return decide(proposals, self.thresholds.to(proposals.nodes.device, non_blocking=True))
 
     def _propose(self, scores: Scores) -> Proposals:
+        if isinstance(scores, Proposals):
+            check_width(scores.confidence, self.tree.height, "tree.height")
+            return scores
         check_scores(scores, self.tree)
-        best = self._best_of_levels(scores) if isinstance(scores, Tensor) else [_best(u) for u in scores]
-        return Proposals(torch.stack([u for u, _ in best], -1), torch.stack([node for _, node in best], -1))
+        if not isinstance(scores, Tensor):
+            return _stacked([row_max(u) for u in scores])
 
-    def _best_of_levels(self, scores: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Level j chooses between its own nodes and the best label above it, which is carried down."""
-        tables = self._tables(scores.device)
-        best, carried = [], None
-        for j, (start, end) in enumerate(pairwise(self.tree._starts[1:])):
-            first, last = self._label_starts[j : j + 2]
-            if first < last:
-                labels = tables.labels[first:last]
-                score, index = _best(scores.index_select(-1, tables.label_columns[labels]))
-                carried = _better(carried, (score, labels[index]))
-            score, index = _best(scores[..., start:end])
-            best.append(_better(carried, (score, index + start)))
-        return best
+        def best_of(columns: Tensor | slice) -> Best:
+            return row_max(
+                scores[..., columns] if isinstance(columns, slice) else scores.index_select(-1, columns)
+            )
+
+        return best_of_levels(best_of, self._tables(scores.device), self.tree._starts, self._label_starts)
 
 
-def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
-    score, index = scores.detach().max(-1)
-    return score, index
+def best_of_levels(
+    best_of: Callable[[Tensor | slice], Best],
+    tables: Tables,
+    starts: Sequence[int],
+    label_starts: Sequence[int],
+) -> Proposals:
+    """Level j chooses between its own nodes and the best label above it, which is carried down."""
+    best, carried = [], None
+    for j, (start, end) in enumerate(pairwise(starts[1:])):
+        first, last = label_starts[j : j + 2]
+        if first < last:
+            labels = tables.labels[first:last]
+            score, index = best_of(tables.label_columns[labels])
+            carried = _better(carried, (score, labels[index]))
+        score, index = best_of(slice(start, end))
+        best.append(_better(carried, (score, index + start)))
+    return _stacked(best)
 
 
-def _better(first: tuple[Tensor, Tensor] | None, second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def label_starts(tree: Hierarchy) -> list[int]:
+    """Where each level begins in `tree.labels`."""
+    return torch.searchsorted(tree._tables.labels, torch.tensor(tree._starts, device="cpu")).tolist()
+
+
+def _stacked(levels: list[Best]) -> Proposals:
+    return Proposals(torch.stack([u for u, _ in levels], -1), torch.stack([node for _, node in levels], -1))
+
+
+def _better(first: Best | None, second: Best) -> Best:
     if first is None:
         return second
     return torch.maximum(first[0], second[0]), torch.where(second[0] > first[0], second[1], first[1])

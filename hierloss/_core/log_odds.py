@@ -5,6 +5,7 @@ for the sets that hold the top label, one per level. For these it is instead the
 other columns, which partition the remaining labels.
 """
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -17,10 +18,12 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.sums import sum_downward_, sum_upward_
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
+from hierloss._core.wide import is_eager_cpu, row_blocks, row_max
 
 _CERTAIN = 30.0  # the score of a set that holds every label; one that holds none gets its negative
 _NOTHING = -1e30  # log 0, but with finite gradients
-_LINEAR_RANGE = 70.0  # logits this close together can be exponentiated and divided in float32
+_LINEAR_RANGE = 60.0  # logits this close together can be exponentiated and divided in float32
+_LOG2_E = 1 / math.log(2)  # exp2 takes half the time of exp
 
 
 class LogOdds(TreeModule):
@@ -46,10 +49,9 @@ class LogOdds(TreeModule):
         tables = self._tables(logits.device)
         with torch.autocast("cpu", enabled=False):
             logits = logits.to(at_least_float32(logits.dtype))
-            peak, top = logits.detach().max(1, keepdim=True)
-            path = tables.target_columns[tables.labels[top[:, 0]]]
-            on_cpu = logits.device.type == "cpu" and not torch.compiler.is_compiling()
-            if on_cpu and (peak - logits.detach().amin(1, keepdim=True) < _LINEAR_RANGE).all():
+            peak, top = row_max(logits)
+            path = tables.target_columns[tables.labels[top]]
+            if is_eager_cpu(logits) and (peak - logits.detach().amin(1) < _LINEAR_RANGE).all():
                 return _LinearSpace.apply(logits, peak, path, tables, self)
             scores = self._in_log_space(logits.log_softmax(1), path, tables) / self.margin
             return scores.index_copy(1, self._certain_columns, self._certain(scores))
@@ -83,47 +85,65 @@ def _is_new(path: Tensor) -> Tensor:
 
 def _set_sums(weights: Tensor, tables: Tables, starts: tuple[int, ...]) -> Tensor:
     """Each column's sum of the `weights` `[rows, labels]` of its labels."""
-    n = starts[-1]
+    n, deepest = starts[-1], starts[-1] - starts[-2]
     sums = weights.new_zeros(len(weights), len(tables.column_nodes))
-    sums.scatter_(1, tables.labels.expand_as(weights), weights)
+    sums[:, n - deepest : n] = weights[:, -deepest:]  # the deepest level is all labels, so it needs no index
+    sums.scatter_(1, tables.labels[:-deepest].expand(len(weights), -1), weights[:, :-deepest])
     sums[:, n:] = sums[:, tables.column_nodes[n:]]
     sum_upward_(sums, tables.parents, starts[1:])
     return sums
 
 
 class _LinearSpace(torch.autograd.Function):
-    """The same from one `exp` and one `log`, several times faster, for logits of a moderate range."""
+    """The same from one `exp` and one `log`, several times faster, for logits of a moderate range.
+
+    As softmax does, it keeps only its result for the backward pass.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, peak: Tensor, path: Tensor, tables: Tables, odds: LogOdds
+        ctx: Any, logits: Tensor, peaks: Tensor, paths: Tensor, tables: Tables, odds: LogOdds
     ) -> Tensor:
-        weights = (logits - peak).exp_()
-        inside = _set_sums(weights, tables, odds.tree._starts)
-        inside_path = inside.gather(1, path)
-        membership = tables.membership.to(inside.dtype)
-        outside_path = inside.scatter_(1, path, 0.0) @ membership
-        outside = (weights.sum(1, keepdim=True) - inside).clamp_min_(1).scatter_(1, path, outside_path)
-        inside.scatter_(1, path, inside_path).index_fill_(1, odds._certain_columns, 1)
-        outside.index_fill_(1, odds._certain_columns, 1)
-        ctx.save_for_backward(weights, inside, outside, path, membership)
+        scores = logits.new_empty(len(logits), odds.tree.num_scores)
+        levels = _level_masks(tables, logits.dtype)
+        for out, block, peak, path in row_blocks(scores, logits, peaks, paths):
+            weights = (block - peak[:, None]).mul_(_LOG2_E).exp2_()
+            inside = _set_sums(weights, tables, odds.tree._starts)
+            inside_path = inside.gather(1, path)
+            outside_path = (levels @ inside.scatter_(1, path, 0.0).T).T
+            outside = torch.sub(weights.sum(1, keepdim=True), inside, out=out).clamp_min_(1)
+            torch.div(inside, outside, out=out).scatter_(1, path, inside_path / outside_path)
+            out.index_fill_(1, odds._certain_columns, 1).log_().mul_(1 / odds.margin)
+        ctx.save_for_backward(scores.index_copy_(1, odds._certain_columns, odds._certain(scores)), paths)
         ctx.tables, ctx.odds = tables, odds
-        scores = (inside / outside).log_().mul_(1 / odds.margin)
-        return scores.index_copy_(1, odds._certain_columns, odds._certain(scores))
+        return scores
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, inside, outside, path, membership = ctx.saved_tensors
+    def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
+        """A set of probability p has the slope q / p in the logit of a label of probability q that it holds,
+        and −q / (1 − p) in that of any other."""
+        scores, paths = ctx.saved_tensors
         tables, odds, n = ctx.tables, ctx.odds, len(ctx.odds.tree)
-        grad_sets = (grad / outside).index_fill_(1, odds._certain_columns, 0)
-        grad_path = grad_sets.gather(1, path) * _is_new(path)
-        grad_total = grad_sets.scatter_(1, path, 0.0).sum(1, True)
-        with torch.autocast("cpu", enabled=False):
-            grad_sets.addmm_(grad_path, membership.T, alpha=-1).scatter_(1, path, 0.0)
-        grad_sets.addcdiv_(grad, inside)
-        grad_sets.index_copy_(1, odds._certain_columns, torch.zeros_like(odds._certain(grad)))
-        sum_downward_(grad_sets, tables.parents, odds.tree._starts[1:])
-        grad_sets[:, tables.column_nodes[n:]] += grad_sets[:, n:]
-        grad_weights = grad_sets.gather(1, tables.labels.expand_as(weights)).sub_(grad_total)
-        return grad_weights.mul_(weights).mul_(1 / odds.margin), None, None, None, None
+        grad_logits = scores.new_empty(len(scores), len(tables.labels))
+        levels, deepest = _level_masks(tables, scores.dtype), n - odds.tree._starts[-2]
+        above = tables.label_columns[tables.labels[:-deepest]]
+        for block, grad, path, out in row_blocks(scores, grad_scores, paths, grad_logits):
+            ratio = (block * (odds.margin * _LOG2_E)).index_fill_(1, odds._certain_columns, 0).exp2_()
+            grad = (grad * (1 / odds.margin)).index_fill_(1, odds._certain_columns, 0)
+            sets = torch.addcmul(grad, grad, ratio)  # grad / (1 − p)
+            on_path = sets.gather(1, path) * _is_new(path)
+            total = sets.scatter_(1, path, 0.0).sum(1, keepdim=True)
+            with torch.autocast("cpu", enabled=False):
+                sets.addmm_(on_path, levels, alpha=-1).scatter_(1, path, 0.0)
+            inverse_p = ratio.reciprocal_().add_(1)
+            sum_downward_(sets.addcmul_(grad, inverse_p), tables.parents, odds.tree._starts[1:])
+            sets[:, n:] += sets[:, tables.column_nodes[n:]]
+            sets.sub_(total).div_(inverse_p)
+            torch.cat([sets.index_select(1, above), sets[:, n - deepest : n]], 1, out=out)
+        return grad_logits, None, None, None, None
+
+
+def _level_masks(tables: Tables, dtype: torch.dtype) -> Tensor:
+    """`[h, columns]`: 1 where a column takes part in a level."""
+    return tables.membership.T.to(dtype, memory_format=torch.contiguous_format)

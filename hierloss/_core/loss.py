@@ -11,6 +11,7 @@ from hierloss._core.checks import at_least_float32, check_rows, check_width, che
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
+from hierloss._core.wide import is_eager_cpu, row_blocks
 
 Reduction = Literal["mean", "sum", "none"]
 Scores = Tensor | Sequence[Tensor]
@@ -115,11 +116,13 @@ class _Hinge(torch.autograd.Function):
 
     @staticmethod
     def forward(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skip_root: bool) -> Tensor:
-        negative = (u.to(w.dtype) + 1).relu_().scatter_(1, positives, 0.0)
-        if skip_root:
-            negative[:, 0] = 0
-        positive = (1 - u.gather(1, positives).to(w.dtype)).relu_()
-        return negative.mul_(w).sum(1) + (positive * λ).sum(1)
+        losses = ((1 - u.gather(1, positives).to(w.dtype)).relu_() * λ).sum(1)
+        for scores, own, loss in row_blocks(u, positives, losses):
+            negative = (scores.to(w.dtype) + 1).relu_().scatter_(1, own, 0.0)
+            if skip_root:
+                negative[:, 0] = 0
+            loss += negative.mul_(w).sum(1)
+        return losses
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -128,7 +131,11 @@ class _Hinge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_rows: Tensor) -> tuple[Tensor | None, ...]:
         u, w, positives, λ = ctx.saved_tensors
-        grad = torch.ops.aten.threshold_backward((grad_rows[:, None] * w).to(u.dtype), u, -1)
+        grad = (grad_rows[:, None] * w).to(u.dtype)
+        if is_eager_cpu(u) and not torch.is_grad_enabled():  # in place, unless this is differentiated again
+            torch.ops.aten.threshold_backward.grad_input(grad, u, -1, grad_input=grad)
+        else:
+            grad = torch.ops.aten.threshold_backward(grad, u, -1)
         pull = torch.where(u.gather(1, positives) < 1, -grad_rows[:, None] * λ, 0).to(u.dtype)
         return grad.scatter_(1, positives, 0.0).scatter_add_(1, positives, pull), None, None, None, None
 

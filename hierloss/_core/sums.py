@@ -22,7 +22,7 @@ def sum_upward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tenso
 def sum_downward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
     """Add to each node's column of `values` `[rows, ≥ n]` those of its ancestors, in place."""
     for start, end in pairwise(starts[1:]):
-        values[:, start:end] += values.gather(1, parents[start:end].expand(len(values), -1))
+        values[:, start:end].add_(values.index_select(1, parents[start:end]))
     return values
 
 

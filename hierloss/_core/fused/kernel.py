@@ -9,10 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Tiles are in elements of half precision; float32 takes half the depth. Three stages need 96 kB of shared
-# memory, which every GPU from sm_80 on has.
-TILE_COLUMNS, TILE_ROWS, TILE_DEPTH = 128, 128, 64
-LAUNCH = {"num_warps": 4, "num_stages": 3}
+# Triton times these once for each shape, and skips any that needs more shared memory than the GPU has.
+TILINGS = [
+    triton.Config({"TILE_COLUMNS": 128, "TILE_ROWS": 128}, num_warps=4, num_stages=3),
+    triton.Config({"TILE_COLUMNS": 128, "TILE_ROWS": 256}, num_warps=8, num_stages=3),
+    triton.Config({"TILE_COLUMNS": 256, "TILE_ROWS": 128}, num_warps=8, num_stages=3),
+    triton.Config({"TILE_COLUMNS": 128, "TILE_ROWS": 64}, num_warps=4, num_stages=3),
+]
 
 
 @triton.jit
@@ -20,19 +23,21 @@ def _max_or_nan(a, b):  # type: ignore[no-untyped-def]
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
-@triton.jit
+@triton.autotune(TILINGS, key=["row_bits", "num_columns", "DEPTH", "PRECISION"])
+@triton.jit(do_not_specialize=["num_rows", "row_bits", "num_columns"])
 def mark_active(  # type: ignore[no-untyped-def]
     features,
     weight,
     bias,
     active,
     num_rows,
+    row_bits,  # only for the tuner: batches of about one size share a tiling
     num_columns,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
 ):
     # Neighbouring programs share their columns, so that a weight comes from memory once and then from L2.
     row_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
@@ -60,9 +65,7 @@ def constants(features: Tensor, weight: Tensor) -> dict[str, int | str]:
     return {
         "DEPTH": weight.shape[1],
         "PRECISION": "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
-        "TILE_COLUMNS": TILE_COLUMNS,
-        "TILE_ROWS": TILE_ROWS,
-        "TILE_DEPTH": TILE_DEPTH * 2 // max(features.itemsize, weight.itemsize),
+        "TILE_DEPTH": 128 // max(features.itemsize, weight.itemsize),  # one cache line
     }
 
 
@@ -79,12 +82,14 @@ def check_supported(features: Tensor) -> None:
 def active_columns(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Whether each column of `F.linear(features, weight, bias)` has a score above −1, or a NaN."""
     active = torch.zeros(len(weight), dtype=torch.uint8, device=weight.device)
-    tiles = triton.cdiv(len(weight), TILE_COLUMNS) * triton.cdiv(len(features), TILE_ROWS)
+    rows, columns = len(features), len(weight)
+
+    def grid(tiling: dict[str, int]) -> tuple[int]:
+        return (triton.cdiv(columns, tiling["TILE_COLUMNS"]) * triton.cdiv(rows, tiling["TILE_ROWS"]),)
+
     operands = features.contiguous(), weight.contiguous(), bias.contiguous()
     with torch.cuda.device_of(weight):
-        mark_active[(tiles,)](
-            *operands, active, len(features), len(weight), **constants(features, weight), **LAUNCH
-        )
+        mark_active[grid](*operands, active, rows, rows.bit_length(), columns, **constants(features, weight))
     return active.view(torch.bool)
 
 

@@ -58,6 +58,9 @@ def fused_cascade_loss(
     positives = tables.target_columns[labels.flatten()[kept]]
     terms = Terms(positives, tables.membership, weights, first=0 if tree.internal_labels else 1)
     with torch.autocast(rows.device.type, enabled=False):
-        losses = FusedHinge.apply(rows.index_select(0, kept), weight, bias, terms, search, sparse_grad)
+        hinge = (
+            torch.compiler.disable(FusedHinge.apply) if torch.compiler.is_compiling() else FusedHinge.apply
+        )
+        losses = hinge(rows.index_select(0, kept), weight, bias, terms, search, sparse_grad)
     losses = losses.new_zeros(len(rows)).index_copy(0, kept, losses)
     return reduce_rows(losses.view(target.shape), counted, reduction)

@@ -1,37 +1,42 @@
 """Each level's best node straight from features and weights."""
 
 from functools import reduce
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.decoder import _best, _better
+from hierloss._core.decoder import Best, _better, best_of_levels, label_starts
 from hierloss._core.fused.linear import Linear
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.thresholds import Proposals
+from hierloss._core.wide import row_max
 
 
 @torch.no_grad()
 def blocked_proposals(features: Tensor, weight: Tensor, bias: Tensor | None, tree: Hierarchy) -> Proposals:
-    """All that a `CascadeDecoder` needs of `F.linear(features, weight, bias)`, found block by block."""
+    """`F.linear(features, weight, bias)` cut down, block by block, to each level's best score and its node.
+
+    A `CascadeDecoder` takes the result in place of the scores, both to decode and to tune.
+
+    >>> from hierloss import CascadeDecoder
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> weight = torch.tensor([[0.0], [-1.0], [1.0], [0.9], [-1.0]])
+    >>> tree.decode(CascadeDecoder(tree)(blocked_proposals(torch.ones(1, 1), weight, None, tree)))
+    ['b > c']
+    """
     linear = Linear.checked(features, weight, bias, tree)
-    tables = tree._tables_on(features.device)
 
-    def best_of(columns: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = []
-        for span in linear.spans(0, len(columns)):
-            score, index = _best(F.linear(*linear.select(columns[span])))
-            blocks.append((score, nodes[span][index]))
-        return reduce(_better, blocks)
+    def best_of_block(columns: Tensor | slice, offset: int) -> Best:
+        score, index = row_max(F.linear(*linear.select(columns)))
+        return score, index + offset
 
-    best, carried = [], None
-    for j, (start, end) in enumerate(pairwise(tree._starts[1:])):
-        labels = tables.labels[tables.levels[tables.labels] == j]
-        if len(labels):
-            carried = _better(carried, best_of(tables.label_columns[labels], labels))
-        own = torch.arange(start, end, device=features.device)
-        best.append(_better(carried, best_of(own, own)))
-    shape = (*features.shape[:-1], tree.height)
-    return Proposals(*(torch.stack(parts, -1).view(shape) for parts in zip(*best, strict=True)))
+    def best_of(columns: Tensor | slice) -> Best:
+        if isinstance(columns, slice):
+            spans = linear.spans(columns.start, columns.stop)
+            return reduce(_better, (best_of_block(span, span.start - columns.start) for span in spans))
+        spans = linear.spans(0, len(columns))
+        return reduce(_better, (best_of_block(columns[span], span.start) for span in spans))
+
+    proposals = best_of_levels(best_of, tree._tables_on(features.device), tree._starts, label_starts(tree))
+    return Proposals(*(part.view(*features.shape[:-1], tree.height) for part in proposals))
