@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.checks import check_rows, check_width, checked_labels
+from hierloss._core.checks import check_width
 from hierloss._core.hierarchy import Hierarchy
+from hierloss.methods._targets import checked_target
 
 
 class Affine(nn.Module):
@@ -28,8 +29,7 @@ class Affine(nn.Module):
         check_width(features, len(self.center), "in_features")
         device = self.center.device
         tables = tree._tables_on(device)
-        labels, counted = checked_labels(target.to(device), tables.label_columns, -100)
-        check_rows(features, target)
+        labels, counted = checked_target(features, target.to(device), tables)
         rows = features.to(device)[counted].float()
         if not len(rows) or not rows.isfinite().all():
             raise ValueError("initialize needs at least one row, and features that are all finite")

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss.methods._affine import Affine
 from hierloss.methods._method import Method
+from hierloss.methods._targets import checked_target
 
 MAX_LABELS = 256
 _SCALE = 4.0  # the starting score of a typical row that lies along its weight vector
@@ -49,8 +49,7 @@ class AllVsAll(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_labels(target, tables.label_columns, -100)
-        check_rows(features, target)
+        labels, counted = checked_target(features, target, tables)
         size = len(tables.labels)
         truth = torch.searchsorted(tables.labels, labels)[:, None]
         others = torch.arange(size - 1, device=features.device)

@@ -5,12 +5,12 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss._core.sums import sum_downward_
 from hierloss.methods._method import Method
+from hierloss.methods._targets import checked_target
 
 
 class BestLabel(Method):
@@ -32,8 +32,7 @@ class BestLabel(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_labels(target, tables.label_columns, -100)
-        check_rows(features, target)
+        labels, counted = checked_target(features, target, tables)
         losses = self._losses(self.label_logits(features), torch.searchsorted(tables.labels, labels))
         return reduce_rows(losses, counted, "mean")
 

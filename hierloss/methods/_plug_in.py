@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss.methods._method import Method
+from hierloss.methods._targets import checked_target
 
 _SCALE = 2.0  # the head starts with scores for a hinge; log-odds are larger
 
@@ -29,8 +29,7 @@ class PlugIn(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_labels(target, tables.label_columns, -100)
-        check_rows(features, target)
+        labels, counted = checked_target(features, target, tables)
         u, positives = self._log_odds(features), tables.target_columns[labels]
         inside = torch.zeros_like(u).scatter_(1, positives, 1.0)
         losses = F.binary_cross_entropy_with_logits(u, inside, reduction="none")

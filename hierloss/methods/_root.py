@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.hierarchy import Hierarchy
 from hierloss.methods._method import Method
+from hierloss.methods._targets import checked_target
 
 
 class Root(Method):
@@ -15,8 +15,7 @@ class Root(Method):
         super().__init__(in_features, tree)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        checked_labels(target, self._tables(features.device).label_columns, -100)
-        check_rows(features, target)
+        checked_target(features, target, self._tables(features.device))
         return features[:, :0].float().sum()  # 0, through which an encoder can still be differentiated
 
     def predict(self, features: Tensor) -> Tensor:

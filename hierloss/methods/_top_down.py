@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss.methods._method import Method
+from hierloss.methods._targets import checked_target
 
 _SCALE = 2.5  # the head starts with scores for a hinge; a softmax's logits are larger
 
@@ -38,8 +38,7 @@ class TopDown(Method):
         self.head.initialize(features, target)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        labels, counted = checked_labels(target, self._tables(features.device).label_columns, -100)
-        check_rows(features, target)
+        labels, counted = checked_target(features, target, self._tables(features.device))
         return reduce_rows(-self._log_p(features).gather(1, self._choices[labels]).sum(1), counted, "mean")
 
     def predict(self, features: Tensor) -> Tensor:
