@@ -1,13 +1,14 @@
 """Trees as a file gives them, piece by piece: by each node's parent, or by its path."""
 
 import math
+from collections import Counter
 
 from hierloss._core.nodes import Nodes, _in_level_order, nodes_from_parents
 from hierloss._core.paths import join_path
 from hierloss.io._grid import is_number
 from hierloss.io._limits import MAX_DEPTH, MAX_NODES, too_deep, too_large
 from hierloss.io._options import Options, option
-from hierloss.io._spelling import quote, quote_all
+from hierloss.io._spelling import commonest, fold, quote, quote_all
 
 
 def at(line: int) -> str:
@@ -76,12 +77,14 @@ class Branches:
     def __init__(self, options: Options, *, root: str = "") -> None:
         self.options = options
         self.parents, self.names, self.lengths, self.depths = [0], [root], [0.0], [0]
+        self.uses: Counter[int] = Counter()
         self.codes: dict[int, tuple[str, int]] = {}  # with the line that gave it
         self._ids: dict[tuple[int, str, str], int] = {}
 
     def add(self, line: int, parent: int, name: str, *, code: str = "", length: float = 1.0) -> int:
         """The child of `parent` with this name and code, which is new unless it was added before."""
         node = self._ids.setdefault((parent, name, code), len(self.names))
+        self.uses[node] += 1
         if node == len(self.names):
             if not (name or code):
                 where = f"below {quote(self.path(parent))}" if parent else "at the top"
@@ -100,6 +103,26 @@ class Branches:
             raise ValueError(
                 f"{at(line)}{quote(self.path(node))} has two codes, {quote(known)} and {quote(code)}"
             )
+
+    def respelt(self) -> "Branches":
+        """The tree in which a parent that its rows write in several cases is one node, spelt as in most."""
+        ids: dict[tuple[int, str], int] = {}
+        alike = [0]  # for each node, the first whose path differs from its own only in case
+        for node in range(1, len(self.names)):
+            alike.append(ids.setdefault((alike[self.parents[node]], fold(self.names[node])), node))
+        if len(ids) == len(self.names) - 1 or any(code for _, _, code in self._ids):
+            return self
+        spellings: dict[int, Counter[str]] = {alike[parent]: Counter() for parent in self.parents}
+        for node, first in enumerate(alike):
+            if first in spellings:
+                spellings[first][self.names[node]] += self.uses[node]
+        tree, moved = Branches(self.options), [0]
+        for node in range(1, len(self.names)):
+            name = commonest(spellings[alike[node]]) if alike[node] in spellings else self.names[node]
+            moved.append(tree.add(0, moved[self.parents[node]], name))
+            code, line = self.codes.get(node, ("", 0))
+            tree.set_code(line, moved[node], code)
+        return tree
 
     def path(self, node: int) -> str:
         names = []

@@ -71,7 +71,7 @@ def read_parquet(source: Source) -> pa.Table:
 
 def is_json(source: Source) -> bool:
     """Whether the text opens as a JSON object or list does."""
-    opening = "".join("".join(line[:200] for line in source.head).split())
+    opening = "".join("".join(line[:200] for line in source.head if not line.startswith("//")).split())
     return opening.startswith(('{"', "{}", "[{", '["', "[[", "[]"))
 
 

@@ -10,7 +10,7 @@ from hierloss.io._spelling import fold
 
 MAX_CELL = 1_000_000
 SEPARATORS = "\t,;|"
-WHOLE_LINE = "\0"  # a separator that no text holds
+WHOLE_LINE = "\uffff"  # a separator that no text holds
 _TITLE_ROWS = 30
 
 

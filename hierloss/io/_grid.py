@@ -50,7 +50,7 @@ class Grid:
     lines: list[int]
     rows: list[list[str]]  # without their trailing empty cells
     header: list[str]
-    skipped: Sequence[int] = ()  # the lines taken for titles
+    skipped: Sequence[int] = ()  # the lines taken for titles and footnotes
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -98,11 +98,12 @@ def grid_of(rows: list[Row], header: list[str], skipped: Sequence[int] = ()) -> 
 
 def find_header(rows: list[Row], expect: Sequence[str] = ()) -> Grid:
     """The grid of non-empty tidy rows, of which the first few may be titles and a header."""
+    rows, footer = _without_footer(rows)
     cells = [row for _, row in rows]
     uses = Counter(cell for row in cells for cell in set(row) if cell)
     alone = [all(uses[cell] == 1 for cell in row if cell) for row in cells]  # shares no cell with another row
     best, at = 0, None
-    for index, row in enumerate(cells[: min(_TITLE_ROWS, len(cells) - 1)]):
+    for index, row in enumerate(cells[:_TITLE_ROWS]):
         named = [cell for cell in row if cell]
         if expect and set(map(fold, expect)) <= set(map(fold, named)):
             at = index
@@ -112,7 +113,7 @@ def find_header(rows: list[Row], expect: Sequence[str] = ()) -> Grid:
         )
         score = sum(map(has_header_word, named))
         wordy = alone[index] and 2 * score > len(named) and not any(map(is_number, named))
-        if len(named) > 1 and (plain or wordy) and score > best:
+        if len(named) > 1 and (plain or (wordy and index + 1 < len(cells))) and score > best:
             best, at = score, index
         elif not alone[index] or any(map(str.isdigit, named[:1])):
             break
@@ -126,10 +127,10 @@ def find_header(rows: list[Row], expect: Sequence[str] = ()) -> Grid:
             set_apart = titles and rows[titles][0] > rows[titles - 1][0] + 1
             if not set_apart and not all(filled(row) > 1 for row in cells[titles:]):
                 titles = 0
-            return grid_of(rows[titles:], [], [line for line, _ in rows[:titles]])
+            return grid_of(rows[titles:], [], [line for line, _ in rows[:titles] + footer])
     header = cells[at]
     body = [row for row in rows[at + 1 :] if row[1] != header]  # as repeated on each printed page
-    return grid_of(body, header, [line for line, _ in rows[:at]])
+    return grid_of(body, header, [line for line, _ in rows[:at] + footer])
 
 
 def is_number(text: str) -> bool:
@@ -138,6 +139,16 @@ def is_number(text: str) -> bool:
     except ValueError:
         return False
     return text[-1].isdigit()
+
+
+def _without_footer(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Set aside the sentences, such as a source or a footnote, that an empty row parts from a table."""
+    end = len(rows)
+    while end > 1 and filled(rows[end - 1][1]) == 1 and " " in "".join(rows[end - 1][1]):
+        end -= 1
+    if end < len(rows) and rows[end][0] > rows[end - 1][0] + 1 and filled(rows[end - 1][1]) > 1:
+        return rows[:end], rows[end:]
+    return rows, []
 
 
 def _differs_from_rest(rows: list[list[str]], alone: list[bool]) -> bool:

@@ -5,7 +5,7 @@ from hierloss.io._grid import Grid
 from hierloss.io._options import Kind, Options, option
 from hierloss.io._read_codes import nested_column
 from hierloss.io._read_edges import length_column, parent_columns
-from hierloss.io._read_levels import is_outline, numbered_levels
+from hierloss.io._read_levels import depth_column, is_outline, numbered_levels
 from hierloss.io._read_paths import path_column
 from hierloss.io._words import are_codes, words
 
@@ -29,6 +29,8 @@ def find_kind(grid: Grid, options: Options) -> Kind:
 
 
 def _kind_of_pairs(grid: Grid, options: Options) -> Kind:
+    if depth_column(grid):
+        return "codes" if nested_column(grid) else "levels"
     a, b = grid.columns[:2]
     edges = [(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x != y]
     linked = ({x for x, _ in edges} & {y for _, y in edges}) - {""}

@@ -16,7 +16,7 @@ from hierloss._core.paths import split_path
 from hierloss.io._cells import cell_text
 from hierloss.io._limits import MAX_DEPTH, checked_hierarchy, too_deep
 from hierloss.io._matching import Label, Matcher
-from hierloss.io._spelling import fold, quote, tidy
+from hierloss.io._spelling import commonest, fold, quote, tidy
 from hierloss.io._tables import Table
 
 
@@ -77,7 +77,7 @@ def tree_from_labels(all: Sequence[Labels]) -> Hierarchy:
     files = ", ".join(str(labels.file) for labels in all)
     if not ends:
         raise ValueError(f"{files}: there are no rows to take labels from")
-    names = {key: max(sorted(uses), key=uses.__getitem__) for key, uses in spellings.items()}
+    names = {key: commonest(uses) for key, uses in spellings.items()}
     spelt = ([names[key[:level]] for level in range(1, len(key) + 1)] for key in ends)
     internal = any(key[:-1] in ends for key in spellings)
     try:

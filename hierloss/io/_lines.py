@@ -56,15 +56,18 @@ def split_lines(rows: list[Row], options: Options) -> list[Row]:
     """Rows of one cell each into the cells that arrows, spaces or indentation set apart."""
     raw = ["".join(cells).rstrip() for _, cells in rows]
     texts = [text.lstrip() for text in raw]
+    indents = [len(line) - len(line.lstrip()) for line in map(str.expandtabs, raw)]
+    margin = min(indents)
+    indented = 4 * sum(indent > margin for indent in indents) > len(raw)
     if not options.sep and 2 * sum(_ARROW.search(text) is not None for text in texts) > len(texts):
         split = [_ARROW.split(text) for text in texts]
     elif options.sep or options.kind == "paths" or path_mark(texts):
         split = _code_and_path(texts, options.sep or ">")
-    elif _are_edges(words := [text.split() for text in texts]) or options.kind in ("edges", "parents"):
-        split = words
-    elif 4 * sum(text[0].isspace() for text in raw) > len(raw) and len(set(_indents(raw))) > 1:
+    elif options.kind in ("edges", "parents") or _are_edges([text.split() for text in texts], indented):
+        split = [text.split() for text in texts]
+    elif indented:
         names = _code_and_title([_BULLET.sub("", text) for text in texts])
-        split = [[""] * depth + cells for depth, cells in zip(depths(_indents(raw)), names, strict=True)]
+        split = [[""] * depth + cells for depth, cells in zip(depths(indents), names, strict=True)]
     else:
         split = _code_and_title(texts)
     return [(line, cells) for (line, _), cells in zip(rows, split, strict=True)]
@@ -80,10 +83,6 @@ def depths(indents: Sequence[int]) -> list[int]:
         result.append(len(above))
         above.append(indent)
     return result
-
-
-def _indents(lines: Sequence[str]) -> list[int]:
-    return [len(line) - len(line.lstrip()) for line in map(str.expandtabs, lines)]
 
 
 def _separator(lines: list[str], options: Options) -> str:
@@ -110,9 +109,9 @@ def _separator(lines: list[str], options: Options) -> str:
     return max(fits, key=fits.__getitem__, default=WHOLE_LINE)
 
 
-def _are_edges(rows: list[list[str]]) -> bool:
+def _are_edges(rows: list[list[str]], indented: bool) -> bool:
     """Whether lines are `parent child`, `parent child length` or a parent and all its children."""
-    if all(len(row) == 2 or (len(row) == 3 and is_number(row[2])) for row in rows):
+    if not indented and all(len(row) == 2 or (len(row) == 3 and is_number(row[2])) for row in rows):
         return True
     later = {word for row in rows for word in row[1:]}
     parents = {row[0] for row in rows}
@@ -128,7 +127,8 @@ def _code_and_path(texts: list[str], mark: str) -> list[list[str]]:
     if len(found) > 0.7 * len(texts) and 2 * len(set(ids)) > len({match[0] for match in found}):
         marked = all(match[2].strip() for match in found[2:] or found)
         shared = len({split_path(match[3], mark)[0] for match in found}) < len(set(ids))
-        if marked + shared + are_codes(ids) >= 2:
+        coded = are_codes(ids)
+        if (shared and (marked or coded)) or (marked and coded and len(set(ids)) == len(ids)):
             taken = {match[0]: [match[1], match[3]] for match in found if match[2].strip() or not marked}
             return [taken.get(text, ["", text]) for text in texts]
     return [[text] for text in texts]

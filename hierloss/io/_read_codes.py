@@ -22,9 +22,7 @@ def nested_column(grid: Grid) -> Column | None:
     shares = {
         column: _nested_share(code_parents(column.cells))
         for column in grid.columns
-        if (column.coded or all(cell.isupper() and cell.isalpha() for cell in column.values))
-        and column.variety > 0.7
-        and not are_row_numbers(column.values)
+        if column.coded and column.variety > 0.7 and not are_row_numbers(column.values)
     }
     return max((column for column in shares if shares[column] >= 0.3), key=shares.__getitem__, default=None)
 

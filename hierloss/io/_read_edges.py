@@ -20,9 +20,8 @@ def length_column(grid: Grid) -> Column | None:
     if len(grid.columns) != 3 or not all(map(is_number, (last := grid.columns[2]).values)):
         return None
     a, b = grid.columns[:2]
-    if all(map(str.isdecimal, last.values)) and any(all(map(str.isdecimal, c.values)) for c in (a, b)):
-        return last if a.coded == b.coded and a.variety < 1 and last.variety < 1 else None  # else ids
-    return last
+    could_be_ids = all(map(str.isdecimal, a.values | last.values)) and 1 in (a.variety, last.variety)
+    return last if a.coded == b.coded and not could_be_ids else None
 
 
 def read_edges(grid: Grid, options: Options) -> Nodes:

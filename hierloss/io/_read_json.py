@@ -54,17 +54,20 @@ def json_grid(value: Any) -> Grid | None:
 
 def read_json(value: Any, options: Options) -> Nodes:
     """A single node at the top is the root."""
-    if isinstance(value, dict) and all(
-        isinstance(v, list) and all(map(_is_plain, v)) for v in value.values()
-    ):
-        edges = [(tidy(key), _text(child)) for key, children in value.items() for child in children]
-        keys = set(map(tidy, value))
-        if options.kind == "edges" or (options.kind is None and any(a != b in keys for a, b in edges)):
-            links = Links(options)  # {parent: [children]}, where a child has an entry of its own
-            for parent, child in [*((key, key) for key in keys), *edges]:
-                links.add(0, parent, child or _no_name(parent))
-            return links.nodes()
     tops = list(_entries(value))
+    if all(isinstance(below, list | None) and all(map(_is_plain, below or ())) for _, _, below in tops):
+        keys = {code or name for name, code, _ in tops}
+        edges = [(code or name, _text(child)) for name, code, below in tops for child in below or ()]
+        linked = any(child != parent and child in keys for parent, child in edges)
+        if options.kind == "edges" or (options.kind is None and linked):  # children have entries of their own
+            links = Links(options)
+            for name, code, _ in tops:
+                links.add(0, None, code or name, title=name if code else "")
+            for parent, child in edges:
+                if not child:
+                    raise ValueError(f"a name below {parent!r} is empty; every node needs one")
+                links.add(0, parent, child)
+            return links.nodes()
     name, code, below = tops[0] if len(tops) == 1 and tops[0][2] else ("", "", value)
     tree = Branches(options, root=name or code)
     waiting = [(0, below)]
@@ -152,7 +155,3 @@ def _is_plain(value: Any) -> bool:
 
 def _text(value: Any) -> str:
     return join_path(map(_text, value)) if isinstance(value, list) else tidy(cell_text(value))
-
-
-def _no_name(parent: str) -> str:
-    raise ValueError(f"a name below {parent!r} is empty; every node needs one")

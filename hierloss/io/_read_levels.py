@@ -63,7 +63,7 @@ def read_levels(grid: Grid, options: Options) -> Nodes:
         for name, code in steps[start : given[-1] + 1]:
             above.append(tree.add(line, above[-1], name, code=code))
         tree.set_code(line, above[-1], row_code)
-    return tree.nodes()
+    return tree.respelt().nodes()
 
 
 def _read_outline(grid: Grid, options: Options) -> Nodes:
@@ -109,14 +109,17 @@ def _find_levels(grid: Grid, options: Options) -> tuple[list[Level], Column | No
             rest.pop(0)
         else:
             levels.append((column, None))
-    if not (numbered or options.columns) and _runs_upwards([codes or names for names, codes in levels]):
+    if not (numbered or options.columns or options.kind) and _runs_upwards(
+        [codes or names for names, codes in levels]
+    ):
         levels.reverse()
     return levels, own
 
 
 def _paired(a: Column, b: Column) -> Level | None:
     """The level of two neighbouring columns, if one holds the codes of the other's names."""
-    if a.coded == b.coded or any(bool(x) != bool(y) for x, y in zip(a.cells, b.cells, strict=True)):
+    together = all(bool(x) == bool(y) for x, y in zip(a.cells, b.cells, strict=True))
+    if a.coded == b.coded or _number(a) != _number(b) or not together:
         return None
     codes, names = (a, b) if a.coded else (b, a)
     return (names, codes) if _determines(codes, names) and 2 * len(names.values) > len(codes.values) else None

@@ -49,7 +49,7 @@ def read_paths(grid: Grid, options: Options) -> Nodes:
         for name in split_path(path if mark == ">" else path.removeprefix(mark).removesuffix(mark), mark):
             node = tree.add(line, node, name)
         tree.set_code(line, node, code)
-    return tree.nodes()
+    return tree.respelt().nodes()
 
 
 def without_heading(grid: Grid, options: Options) -> Grid:

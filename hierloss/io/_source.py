@@ -58,8 +58,12 @@ class Source:
     def head(self) -> list[str]:
         """The first lines of the text."""
         lines = list(islice(self.open(), 300))
-        if any("\0" in line for line in lines):
-            raise self._not_text()
+        if nul := next((at for at, line in enumerate(lines, 1) if "\0" in line), None):
+            raise ValueError(
+                f"{self.file}, line {nul}: this is not text, as it holds a NUL; save it as UTF-8"
+            )
+        if lines and lines[0].startswith("```"):
+            raise ValueError(f"{self.file}, line 1: it is wrapped in Markdown's ```; remove those lines")
         if not any(line.strip() for line in lines):
             raise ValueError(f"{self.file} is empty")
         return lines
@@ -71,12 +75,9 @@ class Source:
             self.data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
         )
         if not matches:
-            raise self._not_text()
+            raise ValueError(f"{self.file} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
         encoding = min((match.encoding for match in matches), key=_ENCODINGS.index)
         return "utf_8_sig" if encoding == "utf_8" else encoding
-
-    def _not_text(self) -> ValueError:
-        return ValueError(f"{self.file} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
 
 
 def _unpack(data: bytes) -> bytes:

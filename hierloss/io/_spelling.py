@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -24,6 +25,11 @@ def fold(text: str) -> str:
     """What remains of a text when case, spacing and the style of quotes and dashes are set aside."""
     text = tidy(text).casefold()
     return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def commonest(spellings: Counter[str]) -> str:
+    """The spelling with the most uses; of several, the first by code point."""
+    return max(sorted(spellings), key=spellings.__getitem__)
 
 
 def quote(text: str) -> str:

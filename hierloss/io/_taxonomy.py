@@ -122,7 +122,7 @@ def _read_nodes(source: Source, options: Options) -> _Reading:
     if grid.header:
         remarks.append(f"Header: {quote_all(filter(None, grid.header))}")
     if grid.skipped:
-        remarks.append(f"Skipped as a heading: line {', '.join(map(str, grid.skipped))}")
+        remarks.append(f"Skipped as a title or a note: line {', '.join(map(str, grid.skipped))}")
     return _Reading(_READERS[kind](grid, options), kind, remarks)
 
 

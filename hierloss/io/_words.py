@@ -61,11 +61,13 @@ def is_code(text: str) -> bool:
 
 
 def are_codes(cells: Iterable[str]) -> bool:
-    """Whether nearly all non-empty cells look like identifiers. Capitals alone may be shouted names."""
-    sample = [cell for cell in cells if cell]
-    sample = sample[:: len(sample) // 500 + 1]
-    shouted = sum(cell.isalpha() and len(cell) > 2 for cell in sample)
-    return sum(map(is_code, sample)) > 0.8 * len(sample) and shouted <= 0.7 * len(sample)
+    """Whether nearly all non-empty cells look like identifiers. Capitals alone are names unless they nest."""
+    given = [cell for cell in cells if cell]
+    sample = given[:: len(given) // 500 + 1]
+    if sum(map(is_code, sample)) <= 0.8 * len(sample):
+        return False
+    known = set(given)
+    return sum(not cell.isalpha() or cell[:-1] in known for cell in sample) >= 0.3 * len(sample)
 
 
 def are_row_numbers(cells: Collection[str]) -> bool:
