@@ -113,10 +113,11 @@ def _read_array(source: Source) -> np.ndarray:
 
 
 def _is_svmlight(source: Source) -> bool:
-    """Whether the first line that is more than a label ends in `id:value`."""
-    lines = (_COMMENT.sub("", line).split() for line in source.head)
-    words = next((words for words in lines if len(words) > 1 or re.search("[:,;|]", "".join(words))), None)
-    return words is not None and any(map(_PAIR.fullmatch, words[1:] or words))
+    """Whether most lines that are more than a label hold an `id:value` after it."""
+    rows = [_COMMENT.sub("", line).split() for line in source.head[:50]]
+    rows = [words for words in rows if len(words) > 1 or re.search("[:,;|]", "".join(words))]
+    paired = [any(map(_PAIR.fullmatch, words)) for words in rows]
+    return bool(paired) and paired[0] and 2 * sum(paired) >= len(paired)
 
 
 def _read_svmlight(source: Source) -> tuple["csr_matrix", np.ndarray, list[str]]:

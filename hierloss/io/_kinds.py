@@ -5,7 +5,7 @@ from hierloss.io._grid import Grid
 from hierloss.io._options import Kind, Options, option
 from hierloss.io._read_codes import nested_column
 from hierloss.io._read_edges import length_column, parent_columns
-from hierloss.io._read_levels import depth_column, is_outline, numbered_levels
+from hierloss.io._read_levels import depth_column, has_coded_levels, is_outline, numbered_levels
 from hierloss.io._read_paths import path_column
 from hierloss.io._words import are_codes, words
 
@@ -21,9 +21,12 @@ def find_kind(grid: Grid, options: Options) -> Kind:
     if any(column.says(_words.PARENT) for column in columns) and not options.sep:
         lists_children = columns[0].says(_words.PARENT) and not all(column.header for column in columns)
         return "edges" if pair or lists_children else "parents"
-    if path_column(grid, options):
-        return "paths"
-    if numbered_levels(grid) or is_outline(grid):
+    if paths := path_column(grid, options):
+        column, mark = paths  # a few titles may hold a > of their own
+        few = 4 * sum(mark in cell for cell in column.cells) <= len(grid.rows)
+        if options.sep or not (few and (nested_column(grid) or parent_columns(grid))):
+            return "paths"
+    if numbered_levels(grid) or is_outline(grid) or has_coded_levels(grid):
         return "levels"
     return _kind_of_pairs(grid, options) if pair else _kind_of_wide_rows(grid, options)
 

@@ -12,7 +12,7 @@ from hierloss.io._options import Options
 from hierloss.io._source import Row, Source
 from hierloss.io._words import are_codes, is_code
 
-_OTHER_MARKS = ("»", "›", "::", "\\", "/", ":", ".")
+_OTHER_MARKS = ("»", "›", "::", "|", "\\", "/", ":", ".")
 _ARROW = re.compile(r"-+>|=>|→")
 _CODE_FIRST = re.compile(r"(\S+?)(\s+[-–:=|]\s+|[:,;]\s+|\s+)(\S.*)", re.DOTALL)
 _BULLET = re.compile(r"^[-*+•]\s+|:$")
@@ -70,6 +70,8 @@ def split_lines(rows: list[Row], options: Options) -> list[Row]:
         split = [[""] * depth + cells for depth, cells in zip(depths(indents), names, strict=True)]
     else:
         split = _code_and_title(texts)
+        if all(len(cells) == 1 and ": " in cells[0] for cells in split):  # parent: child, child
+            split = [[head, *rest.split(",")] for head, _, rest in (text.partition(": ") for text in texts)]
     return [(line, cells) for (line, _), cells in zip(rows, split, strict=True)]
 
 
@@ -103,7 +105,8 @@ def _separator(lines: list[str], options: Options) -> str:
                 even >= nearly_all and all(f'{sep} "' in line for line in lines if ">" in line)
             )
         else:
-            fit = tight >= 0.4 * len(lines) or len(rows) >= 0.8 * len(lines)
+            prose = len(_code_and_title(starts := [row[0] for row in rows])[-1]) > 1 or ": " in starts[-1]
+            fit = tight >= 0.4 * len(lines) or (len(rows) >= 0.8 * len(lines) and not prose)
         if fit:
             fits[sep] = (tight, even)
     return max(fits, key=fits.__getitem__, default=WHOLE_LINE)

@@ -32,8 +32,8 @@ def read_numbers(table: Table, columns: Sequence[str]) -> np.ndarray:
             with np.errstate(over="ignore"):
                 values[:, at] = np.array(numbers)[cells.indices.to_numpy()]
     if not (finite := np.isfinite(values)).all():
-        row, at = np.unravel_index(finite.argmin(), finite.shape)
-        text = table.cells[columns[at]][int(row)].as_py()
+        row, at = divmod(int(finite.argmin()), len(columns))
+        text = table.cells[columns[at]][row].as_py()
         problem = f"{quote(text)} is not a finite number" if text.strip() else "the cell is empty"
         raise ValueError(
             f"{table.file}, line {table.lines[row]}, column {columns[at]!r}: {problem}; "

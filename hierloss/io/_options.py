@@ -36,4 +36,5 @@ def option(name: str, *values: str) -> str:
     'keep_parent to first or last (--keep-parent; in a run, data.taxonomy_options.keep_parent=)'
     """
     choices = f" to {' or '.join(values)}" if values else ""
-    return f"{name}{choices} (--{name.replace('_', '-')}; in a run, data.taxonomy_options.{name}=)"
+    flag = "no-" * (values == ("false",)) + name.replace("_", "-")
+    return f"{name}{choices} (--{flag}; in a run, data.taxonomy_options.{name}=)"

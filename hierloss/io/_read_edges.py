@@ -33,11 +33,11 @@ def read_edges(grid: Grid, options: Options) -> Nodes:
     if len(ends) > 2:
         if any(column.says(_words.PARENT) for column in ends[1:]) or any(c.says(_words.NAME) for c in ends):
             return read_parents(grid, options)
-        for line, (parent, *children) in grid.read(*ends):
+        for line, (parent, *listed) in grid.read(*ends):
             if not parent:
                 raise ValueError(f"line {line}: the first cell, for the parent, is empty; fill it in")
             links.add(line, None, parent)
-            for child in filter(None, children):
+            for child in filter(None, listed):
                 links.add(line, parent, child)
         return links.nodes()
     parents, children = _direction(ends[0], ends[1], options)
@@ -114,7 +114,8 @@ def read_parents(grid: Grid, options: Options) -> Nodes:
     for name, code in zip(referred.cells, ids.cells, strict=True):
         owners.setdefault(name, set()).add(code)
     loose = {fold(name): code for name, code in owners.items()}
-    links, strangers = Links(options), {}
+    links = Links(options)
+    strangers: dict[str, int] = {}  # parents without a row, and where each first appears
     for line, (code, parent, title, size, above) in grid.read(ids, parents, titles, length, parent_titles):
         if not code:
             raise ValueError(

@@ -35,8 +35,12 @@ def json_grid(value: Any) -> Grid | None:
             return _grid(list(value.items()), ["code", "title"] if titled else ["child", "parent"])
         if len(inner) == len(value) > 0 and all(isinstance(item, dict) and _is_node(item) for item in inner):
             value = [{"key": key} | item for key, item in value.items()]
+        elif "nodes" in value and (edges := value.get("links") or value.get("edges")):
+            value = edges
         elif len(inner) == 1 and any(map(_says_parent, inner[0])):
             value = inner[0]
+        elif len(value) == len(inner) == 1 and any(">" in _text(item) for item in inner[0]):
+            value = inner[0]  # {"data": [paths or edges]}
     if not isinstance(value, list):
         return None
     if all(map(_is_plain, value)):
@@ -71,8 +75,8 @@ def read_json(value: Any, options: Options) -> Nodes:
     name, code, below = tops[0] if len(tops) == 1 and tops[0][2] else ("", "", value)
     tree = Branches(options, root=name or code)
     waiting = [(0, below)]
-    for parent, below in waiting:  # the list grows as it is walked
-        waiting += [(tree.add(0, parent, name, code=code), more) for name, code, more in _entries(below)]
+    for node, below in waiting:  # the list grows as it is walked
+        waiting += [(tree.add(0, node, name, code=code), more) for name, code, more in _entries(below)]
     return tree.nodes()
 
 

@@ -11,7 +11,7 @@ from hierloss.io._lines import depths
 from hierloss.io._options import Options
 from hierloss.io._read_paths import code_column
 from hierloss.io._spelling import quote_all
-from hierloss.io._words import are_codes
+from hierloss.io._words import are_codes, words
 
 Level = tuple[Column, Column | None]  # names, and perhaps their codes
 
@@ -20,6 +20,13 @@ def numbered_levels(grid: Grid) -> list[Column]:
     """The columns headed `Level 1`, `Tier 2`, `cat3` and so on, if there are several numbers."""
     columns = [c for c in grid.columns if c.says(_words.DEPTH | _words.RANK) and 0 <= _number(c) < 100]
     return sorted(columns, key=_number) if len(set(map(_number, columns))) > 1 else []
+
+
+def has_coded_levels(grid: Grid) -> bool:
+    """Whether the columns come in pairs of a code and a name, the first of which rows share."""
+    columns = grid.columns
+    pairs = sum(_paired(a, b) is not None for a, b in zip(columns[::2], columns[1::2], strict=False))
+    return pairs > 1 and columns[0].full and columns[0].variety < 0.9
 
 
 def is_outline(grid: Grid) -> bool:
@@ -119,6 +126,10 @@ def _find_levels(grid: Grid, options: Options) -> tuple[list[Level], Column | No
 def _paired(a: Column, b: Column) -> Level | None:
     """The level of two neighbouring columns, if one holds the codes of the other's names."""
     together = all(bool(x) == bool(y) for x, y in zip(a.cells, b.cells, strict=True))
+    if words(b.header) - words(a.header) <= _words.NAME | _words.DESCRIPTION and words(a.header) < words(
+        b.header
+    ):
+        return (b, a) if a.header and together and _determines(a, b) else None  # "Sector", "Sector name"
     if a.coded == b.coded or _number(a) != _number(b) or not together:
         return None
     codes, names = (a, b) if a.coded else (b, a)

@@ -53,7 +53,7 @@ def read_newick(source: Source, options: Options) -> Nodes:
     supports = all(is_number(name.split("/")[0]) for name in inner if name) and not all(
         map(is_number, leaves)
     )
-    first_leaf = {}
+    first_leaf: dict[newick.Node, str] = {}
     for node in reversed(nodes):
         firsts = sorted(first_leaf[child] for child in node.descendants)
         first_leaf[node] = firsts[0] if firsts else names[node]

@@ -91,7 +91,7 @@ def table_from(source: Source, expect: Sequence[str]) -> Table:
     for column in table.cells.columns:
         if (row := pc.index(pc.greater(pc.utf8_length(column), MAX_CELL), True).as_py()) >= 0:
             raise _delimited.long_cell(source, table.lines[row])
-    return _without_blanks(table, keep_rows=source.format == "parquet")
+    return _without_blanks(table, records=table.typed is not None and source.format != "workbook")
 
 
 def _from_text(source: Source, expect: Sequence[str]) -> Table:
@@ -168,21 +168,23 @@ def _from_parquet(source: Source) -> Table:
     return Table(source.file, pa.table(columns, names=typed.column_names), lines, typed.columns)
 
 
-def _without_blanks(table: Table, *, keep_rows: bool) -> Table:
-    """Drop unnamed empty columns and empty rows. A single column keeps the gaps between its rows."""
+def _without_blanks(table: Table, *, records: bool) -> Table:
+    """Drop unnamed empty columns and empty rows. A single column keeps its gaps, or all its `records`."""
     used = [np.asarray(pc.not_equal(pc.utf8_trim_whitespace(column), "")) for column in table.cells.columns]
     columns = [at for at, name in enumerate(table.header) if name.strip() or used[at].any()]
     if not columns:
         raise ValueError(f"{table.file} is empty")
     rows = np.flatnonzero(np.any(used, axis=0))
-    if keep_rows:
-        rows = np.arange(len(table))
-    elif len(columns) == 1 and len(rows):
-        rows = np.arange(rows[-1] + 1)
+    if len(columns) == 1:
+        rows = np.arange(len(table) if records else rows.max(initial=-1) + 1)
     cells, typed = table.cells.select(columns), table.typed and [table.typed[at] for at in columns]
     if len(rows) < len(table):
-        cells, typed = cells.take(rows), typed and [[column[row] for row in rows] for column in typed]
+        cells, typed = cells.take(rows), typed and [_take(column, rows) for column in typed]
     return Table(table.file, cells, table.lines[rows], typed)
+
+
+def _take(column: pa.ChunkedArray | list[Any], rows: np.ndarray) -> pa.ChunkedArray | list[Any]:
+    return [column[row] for row in rows] if isinstance(column, list) else column.take(rows)
 
 
 def _values(column: pa.ChunkedArray) -> Iterable[Any]:

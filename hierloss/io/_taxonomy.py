@@ -112,6 +112,8 @@ def _read_nodes(source: Source, options: Options) -> _Reading:
         if options.kind == "json" or (table_in_json := json_grid(value)) is None:
             return _Reading(read_json(value, options), "json", [])
         grid = table_in_json
+    elif source.head[0].startswith(("<?xml", "<!DOCTYPE", "<html")):
+        raise ValueError("XML and HTML cannot be read; export the taxonomy as CSV, xlsx or JSON")
     else:
         grid = _grid(source, text_rows(source, options), options)
 

@@ -152,14 +152,17 @@ def _write_cell(sheet: Any, row: int, column: int, value: Any, styles: dict[type
     kind = next((kind for kind in styles if isinstance(value, kind)), None)
     if isinstance(value, bool):
         sheet.write_boolean(row, column, value)
-    elif isinstance(value, int | float | Decimal) and math.isfinite(value) and abs(value) < 1e15:
+    elif isinstance(value, int | float | Decimal) and math.isfinite(value) and abs(float(value)) < 1e15:
         sheet.write_number(row, column, value)
     elif kind and getattr(value, "tzinfo", None) is None and getattr(value, "year", 1901) > 1900:
         sheet.write_datetime(row, column, value, styles[kind])
     elif text := cell_text(value):  # also whatever a spreadsheet would round or shift
         if problem := _unfit(text):
             raise ValueError(f"row {row + 1}, column {column + 1} of the output: {problem}")
-        sheet.write_string(row, column, text)
+        if text.startswith("<r>") and text.endswith("</r>"):  # which xlsxwriter would take for its own XML
+            sheet.write_rich_string(row, column, text[0], text[1], text[2:])
+        else:
+            sheet.write_string(row, column, text)
 
 
 def _unfit(text: str) -> str | None:

@@ -20,6 +20,7 @@ def read(tmp_path, content, **options):
     "text",
     [
         "a,Label,b\n1234.5,x,-2\n.25,y,1e3",
+        "Saved at 12:30\na,b,label\n1234.5,-2,x\n0.25,1000,y",
         ",a,b,label\n0,1234.5,-2,x\n1,0.25,1000,y",
         "a;b;label\n1234,5;-2;x\n0,25;1000;y",
         "a;b;label\n1.234,5;−2;x\n0,25;1.000;y",

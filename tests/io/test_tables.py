@@ -103,6 +103,12 @@ def test_one_column_keeps_separators_and_gaps(tmp_path, expect):
     assert read(tmp_path, "text\na, b\nc, d\n", expect).texts(["text"]) == ["a, b", "c, d"]
 
 
+def test_empty_records_count_only_in_a_single_column(tmp_path):
+    frame = pd.DataFrame({"text": ["a", None, "b", None], "label": ["x", None, "y", ""]})
+    assert read(tmp_path, frame.to_parquet()).lines.tolist() == [1, 3]
+    assert read(tmp_path, frame[["text"]].to_parquet()).texts(["text"]) == ["a", "", "b", ""]
+
+
 def test_quotes_as_people_and_scripts_write_them(tmp_path):
     assert read(tmp_path, 'label, text\nx, "a, b"\n').texts(["text"]) == ["a, b"]
     assert read(tmp_path, 'text\tlabel\n"Joe" bar\tx\n5" nails\ty\n').texts(["text"]) == [

@@ -103,6 +103,7 @@ def test_internal_labels(tmp_path):
         ("(a b,c);", "'quotes'"),
         ("(a,b);(c,d);", "2 trees"),
         ("(a,a);", "named 'a'"),
+        ('<?xml version="1.0"?>\n<a/>', "XML"),
         ("(a,);", "a leaf has no name"),
         pytest.param(" > ".join("a" * 101), "the limit is 100", id="deep path"),
         pytest.param("".join(f"{i} {i + 1}\n" for i in range(5000)), "the limit is 100", id="deep edges"),
@@ -165,5 +166,6 @@ def test_a_published_graph_is_refused_unless_a_parent_is_kept(shared):
 
 
 def test_importing_loads_no_optional_reader():
-    check = "import sys, hierloss.io; print({'scipy', 'sklearn', 'python_calamine', 'xlsxwriter', 'openpyxl'} & set(sys.modules))"
+    optional = {"scipy", "sklearn", "python_calamine", "xlsxwriter", "openpyxl", "newick"}
+    check = f"import sys, hierloss.io; print({optional} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"

@@ -80,6 +80,9 @@ PLAIN = {
     "child first with null tops": rows("{name},{up_name}", "name,parent\n", top="NULL"),
     "names with descriptions": rows("{name},{up_name},What {name} means", "name,parent,description\n"),
     "child lists": "Life\tAnimal\tPlant\nAnimal\tDog\tCat\nDog\tPug\nPlant\tOak\tElm\n",
+    "child lists after colons": "Life: Animal, Plant\nAnimal: Dog, Cat\nDog: Pug\nPlant: Oak, Elm\n",
+    "json graph": json.dumps({"nodes": ORDER, "links": [{"source": p, "target": c} for p, c in EDGES]}),
+    "json paths in a wrapper": json.dumps({"data": sorted(TREE)}),
     "child lists with spaces": "Life Animal Plant\nAnimal Dog Cat\nDog Pug\nPlant Oak Elm\n",
     "child lists under a header": "parent,children\nAnimal,Dog,Cat\nDog,Pug\nPlant,Oak,Elm\n",
     "levels": rows("{cells}"),
@@ -121,6 +124,7 @@ CODED = {
     "id: path": rows("{id}: {path}"),
     "id path": rows("{id} {path}"),
     "id, path": rows("{id}, {path}", "id, path\n"),
+    "bars in a path column": rows("{id},{path}", "id,path\n").replace(" > ", "|"),
     "id and path columns": rows("{id},{path}"),
     "path and id columns": rows("{path}\t{name}\t{id}", "Full path\tName\tCode\n"),
     "id parent name": rows("{id},{up},{name}", "id,parent_id,name\n"),
@@ -230,6 +234,8 @@ def test_codes_nested_by_prefix(tmp_path, scheme, form, header):
             "id,name\n" + "".join(f"{i},n{'x' * i}\n" for i in range(1, 13)),
             "|".join("n" + "x" * i for i in range(1, 13)),
         ),
+        ("1 - a, b\n11 - c, d\n12 - e, f", "a, b|a, b > c, d|a, b > e, f"),
+        ("1,a\n11,a > 5\n12,b\n2,c", r"a|c|a > a \> 5|a > b"),
         ("01\n011\n012\n02\n021", "01|02|01 > 011|01 > 012|02 > 021"),
         ("1 - A > 11 - B\n1 - A > 12 - C\n2 - D", "1 - A|2 - D|1 - A > 11 - B|1 - A > 12 - C"),
         (
@@ -253,10 +259,12 @@ def test_names_stay_as_they_are_written(tmp_path, text, expected):
     assert paths(read(tmp_path, text)) == set(expected.split("|"))
 
 
-def test_a_code_and_a_name_for_each_level(tmp_path):
-    text = "Sector code,Sector,Group code,Group\nS1,Farms,G7,Crops\nS1,Farms,G2,Other\nS2,Mines,G5,Other\n"
-    tree = read(tmp_path, text)
-    assert tree.decode(tree.encode(["S2", "G2", "G5"])) == ["Mines", "Farms > Other", "Mines > Other"]
+@pytest.mark.parametrize(
+    "header", ["Sector code,Sector,Group code,Group", "Part,Part title,Group,Group title"]
+)
+def test_a_code_and_a_name_for_each_level(tmp_path, header):
+    tree = read(tmp_path, header + "\nA,Farms,100,Crops\nA,Farms,110,Other\nB,Mines,200,Other\n")
+    assert tree.decode(tree.encode(["B", "110", "200"])) == ["Mines", "Farms > Other", "Mines > Other"]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ def test_no_rows(tmp_path, suffix):
     assert (read_table(out).header, len(read_table(out))) == (["text", *RESULTS], 0)
 
 
+def test_markup_stays_text_in_xlsx(tmp_path, table):
+    texts = ["<r>a & b</r>", "<r><t>c</t></r>", "{=1+1}"]
+    write_table(tmp_path / "out.xlsx", table, [pd.DataFrame({"x": texts})])
+    assert list(read_table(tmp_path / "out.xlsx").frame["x"]) == texts
+
+
 def test_types_survive_parquet_and_xlsx(tmp_path):
     day, moment = datetime.date(2024, 1, 31), datetime.datetime(2024, 1, 31, 8, 30)
     source = pa.table(
