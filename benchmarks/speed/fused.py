@@ -15,7 +15,7 @@ from hierloss.functional import blocked_proposals, cascade_hinge_loss, fused_cas
 
 Calls = dict[str, Callable[[], object]]
 _SPARSE, _DENSE = "fused, sparse gradients", "fused, dense gradients"
-_ENTROPY, _PLAIN = "linear, cross-entropy", "linear, plain loss"
+_ENTROPY, _PLAIN, _BARE = "linear, cross-entropy", "linear, plain loss", "bare matrix product"
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -34,6 +34,9 @@ def rows(setting: Setting) -> Iterator[Row]:
     for height in (4, 3, 2):
         small = _batch(generated(height, setting), BATCH)
         yield from _compare(f"{10**height:,} labels", small, {(_DENSE, _PLAIN): None}, setting)
+    head = generated(4, setting)
+    untrained = _batch(head._replace(weight=head.weight * 0, bias=head.bias * 0), BATCH)
+    yield from _compare("10,000 labels, zero start", untrained, {(_DENSE, _PLAIN): None}, setting)
 
 
 def _compare(
@@ -53,7 +56,7 @@ def _on_gpu(head: Trained, setting: Setting) -> Iterator[Row]:
 
         liger = LigerFusedLinearCrossEntropyLoss()
         entropies["Liger cross-entropy"] = _entropy(head, lambda x, w, b, y: liger(w, x, y, b))
-    bare = {"bare matrix product": lambda: head.features.detach() @ weight.T}
+    bare = {_BARE: lambda: head.features.detach() @ weight.T}
     costs = race({_SPARSE: calls[_SPARSE]} | entropies | bare, setting)
     best = min(entropies, key=lambda name: costs[name].seconds)
     case, ours, active = (
@@ -63,7 +66,7 @@ def _on_gpu(head: Trained, setting: Setting) -> Iterator[Row]:
     )
     for name in entropies:
         yield Row(case, name, ours, costs[name], 1 / 3 if name == best else None, active)
-    yield Row(case, *bare, ours, costs["bare matrix product"], 1.5, active)
+    yield Row(case, _BARE, ours, costs[_BARE], 1.5, active)
     yield Row(f"memory of {case}", _ENTROPY, ours, costs[_ENTROPY], 0.1, active, of_memory=True)
 
 
@@ -74,12 +77,14 @@ def _decoding(case: str, head: Trained, setting: Setting) -> Row:
         "plain": lambda: decoder(F.linear(*operands)),
     }
     with torch.no_grad():
-        return Row(f"blocked decoding, {case}", "linear, decoder", *race(calls, setting).values())
+        costs = race(calls, setting)
+    return Row(f"blocked decoding, {case}", "linear, decoder", costs["blocked"], costs["plain"])
 
 
 def _batch(head: Trained, size: int, dtype: torch.dtype = torch.float32) -> Trained:
-    floats = (head.weight, head.bias, head.features[:size])
-    return Trained(head.tree, *(x.detach().to(dtype).requires_grad_() for x in floats), head.target[:size])
+    floats = head.weight, head.bias, head.features[:size]
+    weight, bias, features = (part.detach().to(dtype).requires_grad_() for part in floats)
+    return Trained(head.tree, weight, bias, features, head.target[:size])
 
 
 def _calls(head: Trained) -> Calls:
@@ -107,11 +112,12 @@ def _entropy(head: Trained, loss: Callable[..., Tensor]) -> Callable[[], object]
 
 @torch.no_grad()
 def _activity(head: Trained) -> str:
-    """How many of the scores have a gradient, and how often the best label is wrong."""
-    scores = F.linear(head.features, head.weight, head.bias)
-    labels = head.tree.labels.to(scores.device)
-    wrong = (labels[scores[:, labels].argmax(1)] != head.target).float().mean()
-    path = head.tree.ancestors.to(scores.device)[head.target]
-    active = scores.scatter_(1, path, -scores.gather(1, path))[:, 1:] > -1
-    share, columns = active.count_nonzero() / active.numel(), active.any(0).float().mean()
-    return f"{100 * share:.2g}% in {100 * columns:.2g}% of columns; {wrong:.0%} of rows wrong"
+    """How many of the scores have a gradient, and how often the label of the highest score is wrong."""
+    labels, ancestors = (table.to(head.target.device) for table in (head.tree.labels, head.tree.ancestors))
+    counts, wrong = head.target.new_zeros(head.tree.num_scores - 1), 0
+    for features, target in zip(head.features.split(64), head.target.split(64), strict=True):
+        scores, path = F.linear(features, head.weight, head.bias), ancestors[target]
+        wrong += int((labels[scores[:, labels].argmax(1)] != target).sum())
+        counts += (scores.scatter_(1, path, -scores.gather(1, path))[:, 1:] > -1).sum(0)
+    percent, columns = 100 * counts.double().mean() / len(head.target), (counts > 0).double().mean()
+    return f"{percent:.3g}% in {columns:.1%} of columns; {wrong / len(head.target):.0%} of rows wrong"

@@ -14,7 +14,7 @@ from hierloss import CascadeDecoder, CascadeHead, CascadeHingeLoss, Hierarchy
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    """None of these times depends on the values of the scores, so they are random."""
+    """These paths do the same work however many scores are active, so the scores are random."""
     with (setting.data / "taxonomies" / "inat21.csv").open(encoding="utf-8", newline="") as lines:
         tree = Hierarchy.from_edges(csv.reader(lines))
     with setting.device:
@@ -27,7 +27,8 @@ def rows(setting: Setting) -> Iterator[Row]:
     nn.ModuleList([head, linear, criterion, decoder]).to(setting.device)
 
     def compare(case: str, ours: Callable, rival: str, theirs: Callable, goal: float | None) -> Row:
-        return Row(f"{case}, iNat21", rival, *race({case: ours, rival: theirs}, setting).values(), goal)
+        costs = race({case: ours, rival: theirs}, setting)
+        return Row(f"{case}, iNat21", rival, costs[case], costs[rival], goal)
 
     def loss() -> Tensor:
         return criterion(scores, target)
@@ -54,7 +55,7 @@ def rows(setting: Setting) -> Iterator[Row]:
 def _hierarchical_softmax(tree: Hierarchy, target: Tensor) -> Callable[[], object]:
     from hierarchicalsoftmax import HierarchicalSoftmaxLoss, SoftmaxNode
 
-    nodes = {(): SoftmaxNode("root")}
+    nodes: dict[tuple[str, ...], SoftmaxNode] = {(): SoftmaxNode("root")}
     for path in tree.paths[1:]:
         nodes[path] = SoftmaxNode(path[-1], parent=nodes[path[:-1]])
     root = nodes[()]

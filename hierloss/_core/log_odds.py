@@ -86,7 +86,8 @@ def _is_new(path: Tensor) -> Tensor:
 def _set_sums(weights: Tensor, tables: Tables, starts: tuple[int, ...]) -> Tensor:
     """Each column's sum of the `weights` `[rows, labels]` of its labels."""
     n, deepest = starts[-1], starts[-1] - starts[-2]
-    sums = weights.new_zeros(len(weights), len(tables.column_nodes))
+    sums = weights.new_empty(len(weights), len(tables.column_nodes))
+    sums[:, : n - deepest] = 0
     sums[:, n - deepest : n] = weights[:, -deepest:]  # the deepest level is all labels, so it needs no index
     sums.scatter_(1, tables.labels[:-deepest].expand(len(weights), -1), weights[:, :-deepest])
     sums[:, n:] = sums[:, tables.column_nodes[n:]]
@@ -121,8 +122,8 @@ class _LinearSpace(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
-        """A set of probability p has the slope q / p in the logit of a label of probability q that it holds,
-        and −q / (1 − p) in that of any other."""
+        # The log-odds of a set of probability p have the slope q / p in the logit of a label of
+        # probability q that the set holds, and −q / (1 − p) in that of any other.
         scores, paths = ctx.saved_tensors
         tables, odds, n = ctx.tables, ctx.odds, len(ctx.odds.tree)
         grad_logits = scores.new_empty(len(scores), len(tables.labels))
@@ -134,13 +135,12 @@ class _LinearSpace(torch.autograd.Function):
             sets = torch.addcmul(grad, grad, ratio)  # grad / (1 − p)
             on_path = sets.gather(1, path) * _is_new(path)
             total = sets.scatter_(1, path, 0.0).sum(1, keepdim=True)
-            with torch.autocast("cpu", enabled=False):
-                sets.addmm_(on_path, levels, alpha=-1).scatter_(1, path, 0.0)
+            sets.addmm_(on_path, levels, alpha=-1).scatter_(1, path, 0.0)
             inverse_p = ratio.reciprocal_().add_(1)
             sum_downward_(sets.addcmul_(grad, inverse_p), tables.parents, odds.tree._starts[1:])
             sets[:, n:] += sets[:, tables.column_nodes[n:]]
             sets.sub_(total).div_(inverse_p)
-            torch.cat([sets.index_select(1, above), sets[:, n - deepest : n]], 1, out=out)
+            torch.cat([sets.gather(1, above.expand(len(sets), -1)), sets[:, n - deepest : n]], 1, out=out)
         return grad_logits, None, None, None, None
 
 

@@ -121,7 +121,7 @@ class _Hinge(torch.autograd.Function):
             negative = (scores.to(w.dtype) + 1).relu_().scatter_(1, own, 0.0)
             if skip_root:
                 negative[:, 0] = 0
-            loss += negative.mul_(w).sum(1)
+            loss.addmv_(negative, w)
         return losses
 
     @staticmethod

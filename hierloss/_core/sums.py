@@ -14,15 +14,15 @@ from hierloss._core.hierarchy import Hierarchy
 def sum_upward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
     """Add to each node's column of `values` `[rows, ≥ n]` those of its descendants, in place."""
     for start, end in reversed(list(pairwise(starts[1:]))):
-        children = values[:, start:end].clone()
-        values.scatter_add_(1, parents[start:end].expand_as(children), children)
+        children = values[:, start:end]
+        values[:, :start].scatter_add_(1, parents[start:end].expand_as(children), children)
     return values
 
 
 def sum_downward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
     """Add to each node's column of `values` `[rows, ≥ n]` those of its ancestors, in place."""
     for start, end in pairwise(starts[1:]):
-        values[:, start:end].add_(values.index_select(1, parents[start:end]))
+        values[:, start:end].add_(values.gather(1, parents[start:end].expand(len(values), -1)))
     return values
 
 

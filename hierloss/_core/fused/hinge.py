@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from hierloss._core.fused.linear import Linear
 from hierloss._core.fused.search import Search
 
-_MOST_LISTED = 2**21  # active scores in all; this bounds the memory
+_MOST_LISTED = 2**20  # active scores in all; this bounds the memory
 _CROWDED = 1 / 32  # the active share of a block above which matrix products beat a list
 
 
@@ -54,11 +54,11 @@ class FusedHinge(torch.autograd.Function):
         listed, crowded, room = [(none, none, features.new_empty(0))], [none], _MOST_LISTED
         blocks = search(Linear(features, weight, bias), terms.first, wanted) if len(features) else ()
         for columns, scores in blocks:
-            active = (terms.signed_(columns, scores) <= -1).logical_not_()  # NaN is active
-            if (count := int(active.count_nonzero())) <= min(room, _CROWDED * active.numel()):
-                places, rows = active.nonzero(as_tuple=True)
+            active = (terms.signed_(columns, scores) <= -1).logical_not_().flatten().nonzero()[:, 0]  # or NaN
+            if len(active) <= min(room, _CROWDED * scores.numel()):
+                places, rows = active // len(features), active % len(features)
                 listed.append((columns[places], rows, scores[places, rows]))
-                room -= count
+                room -= len(active)
             else:
                 losses += scores.to(losses.dtype).add_(1).relu_().mul_(terms.weights(columns)[:, None]).sum(0)
                 crowded.append(columns)

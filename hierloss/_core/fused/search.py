@@ -35,15 +35,25 @@ def choose_search(impl: Impl, features: Tensor) -> Search:
 
 
 def _blocked_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    for span in linear.spans(first, len(linear.weight)):
+    spans, width = linear.spans(first, len(linear.weight)), linear.block_width
+    buffer = linear.features.new_empty(min(width, len(linear.weight)), len(linear.features))
+    columns, scores = [], []
+    for span in spans:
         features, weight, bias = linear.select(span)
+        products = buffer[: len(weight)]
         if features.dtype.itemsize < 4:  # in half precision, adding the bias later would round twice
-            products, bias = torch.addmm(bias[:, None], weight, features.T), torch.zeros_like(bias)
+            torch.addmm(bias[:, None], weight, features.T, out=products)
+            bias = torch.zeros_like(bias)
         else:
-            products = weight @ features.T
+            torch.mm(weight, features.T, out=products)
         found = (~(products.amax(1) + bias <= -1) | wanted[span]).nonzero()[:, 0]
-        if len(found):
-            yield found + span.start, products.index_select(0, found).add_(bias[found, None])
+        columns.append(found + span.start)
+        scores.append(products.index_select(0, found).add_(bias[found, None]))
+        held = sum(map(len, columns))
+        if held > width // 4 or (held and span == spans[-1]):  # the caller's work has a cost per block
+            block = torch.cat(columns), torch.cat(scores)
+            columns, scores = [], []
+            yield block
 
 
 def _triton_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
