@@ -28,8 +28,8 @@ def fold(text: str) -> str:
 
 
 def commonest(spellings: Counter[str]) -> str:
-    """The spelling with the most uses; of several, the first by code point."""
-    return max(sorted(spellings), key=spellings.__getitem__)
+    """The spelling with the most uses; of several, the first by code point that is not all capitals."""
+    return max(sorted(spellings), key=lambda text: (spellings[text], not text.isupper()))
 
 
 def quote(text: str) -> str:

@@ -228,6 +228,7 @@ def test_codes_nested_by_prefix(tmp_path, scheme, form, header):
             "Food, drink|Food, drink > Tea/coffee|Food, drink > Jam",
         ),
         ("FOOD > US\nFood > us\nFood > jam", "Food|Food > US|Food > us|Food > jam"),
+        ("l1,l2\nFOOD,a\nFood,b", "Food|Food > a|Food > b"),
         ('r,"a, b"\nr,c/d', "a, b|c/d"),
         ("Books\nTV/video\nToys and games", "Books|TV/video|Toys and games"),
         (
