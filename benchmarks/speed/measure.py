@@ -2,10 +2,12 @@
 
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,10 +83,17 @@ def peak_memory(call: Callable[[], object], device: torch.device) -> int:
         call()
         return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
+        tracemalloc.start()  # torch's profiler does not see a result that lives in NumPy's memory
+        results = call()
+        arrays = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        )
+        tracemalloc.stop()
+        del results
     assert profile.kineto_results is not None
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.nbytes())
-    return int(torch.tensor([0, *(size for _, size in changes)]).cumsum(0).max())
+    peak = int(torch.tensor([0, *(size for _, size in changes)]).cumsum(0).max())
+    return peak + sum(array.size for array in arrays.traces)
 
 
 def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:

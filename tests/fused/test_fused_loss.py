@@ -101,6 +101,20 @@ def test_without_a_bias_and_with_strided_operands(sparse_grad):
     assert_close(found, case.run(lambda x, w, b: cascade_hinge_loss(x @ w.T, *case[3:]) + b.sum()))
 
 
+@layouts
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_huge_gradients_accumulate_like_any_other(sparse_grad, dtype, monkeypatch):
+    case = problem(wide_tree()).to(dtype)
+    expected = case.fused()[2]
+    monkeypatch.setattr(hinge, "_HUGE", 1)
+    assert torch.equal(case.fused(sparse_grad=sparse_grad)[2], expected)
+    case.weight.requires_grad_()
+    fused_cascade_loss(*case, sparse_grad=sparse_grad).backward()
+    once = case.weight.grad.to_dense().clone()
+    fused_cascade_loss(*case, sparse_grad=sparse_grad).backward()
+    assert_close(case.weight.grad.to_dense(), 2 * once)
+
+
 def test_sparse_gradients_hold_only_active_columns_and_train():
     features, weight, bias, target, tree = problem(wide_tree(), (2,), offset=-40)
     optimizer = torch.optim.SparseAdam([weight.requires_grad_(), bias.requires_grad_()], lr=0.1)

@@ -1,5 +1,6 @@
 """What the benchmark reports, apart from the times themselves."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,9 +16,9 @@ def test_peak_memory_counts_what_is_held_at_once():
         kept = torch.empty(1000, dtype=torch.uint8)
         for _ in range(3):
             torch.empty(5000, dtype=torch.uint8)
-        return kept
+        return kept, torch.from_numpy(np.empty(300, np.uint8))
 
-    assert peak_memory(call, CPU) == 6000
+    assert peak_memory(call, CPU) == 6300
 
 
 @pytest.mark.parametrize(
