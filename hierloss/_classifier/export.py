@@ -23,8 +23,8 @@ class _Graph(nn.Module):
         self.encoder, self.method, self.calibrator = model.encoder, model.method, model.calibrator
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        encoder = self.encoder
-        features = encoder._pool(*inputs) if isinstance(encoder, TextEncoder) else encoder(*inputs)
+        values, *mask = inputs
+        features = self.encoder(torch.where(mask[0] > 0, values, -1) if mask else values)
         nodes = self.method.predict(features)
         _, mass = self.calibrator(self.method.label_logits(features))
         confidence = self.calibrator.confidence(mass.gather(1, nodes[:, None])[:, 0])

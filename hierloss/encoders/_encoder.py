@@ -1,7 +1,7 @@
 """What training and a saved model need of an encoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -46,22 +46,35 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def _load(cls, folder: Path) -> Self: ...
 
-    @torch.no_grad()
-    def _embed(self, inputs: Any, *, progress: str | None = None) -> Tensor:
+    def _raw(self, batch: Tensor) -> Tensor:
+        """The costly part of `forward`, which does not depend on what `_finish` is fitted to."""
+        return self(batch)
+
+    def _finish(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def _embed(self, inputs: Any) -> Tensor:
         """The features of all rows, in order, in float32 on the CPU."""
+        return self._finish(self._embed_raw(inputs))
+
+    @torch.no_grad()
+    def _embed_raw(self, inputs: Any, *, progress: bool = False) -> Tensor:
         rows = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
-        device = next(iter(self.state_dict().values())).device
-        features = torch.empty(rows, self.out_features)
-        bar = tqdm(total=rows, desc=progress, unit=" rows", leave=False, disable=None if progress else True)
+        device = next(self.buffers()).device
+        raw = torch.empty(rows, self.out_features)
+        bar = tqdm(
+            total=rows, desc="Embedding", unit=" rows", leave=False, disable=None if progress else True
+        )
         with bar, evaluating(self), torch.autocast(device.type, enabled=False):
             for start in range(0, rows, CHUNK_ROWS):
                 prepared = self._prepare(inputs[start : start + CHUNK_ROWS])
-                tokens_at_once = 2048 if device.type == "cpu" else 32768
-                text = isinstance(prepared, Tokens)
-                for index in prepared.groups(tokens_at_once) if text else [torch.arange(len(prepared))]:  # type: ignore[union-attr]
-                    features[start + index] = self(prepared[index].to(device)).float().cpu()
+                groups: Iterable[Tensor] = [torch.arange(len(prepared))]
+                if isinstance(prepared, Tokens):
+                    groups = prepared.groups(2048 if device.type == "cpu" else 32768)
+                for index in groups:
+                    raw[start + index] = self._raw(prepared[index].to(device)).cpu()
                     bar.update(len(index))
-        return features
+        return raw
 
 
 class Tokens:

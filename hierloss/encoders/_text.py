@@ -1,9 +1,7 @@
 """Hugging Face models as text encoders."""
 
 import json
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -11,24 +9,35 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss.encoders._encoder import CHUNK_ROWS, FEATURE_LENGTH, Encoder, Tokens
+from hierloss.encoders._encoder import CHUNK_ROWS, Encoder, Tokens
+from hierloss.encoders._pretrained import no_progress_bars, open_pretrained
+from hierloss.encoders._whitening import Whitening
 
-_OPTIONS_FILE = "options.json"
+_OPTIONS_FILE, _STATISTICS_FILE = "options.json", "statistics.safetensors"
 _CHARACTERS_PER_TOKEN = 64  # at most; text beyond this many times max_length is not even tokenized
 
 
 class TextEncoder(Encoder):
-    """A Hugging Face model, pooled over its tokens and scaled to length 6.
+    """A Hugging Face model's pooled output, beside the IDF-weighted mean of its input embeddings.
+
+    The first says what a text means and the second which words it uses, which pooling blurs and
+    taxonomies often turn on. Training with a `TextDataModule` fits the IDF weights, and a whitening of the
+    whole vector.
 
     Args:
         name: A model on huggingface.co, or a folder with a model and its tokenizer. Its code is never run.
         freeze: Whether to leave the weights as they are, so that each text is embedded only once.
         max_length: Texts are cut to this many tokens, or to the model's own limit if that is lower.
         pooling: The `"mean"` of the tokens, or the first of them, `"cls"`.
+        words: The length of the word part, where the pooled part has length 1; 0 leaves it out.
+        dropout: The share of the features that are dropped in a training step.
     """
+
+    idf: Tensor
 
     def __init__(
         self,
@@ -37,6 +46,8 @@ class TextEncoder(Encoder):
         freeze: bool = False,
         max_length: int = 256,
         pooling: Literal["mean", "cls"] = "mean",
+        words: float = 0.7,
+        dropout: float = 0.2,
         _weights: bool = True,
     ) -> None:
         super().__init__()
@@ -44,10 +55,15 @@ class TextEncoder(Encoder):
             raise ValueError(f"pooling must be 'mean' or 'cls', got {pooling!r}")
         if max_length < 3:
             raise ValueError(f"max_length must be at least 3, got {max_length!r}")
-        self.tokenizer, self.model = _open(str(name), weights=_weights)
+        self.dropout = nn.Dropout(dropout)
+        self.tokenizer, self.model = open_pretrained(str(name), weights=_weights)
         limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 0)
         self.max_length = int(min(max_length, *(limit for limit in limits if limit > 0)))
-        self.pooling, self.out_features = pooling, self.model.config.hidden_size
+        self.pooling, self.words = pooling, words
+        vocabulary, width = self.model.get_input_embeddings().weight.shape
+        self.out_features = self.model.config.hidden_size + (width if words else 0)
+        self.register_buffer("idf", torch.ones(vocabulary))
+        self.whitening = Whitening(self.out_features)
         self._set_frozen(freeze)
 
     def _set_frozen(self, freeze: bool) -> None:
@@ -66,16 +82,33 @@ class TextEncoder(Encoder):
         return self._prepare(texts)[torch.arange(len(texts))]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        mask = tokens >= 0
-        return self._pool(torch.where(mask, tokens, self.tokenizer.pad_token_id or 0), mask.long())
+        return self.dropout(self.whitening(self._raw(tokens)))
 
-    def _pool(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        states = self.model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
-        pooled = states[:, 0] if self.pooling == "cls" else (states * attention_mask[..., None]).sum(1)
-        return F.normalize(pooled, dim=1) * FEATURE_LENGTH
+    def _raw(self, tokens: Tensor) -> Tensor:
+        mask = tokens >= 0
+        ids = torch.where(mask, tokens, self.tokenizer.pad_token_id or 0)
+        states = self.model(input_ids=ids, attention_mask=mask.long())[0].float()
+        parts = [F.normalize(states[:, 0] if self.pooling == "cls" else (states * mask[..., None]).sum(1))]
+        if self.words:
+            vectors = F.embedding(ids, self.model.get_input_embeddings().weight.detach())
+            weighted = F.normalize(vectors, dim=2) * (self.idf[ids] * mask)[..., None]
+            parts.append(self.words * F.normalize(weighted.sum(1)))
+        return torch.cat(parts, 1)
+
+    def _finish(self, raw: Tensor) -> Tensor:
+        return self.whitening(raw)
+
+    def _count_words(self, texts: Sequence[str]) -> None:
+        """Fit the IDF weights. A token that no training text has, or that is no word, weighs nothing."""
+        tokens, vocabulary = self._prepare(texts), len(self.idf)
+        pairs = torch.repeat_interleave(tokens.sizes) * vocabulary + tokens.ids
+        counts = (pairs.unique() % vocabulary).bincount(minlength=vocabulary)
+        counts[self.tokenizer.all_special_ids] = 0
+        self.idf.copy_(torch.where(counts > 0, 1 + ((1 + len(texts)) / (1 + counts)).log(), 0))
 
     def _prepare(self, inputs: Sequence[str]) -> Tokens:
-        ids, sizes = [torch.zeros(0, dtype=torch.int32)], []
+        ids = [torch.zeros(0, dtype=torch.int32)]
+        sizes: list[int] = []
         for start in range(0, len(inputs), CHUNK_ROWS):
             texts = [
                 text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in inputs[start : start + CHUNK_ROWS]
@@ -90,7 +123,13 @@ class TextEncoder(Encoder):
     def _save_all_but_weights(self, folder: Path) -> None:
         self.model.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        options = {"freeze": self.frozen, "max_length": self.max_length, "pooling": self.pooling}
+        options = {
+            "freeze": self.frozen,
+            "max_length": self.max_length,
+            "pooling": self.pooling,
+            "words": self.words,
+            "dropout": self.dropout.p,
+        }
         (folder / _OPTIONS_FILE).write_text(json.dumps(options))
 
     def _describe(self) -> dict[str, Any]:
@@ -106,54 +145,16 @@ class TextEncoder(Encoder):
             return cls._load(Path(folder), weights=False)
 
     def _save(self, folder: Path) -> None:
-        with _no_progress_bars():
+        with no_progress_bars():
             self.model.save_pretrained(folder)
+        save_file({"idf": self.idf, **self.whitening.state_dict()}, folder / _STATISTICS_FILE)
         self._save_all_but_weights(folder)
 
     @classmethod
     def _load(cls, folder: Path, *, weights: bool = True) -> Self:
-        return cls(folder, **json.loads((folder / _OPTIONS_FILE).read_bytes()), _weights=weights)
-
-
-def _open(name: str, *, weights: bool) -> tuple[Any, Any]:
-    """The tokenizer and the float32 model called `name`."""
-    import transformers as hf  # takes seconds, which models of numeric features can do without
-
-    try:
-        settings, _ = hf.PreTrainedConfig.get_config_dict(name)
-        # These keys can name kernels, which transformers would download and run.
-        if any("_implementation" in key and "/" in str(value) for key, value in _entries(settings)):
-            raise ValueError("its config.json asks for code from elsewhere")
-        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer files")
-        encoder_only = type(config) in hf.MODEL_FOR_TEXT_ENCODING_MAPPING
-        auto = hf.AutoModelForTextEncoding if encoder_only else hf.AutoModel
-        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
-        with _no_progress_bars() if Path(name).is_dir() or not sys.stderr.isatty() else nullcontext():
-            model = auto.from_pretrained(name, **options) if weights else auto.from_config(config, **options)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ValueError(
-            f"cannot load the encoder {name!r}; give a model on huggingface.co or a folder with one ({reason})"
-        ) from error
-    return tokenizer, model
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            logging.enable_progress_bar()
-
-
-def _entries(settings: dict[str, Any]) -> list[tuple[str, Any]]:
-    nested = [entry for value in settings.values() if isinstance(value, dict) for entry in _entries(value)]
-    return [*settings.items(), *nested]
+        encoder = cls(folder, **json.loads((folder / _OPTIONS_FILE).read_bytes()), _weights=weights)
+        if weights:
+            statistics = load_file(folder / _STATISTICS_FILE)
+            encoder.idf.copy_(statistics.pop("idf"))
+            encoder.whitening.load_state_dict(statistics)
+        return encoder

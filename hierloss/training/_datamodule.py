@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hierloss._core.hierarchy import Hierarchy
+from hierloss.encoders import TextEncoder
 from hierloss.encoders._encoder import Encoder
 from hierloss.training._batches import from_every_process, loader, rank_and_world
 from hierloss.training._corpus import Corpus, File, Splitting, read_text_corpus
@@ -65,18 +66,23 @@ class CorpusDataModule(L.LightningDataModule):
 
     def _rows(self, encoder: Encoder, split: str, *, together: bool = False) -> tuple[Tensor, Tensor]:
         """A split's features and target. `together` shares the work, so every process must call it."""
+        if isinstance(encoder, TextEncoder) and not encoder.whitening.fitted:
+            texts, target = self._corpus.splits["train"]
+            encoder._count_words(texts)
+            self._embeddings[encoder, "train"] = self._embed(encoder, "train", together)
+            encoder.whitening.fit(self._embeddings[encoder, "train"], target)
+        raw = self._embeddings.pop((encoder, split), None)
+        raw = self._embed(encoder, split, together) if raw is None else raw
+        if encoder.frozen:
+            self._embeddings[encoder, split] = raw
+        return encoder._finish(raw), self._corpus.splits[split].target
+
+    def _embed(self, encoder: Encoder, split: str, together: bool) -> Tensor:
         inputs, target = self._corpus.splits[split]
-        if encoder.frozen and (encoder, split) in self._embeddings:
-            return self._embeddings[encoder, split], target
         rank, world = rank_and_world() if together else (0, 1)
         share = math.ceil(len(target) / world)
-        mine = encoder._embed(
-            inputs[rank * share : (rank + 1) * share], progress=None if rank else "Embedding"
-        )
-        features = torch.cat(from_every_process(mine)) if world > 1 else mine
-        if encoder.frozen:
-            self._embeddings[encoder, split] = features
-        return features, target
+        mine = encoder._embed_raw(inputs[rank * share : (rank + 1) * share], progress=rank == 0)
+        return torch.cat(from_every_process(mine)) if world > 1 else mine
 
 
 class TextDataModule(CorpusDataModule):

@@ -11,7 +11,7 @@ from torch import Tensor, distributed, nn
 from hierloss._classifier.model import Model, in_batches
 from hierloss._classifier.parts import FORMAT, check_format, class_of, describe_method, key_of, rebuild_method
 from hierloss._core.hierarchy import Hierarchy
-from hierloss.encoders import _ENCODERS
+from hierloss.encoders import _ENCODERS, TextEncoder
 from hierloss.encoders._encoder import Encoder
 from hierloss.methods import Method
 from hierloss.metrics._summary import summarize
@@ -103,10 +103,16 @@ class HierarchicalModule(L.LightningModule):
             if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
                 for tensor in self.method.state_dict().values():
                     distributed.broadcast(tensor, 0)
+        if isinstance(self.encoder, TextEncoder):
+            self.encoder.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
         self._started = True
 
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
-        return batch.features if isinstance(batch, Embedded) else self.encoder(batch[0])
+        if not isinstance(batch, Embedded):
+            return self.encoder(batch[0])
+        return (
+            self.encoder.dropout(batch.features) if isinstance(self.encoder, TextEncoder) else batch.features
+        )
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
         loss = self.method.loss(self._features(batch), batch[1])
