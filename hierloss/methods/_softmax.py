@@ -10,21 +10,19 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss._core.majority import MajorityDecoder
 from hierloss._core.temperature import fit_logit_scale
-from hierloss.methods._method import Batches, Method
+from hierloss.methods._headed import Headed
+from hierloss.methods._method import Batches
 
 
-class Softmax(Method):
+class Softmax(Headed):
     """The default's logits under cross-entropy, with a fitted temperature and `MajorityDecoder`."""
 
     logit_scale: Tensor
 
-    def __init__(self, in_features: int, tree: Hierarchy) -> None:
-        super().__init__(in_features, tree)
-        self.head, self.decoder = CascadeHead(in_features, tree, kind="coupled"), MajorityDecoder(tree)
+    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0) -> None:
+        super().__init__(CascadeHead(in_features, tree, kind="coupled"), hidden=hidden)
+        self.decoder = MajorityDecoder(tree)
         self.register_buffer("logit_scale", torch.ones(()))
-
-    def initialize(self, features: Tensor, target: Tensor) -> None:
-        self.head.initialize(features, target)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
@@ -35,9 +33,6 @@ class Softmax(Method):
 
     def predict(self, features: Tensor) -> Tensor:
         return self.decoder((self.label_logits(features).float() * self.logit_scale).softmax(-1))
-
-    def label_logits(self, features: Tensor) -> Tensor:
-        return self.head.label_logits(features)
 
     def tune(self, batches: Batches) -> None:
         self.logit_scale.fill_(fit_logit_scale(self.tree, self.label_logits, list(batches)))

@@ -65,6 +65,8 @@ def build_encoder(settings: Settings, corpus: Corpus) -> Encoder:
 def build_method(settings: Settings, in_features: int, tree: Hierarchy) -> Method:
     torch.manual_seed(settings["seed"])
     options = _without(settings["method"], "name", *_OPTIMIZER_KEYS)
+    if options.get("hidden", 0) is None:
+        options["hidden"] = 512 if settings["encoder"].get("freeze") else 0
     return _call("method", class_of(settings["method"]["name"], _METHODS), in_features, tree, **options)
 
 

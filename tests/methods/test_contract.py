@@ -176,4 +176,5 @@ def test_it_is_public_and_its_config_builds_it(key):
     options = OmegaConf.to_container(OmegaConf.load(CONF / f"{key}.yaml"))
     assert options.pop("name") == key
     assert options.pop("lr") >= 0 and options.pop("weight_decay") >= 0
+    options = {name: 4 if value is None else value for name, value in options.items()}  # a run fills these in
     assert _METHODS[key](WIDTH, TREES["flat"], **options)._options == options
