@@ -1,6 +1,6 @@
 # Numeric tables, .npy arrays or svmlight files.
 defaults:
-  - override /encoder: linear
+  - override /encoder@_global_.encoder: linear
 
 kind: features
 train: null
@@ -12,7 +12,7 @@ test_labels: null
 columns: null       # null: all but the label's
 label: label        # a column of paths, codes or names, or [one,per,level]
 taxonomy: null      # null: the tree of the labels of all splits
-taxonomy_options: {kind: null, keep_parent: null}
+taxonomy_options: {kind: null, keep_parent: null, sep: null, columns: null, sheet: null, lengths: true}
 val_fraction: 0.1
 test_fraction: 0.1
 split_seed: 0

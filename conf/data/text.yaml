@@ -6,7 +6,7 @@ test: null         # null: test_fraction of the training rows
 text: text         # a column, or [several,to,join]
 label: label       # a column of paths, codes or names, or [one,per,level]
 taxonomy: null     # null: the tree of the labels of all splits
-taxonomy_options: {kind: null, keep_parent: null}
+taxonomy_options: {kind: null, keep_parent: null, sep: null, columns: null, sheet: null, lengths: true}
 label_names: true  # each label's own name is a training row too
 val_fraction: 0.1
 test_fraction: 0.1

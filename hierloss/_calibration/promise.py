@@ -39,12 +39,12 @@ class Evidence(NamedTuple):
 
     def tally(self, acceptable: Tensor) -> np.ndarray:
         """`[2, cuts]`: the rows whose answer is an `acceptable` node, and the wrong ones among them."""
-        counts = []
-        for cut in CUTS:
-            nodes, level = torch.where(self.probabilities >= cut, self.nodes, 0).max(1, keepdim=True)
-            answered = acceptable[nodes]
-            counts.append([int(answered.sum()), int((answered & ~self.correct.gather(1, level)).sum())])
-        return np.array(counts).T
+        # A node is the answer from the cut that it reaches until the one that the next node does.
+        first = torch.searchsorted(-CUTS, -self.probabilities.nan_to_num(-1)).flatten()
+        answered = acceptable[self.nodes]
+        states = torch.stack([answered, answered & ~self.correct]).long()
+        changes = states.diff(prepend=torch.zeros_like(states[..., :1])).flatten(1)
+        return changes.new_zeros(2, len(CUTS) + 1).index_add_(1, first, changes).cumsum(1)[:, :-1].numpy()
 
 
 def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool = False) -> Tensor:

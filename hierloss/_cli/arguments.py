@@ -59,6 +59,10 @@ def parse(argv: Sequence[str]) -> Namespace:
     taxonomy.add_argument(
         "--keep-parent", metavar="WHICH", help="of several parents, keep the first or the last"
     )
+    taxonomy.add_argument("--sep", help="what separates the names in a path")
+    taxonomy.add_argument("--columns", nargs="+", metavar="NAME", help="the only columns to read")
+    taxonomy.add_argument("--sheet", help="the sheet of a workbook")
+    taxonomy.add_argument("--no-lengths", dest="lengths", action="store_false", help="count every edge as 1")
 
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")

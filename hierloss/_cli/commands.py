@@ -58,8 +58,8 @@ def evaluate(arguments: Namespace) -> None:
 def taxonomy(arguments: Namespace) -> None:
     from hierloss.io._taxonomy import describe_taxonomy
 
-    options = {key: getattr(arguments, key) for key in ("kind", "keep_parent")}
-    print(describe_taxonomy(arguments.file, **{key: value for key, value in options.items() if value}))
+    options = ("kind", "keep_parent", "sep", "columns", "sheet", "lengths")
+    print(describe_taxonomy(arguments.file, **{key: getattr(arguments, key) for key in options}))
 
 
 def export(arguments: Namespace) -> None:

@@ -18,8 +18,10 @@ _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent /
 _GROUPS = ("data", "encoder", "method", "trainer", "experiment")
 
 # Values that are the user's own words, and so reach Hydra in quotes.
-_COLUMNS = ("data.text", "data.label", "data.columns")
-_NAMES = re.compile(r"output_dir|start_from|encoder\.name|data\.((train|val|test)(_labels)?|taxonomy)")
+_COLUMNS = ("data.text", "data.label", "data.columns", "data.taxonomy_options.columns")
+_NAMES = re.compile(
+    r"output_dir|start_from|encoder\.name|data\.((train|val|test)(_labels)?|taxonomy(_options\.(sep|sheet))?)"
+)
 _COUNTS = ("seeds", "max_epochs", "batch_size", "num_nodes", "width", "depth", "components", "max_length")
 _FREE_FORM = ("trainer.devices", "trainer.precision")  # of several types, which Lightning checks
 
@@ -89,7 +91,7 @@ def _literal(text: str) -> str:
 
 
 def _flatten(settings: dict[str, Any], group: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flatten(value, f"{group}{key}.") if isinstance(value, dict) else {group + key: value}
     return flat
@@ -116,7 +118,7 @@ def _check_value(key: str, value: Any, default: Any) -> None:
         wanted, right = "a whole number from 1 up", type(value) is int and value > 0
     elif isinstance(default, bool):
         wanted, right = "true or false", isinstance(value, bool)
-    elif isinstance(default, int):
+    elif isinstance(default, int) or key == "method.hidden":
         wanted, right = "a whole number from 0 up", type(value) is int and 0 <= value < 2**63
     elif isinstance(default, float):
         wanted, right = "a number from 0 up", type(value) in (int, float) and 0 <= value < math.inf

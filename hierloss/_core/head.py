@@ -98,13 +98,41 @@ class CascadeHead(TreeModule):
         sums[n:] = sums[tables.column_nodes[n:]]
         sum_upward_(sums.T, tables.parents, self.tree._starts[1:])
         scale = (10 if self.kind == "coupled" else 4) / rows.square().sum(1).mean().sqrt().clamp_min(1e-12)
-        vectors = F.normalize(sums, dim=1) * scale
-        if self.path_sums:
-            above = torch.cat([tables.parents, tables.column_nodes[n:]])
-            vectors = vectors - vectors[above] * (above > 0)[:, None]
-        self.weight.copy_(vectors[self._weight_columns])
+        self._set_vectors(F.normalize(sums, dim=1) * scale)
         self.bias.fill_(0 if self.kind == "coupled" else -3)
         return self
+
+    @torch.no_grad()
+    def _adopt(self, old: "CascadeHead", sources: Tensor) -> None:
+        """Score as `old` does wherever `sources`, the old id of each node or -1, names a node of it."""
+        tables, n = self.tree._tables, len(self.tree)
+        exact = sources[tables.column_nodes[n:]]
+        columns = torch.cat([sources, torch.where(exact < 0, -1, old.tree._tables.label_columns[exact])])
+        old_vectors, vectors = old._vectors().cpu(), self._vectors().cpu()
+        old_biases = torch.full((old.tree.num_scores,), torch.nan).index_copy_(
+            0, old._bias_columns, old.bias.cpu()
+        )
+        kept = (columns >= 0) & torch.isin(columns, old._weight_columns)
+        vectors[kept] = old_vectors[columns[kept]]
+        self._set_vectors(vectors.to(self.weight.device))
+        biases = (old_biases + old_vectors @ (self.center.cpu() - old.center.cpu()))[columns]
+        biases = biases.masked_fill(~kept, torch.nan)[self._bias_columns].to(self.bias.device)
+        self.bias.copy_(torch.where(biases.isnan(), self.bias, biases))
+
+    def _vectors(self) -> Tensor:
+        """Each column's whole weight vector; zero for a column that has none."""
+        if self.path_sums:
+            return PathSums(self.tree, self._weight_columns).to(self.weight.device)(self.weight)
+        vectors = self.weight.new_zeros(self.tree.num_scores, self.in_features)
+        return vectors.index_copy_(0, self._weight_columns.to(vectors.device), self.weight)
+
+    def _set_vectors(self, vectors: Tensor) -> None:
+        """The inverse of `_vectors`."""
+        if self.path_sums:
+            tables = self._tables(vectors.device)
+            above = torch.cat([tables.parents, tables.column_nodes[len(self.tree) :]])
+            vectors = vectors - vectors[above] * (above > 0)[:, None]
+        self.weight.copy_(vectors[self._weight_columns])
 
     def _affine(self, features: Tensor) -> Tensor:
         check_width(features, self.in_features, "in_features")

@@ -44,7 +44,8 @@ class _BatchSampler(DistributedSampler):
     """
 
     def __init__(self, rows: _Rows, batch_size: int, seed: int | None) -> None:
-        super().__init__(rows, *reversed(rank_and_world()), shuffle=seed is not None, seed=seed or 0)
+        rank, world = rank_and_world()
+        super().__init__(rows, world, rank, shuffle=seed is not None, seed=seed or 0)
         self.sizes = rows.inputs.sizes if isinstance(rows.inputs, Tokens) else None
         self.rows, self.batch_size = len(rows), batch_size
 

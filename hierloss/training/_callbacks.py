@@ -39,8 +39,9 @@ class BestEpoch(L.Callback):
             self.weights = {k: v.to("cpu", copy=True) for k, v in changing.state_dict(prefix=prefix).items()}  # type: ignore[union-attr]
         self.history.append({"epoch": epoch, "train/loss": loss, "val/tree_distance": distance})
         if self.verbose:
+            figures = f"loss {loss:.3f}, validation tree distance {distance:.3f}"
             module.print(
-                f"Epoch {epoch}/{trainer.max_epochs}: loss {loss:.3f}, validation tree distance {distance:.3f}",
+                f"Epoch {epoch}/{trainer.max_epochs}: {figures}",
                 flush=True,
             )
 

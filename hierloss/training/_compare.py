@@ -51,16 +51,13 @@ def compare(runs: Sequence[Settings]) -> None:
     table = pd.DataFrame(rows).sort_values("tree_distance", kind="stable")
     write_text(folder / _FILES[0], table.to_csv(index=False))
     write_comparison_plot(folder / _FILES[1], table)
-    print(
-        f"\n{table.to_string(index=False, float_format='{:.3f}'.format, formatters={'seconds': '{:.1f}'.format})}"
-    )
-    print(
-        f"\nMeans over {common['seeds']} seeds. The standard error covers test rows and seeds. Saved in {folder}."
-    )
+    print("\n" + table.round(3).round({"seconds": 1}).to_string(index=False))
+    print(f"\nMeans over {common['seeds']} seeds; the standard error covers test rows and seeds.")
+    print(f"Saved in {folder}.")
 
 
 def trial(settings: Settings, data: CorpusDataModule, encoder: Encoder) -> tuple[torch.Tensor, float]:
-    """One run's answers on the test rows, and its seconds. A frozen encoder's work is shared, and not timed."""
+    """One run's answers on the test rows, and its seconds, less a frozen encoder's shared work."""
     if encoder.frozen:
         encoder.to(
             "cuda" if torch.cuda.is_available() and settings["trainer"]["accelerator"] != "cpu" else "cpu"

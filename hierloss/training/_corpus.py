@@ -155,7 +155,8 @@ def assemble(
     val_fraction, test_fraction, seed = splitting
     if not (val_fraction > 0 and test_fraction >= 0 and val_fraction + test_fraction < 1):
         raise ValueError(
-            f"val_fraction must be above 0 and leave rows to train on; got {val_fraction}, with {test_fraction} for tests"
+            f"val_fraction must be above 0 and leave rows to train on; "
+            f"got {val_fraction}, with {test_fraction} for tests"
         )
     splits, generator = dict(given), torch.Generator().manual_seed(seed)
     rows = len(given["train"].target)
@@ -169,7 +170,7 @@ def assemble(
     splits["train"], val = given["train"].take(rest.sort().values), splits.pop("val")
     if len(rest) < 2 or len(val.target) < 2:
         raise ValueError(
-            f"too few rows: {len(rest)} to train on and {len(val.target)} to validate on; each needs at least 2"
+            f"too few rows: {len(rest)} to train on and {len(val.target)} to validate on; each needs 2"
         )
     splits["tuning"], splits["held_out"] = map(
         val.take, torch.randperm(len(val.target), generator=generator).chunk(2)
@@ -182,7 +183,7 @@ def assemble(
     if len(unseen := unseen[~torch.isin(unseen, splits["train"].target)]):
         elsewhere = int(torch.isin(unseen, used).sum())
         notes.append(
-            f"Labels without training rows: {len(unseen):,}, of which {elsewhere:,} have validation or test rows."
+            f"Labels without training rows: {len(unseen):,}, of which {elsewhere:,} are in other splits."
         )
     return Corpus(tree, splits, columns, notes)
 

@@ -28,7 +28,8 @@ def choose_folder(settings: dict[str, Any], files: tuple[str, ...] = _RUN_FILES)
     elif found and not settings["overwrite"]:
         resume = "resume=true to go on with it, or " if "config.yaml" in found else ""
         raise FileExistsError(
-            f"{folder} already holds a run ({found[0]}); name another output_dir, or add {resume}overwrite=true"
+            f"{folder} already holds a run ({found[0]}); "
+            f"name another output_dir, or add {resume}overwrite=true"
         )
     return folder
 

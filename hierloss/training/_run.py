@@ -10,6 +10,7 @@ from hierloss._classifier.parts import key_of
 from hierloss._report import write_report
 from hierloss.encoders import _ENCODERS, TextEncoder
 from hierloss.encoders._encoder import Encoder
+from hierloss.methods import _METHODS
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._corpus import Corpus
 from hierloss.training._datamodule import CorpusDataModule
@@ -39,7 +40,9 @@ def train(settings: Settings) -> None:
 
     earlier = settings["start_from"] and Model.load(Path(settings["start_from"]).expanduser())
     encoder = _earlier_encoder(earlier, settings, corpus) if earlier else build_encoder(settings, corpus)
-    method = build_method(settings, encoder.out_features, corpus.tree)
+    method = build_method(
+        _like(earlier, settings) if earlier else settings, encoder.out_features, corpus.tree
+    )
     module, best = build_module(settings, encoder, method), BestEpoch(verbose=True)
     warm_start = [WarmStart(earlier.method, method)] if earlier else []
     for change in warm_start:
@@ -77,6 +80,13 @@ def describe_corpus(corpus: Corpus) -> str:
             "The tree is flat. If the labels are codes, name their taxonomy with data.taxonomy=FILE."
         )
     return "\n".join(lines)
+
+
+def _like(earlier: Model, settings: Settings) -> Settings:
+    """The settings with the earlier model's method options, which its weights depend on."""
+    if (name := key_of(earlier.method, _METHODS)) != settings["method"]["name"]:
+        raise ValueError(f"start_from holds a model with method={name}; set the same")
+    return settings | {"method": settings["method"] | earlier.method._options}
 
 
 def _earlier_encoder(earlier: Model, settings: Settings, corpus: Corpus) -> Encoder:

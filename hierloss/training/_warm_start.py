@@ -8,16 +8,13 @@ import torch
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss.methods import Method
+from hierloss.methods._headed import HiddenLayer
 
 
 class WarmStart(L.Callback):
     """Before the first step, gives the nodes that stayed or moved their weights from `old`."""
 
     def __init__(self, old: Method, new: Method) -> None:
-        if type(old) is not type(new):
-            raise ValueError(
-                f"start_from holds a {type(old).__name__}, not a {type(new).__name__}; set method= to match"
-            )
         self.old, self.new = old, new
         self.sources = match_nodes(old.tree, new.tree)
 
@@ -29,9 +26,11 @@ class WarmStart(L.Callback):
         if self.old.tree == self.new.tree:
             self.new.load_state_dict(self.old.state_dict())
             return
-        for name, head in self.new.named_modules():
-            if isinstance(head, CascadeHead):
-                head._adopt(self.old.get_submodule(name), torch.tensor(self.sources))  # type: ignore[arg-type]
+        for new, old in zip(self.new.children(), self.old.children(), strict=True):
+            if isinstance(new, CascadeHead) and isinstance(old, CascadeHead):
+                new._adopt(old, torch.tensor(self.sources))
+            elif isinstance(new, HiddenLayer):
+                new.load_state_dict(old.state_dict())
 
     def describe(self) -> str:
         """What was added, moved and dropped."""
