@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from hierloss._cli import main
+from tests.toy import save_tiny_encoder, toy_rows
+
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -23,3 +26,48 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return save_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A folder with train.csv, val.csv and test.csv."""
+    folder = tmp_path_factory.mktemp("toy")
+    for seed, (split, rows) in enumerate({"train": 400, "val": 400, "test": 200}.items()):
+        toy_rows(rows, seed).to_csv(folder / f"{split}.csv", index=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def overrides(toy, tiny_encoder):
+    """Those of a short run on the toy task."""
+    files = [f"data.{split}={toy / split}.csv" for split in ("train", "val", "test")]
+    recipe = ["trainer.max_epochs=3", "data.batch_size=32", "encoder.lr=3e-3", "method.lr=2e-2"]
+    return ["data=text", *files, f"encoder.name={tiny_encoder}", "trainer.accelerator=cpu", *recipe]
+
+
+@pytest.fixture(scope="session")
+def run(overrides, tmp_path_factory):
+    """The folder of that run, which tests must leave as it is."""
+    folder = tmp_path_factory.mktemp("run")
+    assert main(["train", *overrides, f"output_dir={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process and gives its output; with `fails`, its one error message."""
+
+    def call(*arguments, fails=False):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert status == int(fails), err
+        assert "Traceback" not in err
+        return err if fails else out
+
+    return call

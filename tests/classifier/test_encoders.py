@@ -1,0 +1,86 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from scipy import sparse
+
+from hierloss.encoders import TextEncoder
+from hierloss.encoders._numeric import LinearEncoder
+from hierloss.encoders._whitening import Whitening
+
+TEXTS = ["dog", "owl night hoot egg", "rose thorn"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: hf.DistilBertConfig(vocab_size=30, dim=8, n_layers=1, n_heads=2, hidden_dim=8),
+        lambda: hf.T5Config(vocab_size=30, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2),
+        lambda: hf.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2),
+    ],
+)
+def test_other_architectures_ignore_padding_and_survive_saving(tiny_encoder, tmp_path, config):
+    hf.AutoModel.from_config(config()).bfloat16().save_pretrained(tmp_path)
+    hf.AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path)
+    encoder = TextEncoder(tmp_path)
+    assert {parameter.dtype for parameter in encoder.parameters()} == {torch.float32}
+    features = encoder._embed(TEXTS)
+    torch.testing.assert_close(features, torch.cat([encoder._embed([text]) for text in TEXTS]))
+    encoder._save(tmp_path / "saved")
+    torch.testing.assert_close(TextEncoder._load(tmp_path / "saved")._embed(TEXTS), features)
+
+
+def test_features_are_the_mean_state_beside_the_weighted_words(tiny_encoder):
+    encoder = TextEncoder(tiny_encoder, freeze=True).eval()
+    encoder._count_words(["owl owl", "owl night", "rose"])
+    state = encoder.model(**encoder.tokenizer(TEXTS[1], return_tensors="pt")).last_hidden_state[0].mean(0)
+    owl, night = encoder.model.get_input_embeddings().weight[encoder.tokenize(["owl night"])[0, 1:3]]
+    words = (1 + np.log(4 / 3)) * owl / owl.norm() + (1 + np.log(4 / 2)) * night / night.norm()
+    expected = 6 * torch.cat([state / state.norm(), 0.7 * words / words.norm()])
+    torch.testing.assert_close(encoder(encoder.tokenize([*TEXTS, "dog " * 9]))[1], expected)
+    assert TextEncoder(tiny_encoder, words=0)._embed(TEXTS).shape == (3, 24)
+
+
+def test_whitening_plays_down_what_varies_within_a_label():
+    target = torch.arange(2).repeat(500)
+    features = torch.randn(1000, 2) * torch.tensor([0.1, 1.0]) + target[:, None]
+    whitening = Whitening(2)
+    whitening.fit(features, target)
+    within = (features[::2].T.cov() + features[1::2].T.cov()) / 2
+    found, expected = (
+        whitening.matrix @ whitening.matrix,
+        (within + within.trace() / 2 * torch.eye(2)).inverse(),
+    )
+    torch.testing.assert_close(found / found.trace(), expected / expected.trace())
+    assert whitening(features).square().sum(1).mean().sqrt() == pytest.approx(6, rel=1e-4)
+    whitening.fit(features[:2], target[:2])  # one row a label: nothing varies
+    assert whitening(features).isfinite().all()
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tiny_encoder, tmp_path):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(ValueError, match="tokenizer"):
+        TextEncoder(folder)
+
+
+def test_an_encoders_own_code_is_never_run(tiny_encoder, tmp_path):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "copy")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "custom", "auto_map": classes}))
+    with pytest.raises(ValueError, match="cannot load the encoder"):
+        TextEncoder(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_numeric_scaling_is_the_same_dense_or_sparse():
+    values = np.random.default_rng(0).poisson(0.5, (50, 4)).astype("float32") * [1, 1000, 0, 3]
+    dense = LinearEncoder.fit(values)._embed(values)
+    assert dense.square().sum(1).mean().sqrt() == pytest.approx(6)
+    assert dense.std(0)[[1, 3]].tolist() == pytest.approx([float(dense.std(0)[0])] * 2)
+    rows = sparse.csr_array(values)
+    wider = sparse.hstack([rows, np.ones((50, 1))], format="csr")  # a feature unseen in training
+    torch.testing.assert_close(LinearEncoder.fit(rows)._embed(wider), dense[:, [0, 1, 3]])

@@ -1,0 +1,50 @@
+"""A toy coding task and a tiny encoder for it, which need no download."""
+
+import random
+
+import pandas as pd
+import torch
+
+LABELS = {
+    "Animal > Bird > Hen": "hen egg coop",
+    "Animal > Bird > Owl": "owl night hoot",
+    "Animal > Dog": "dog bark bone",
+    "Plant > Tree > Fir/Pine": "fir needle cone",
+    "Plant > Tree > Oak, red": "oak acorn leaf",
+    "Plant > Rose": "rose thorn petal",
+}
+WORDS = " ".join(LABELS.values()).split()
+
+
+def toy_rows(rows, seed=0):
+    """Texts of a few words, most of which belong to the row's label."""
+    rng = random.Random(seed)
+    labels = rng.choices(list(LABELS), k=rows)
+    texts = [
+        " ".join(
+            rng.choice(LABELS[label].split() if rng.random() < 0.85 else WORDS)
+            for _ in range(rng.randint(2, 6))
+        )
+        for label in labels
+    ]
+    return pd.DataFrame({"text": texts, "label": labels})
+
+
+def toy_features(rows, seed=0):
+    """The same task as word counts, on very different scales."""
+    table = toy_rows(rows, seed)
+    counts = {word: table.text.str.count(word) * 10.0 ** (i % 4) + 50 for i, word in enumerate(WORDS)}
+    return pd.DataFrame(counts).assign(label=table.label)
+
+
+def save_tiny_encoder(folder):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(vocabulary), max_position_embeddings=16, **sizes)).save_pretrained(
+        folder
+    )
+    return folder

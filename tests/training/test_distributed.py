@@ -1,0 +1,46 @@
+"""Two CPU processes, started as users start them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from hierloss._classifier.model import Model
+from hierloss.training import HierarchicalModule, TextDataModule
+
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "extra"),
+    [
+        (["train.py"], ["encoder.freeze=true", "data.batch_size=200"]),  # one process has no validation rows
+        ([*TORCHRUN, "-m", "hierloss", "train"], []),
+    ],
+)
+def test_two_processes_agree_with_one_on_the_same_model(cli, overrides, toy, tmp_path, launcher, extra):
+    settings = [*overrides, *extra, "trainer.devices=2", "trainer.max_epochs=1", f"output_dir={tmp_path}"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, *launcher, *settings], cwd=root, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Epoch 1/1") == done.stdout.count("Report:") == 1
+    assert [file.parent.name for file in tmp_path.rglob("model.json")] == ["model"]
+
+    together = HierarchicalModule.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt")
+    thresholds = together.method.decoder.thresholds.clone()
+    data = TextDataModule(*(toy / f"{split}.csv" for split in ("train", "val", "test")))
+    alone = together._model(data)
+    for model in (alone, Model.load(tmp_path / "model")):
+        torch.testing.assert_close(model.method.decoder.thresholds, thresholds, atol=1e-4, rtol=0)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    features, target = data._rows(alone.encoder, "tuning")
+    assert data.tree.distance(alone.answer(features).nodes, target).mean() == pytest.approx(
+        metrics["val/tree_distance"]
+    )
+    scores = json.loads(cli("evaluate", tmp_path / "model", toy / "test.csv", "--json"))
+    assert scores["tree_distance"] == pytest.approx(metrics["test/tree_distance"])

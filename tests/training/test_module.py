@@ -1,0 +1,62 @@
+"""The LightningModule and the DataModule, without Hydra."""
+
+import lightning as L
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from hierloss import Classifier, Hierarchy
+from hierloss.encoders import TextEncoder
+from hierloss.methods import Cascade
+from hierloss.training import HierarchicalModule, TextDataModule
+
+
+def trainer(folder, **options):
+    return L.Trainer(
+        default_root_dir=folder, logger=False, enable_progress_bar=False, accelerator="cpu", **options
+    )
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_fit_test_checkpoint_and_save(toy, tiny_encoder, tmp_path, freeze):
+    data = TextDataModule(toy / "train.csv", toy / "val.csv", toy / "test.csv", batch_size=32)
+    encoder = TextEncoder(tiny_encoder, freeze=freeze)
+    before, calls = encoder.model.embeddings.word_embeddings.weight.clone(), []
+    encoder.model.register_forward_hook(lambda model, _, out: calls.append((model.training, len(out[0]))))
+    module = HierarchicalModule(encoder, Cascade(encoder.out_features, data.tree), lr=2e-2, encoder_lr=3e-3)
+    fitting = trainer(tmp_path, max_epochs=3)
+    fitting.fit(module, data)
+
+    assert torch.equal(before, encoder.model.embeddings.word_embeddings.weight) == freeze
+    assert any(dropout for dropout, _ in calls) != freeze
+    if freeze:
+        assert sum(rows for _, rows in calls) == 400 + 6 + 200  # once each: rows, label names, tuning half
+
+    distance = fitting.test(module, data, verbose=False)[0]["test/tree_distance"]
+    assert distance < 0.9
+    module.save_model(tmp_path / "model", data)
+    with pytest.raises(FileExistsError):
+        module.save_model(tmp_path / "model", data)
+    rows = pd.read_csv(toy / "test.csv")
+    answers = Classifier.load(tmp_path / "model").predict(rows.text).prediction
+    nodes = data.tree.encode([answer or () for answer in answers])
+    assert data.tree.distance(nodes, data.tree.encode(rows.label)).mean() == pytest.approx(distance)
+
+    loaded = HierarchicalModule.load_from_checkpoint(fitting.checkpoint_callback.best_model_path).eval()
+    assert torch.equal(loaded(loaded.encoder.tokenize(list(rows.text))), nodes)
+    assert (loaded.hparams.lr, loaded.encoder.frozen) == (2e-2, freeze)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_any_encoder_and_any_loader(tmp_path, precision):
+    tree = Hierarchy.from_paths(["A", "A > B", "A > C"], internal_labels=True)
+    target = tree.encode(["A", "B", "C"]).repeat(20)
+    rows = DataLoader(TensorDataset(torch.eye(4)[target] + 0.05 * torch.randn(60, 4), target), 10)
+    module = HierarchicalModule(torch.nn.Linear(4, 8), Cascade(8, tree), lr=0.05, encoder_lr=0.05)
+    fitting = trainer(tmp_path, max_epochs=6, precision=precision)
+    fitting.fit(module, rows, rows)
+    assert torch.equal(torch.cat(fitting.predict(module, rows)), target)
+    path = fitting.checkpoint_callback.best_model_path
+    loaded = HierarchicalModule.load_from_checkpoint(path, encoder=torch.nn.Linear(4, 8))
+    assert torch.equal(loaded(rows.dataset.tensors[0]), target)

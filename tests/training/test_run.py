@@ -1,0 +1,191 @@
+"""`hierloss train` and `hierloss compare`."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from hierloss import Classifier
+from hierloss.methods import _METHODS
+from hierloss.training import HierarchicalModule
+from tests.toy import LABELS, WORDS, toy_features, toy_rows
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def test_a_run_leaves_its_outputs_and_keeps_its_best_epoch(run):
+    assert {file.name for file in run.iterdir()} == {
+        "checkpoints",
+        "config.yaml",
+        "metrics.json",
+        "model",
+        "report.html",
+    }
+    assert {file.suffix for file in (run / "model").rglob("*.*")} == {".json", ".safetensors"}
+    assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["max_epochs"] == 3
+    found = metrics(run)
+    assert found["test/tree_distance"] < 0.9
+    assert found["test_theorem6/mean_depth"] != found["test/mean_depth"]
+    best = torch.load(run / "checkpoints/last.ckpt")["callbacks"]["BestEpoch"]
+    assert found["val/tree_distance"] == min(epoch["val/tree_distance"] for epoch in best["history"])
+    saved = load_file(run / "model/method.safetensors")
+    assert torch.equal(saved["method.head.weight"], best["weights"]["method.head.weight"])
+
+
+def test_the_same_seed_gives_the_same_run(cli, overrides, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = cli("train", *overrides, "seed=0")
+    assert all(part in out for part in ("Epoch 3/3", "Theorem 6", "tree distance", "answer:"))
+    cli("train", *overrides, "seed=1")
+    manifests = [
+        (folder / "model/model.json").read_text() for folder in (run, *sorted(tmp_path.glob("runs/*")))
+    ]
+    assert manifests[0] == manifests[1] != manifests[2]
+
+
+def test_an_earlier_run_is_replaced_only_when_asked(cli, overrides, run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    again = ["train", *overrides, f"output_dir={folder}", "method=softmax"]
+    assert "overwrite=true" in cli(*again, fails=True)
+    assert "method.name=cascade" in cli(*again, "resume=true", fails=True)
+    assert metrics(folder) == metrics(run)
+    cli(*again, "overwrite=true")
+    assert "test_theorem6/tree_distance" not in metrics(folder)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ("data.train=nowhere.csv", "nowhere.csv"),
+        ("data.train=null", "data.train="),
+        ("data.text=txet", "'text'"),
+        ("method.lr=abc", "method.lr must be a number"),
+        ("trainer.max_epochs=0", "from 1 up"),
+        ("encoder.freeze=yes", "true or false"),
+        ("encoder.frezee=true", "encoder.freeze"),
+        ("method=cascades", "softmax"),
+        ("method.margin=0", "margin"),
+        ("+method.colour=1", "colour"),
+        ("resume", "KEY=VALUE"),
+    ],
+)
+def test_bad_input_is_refused_before_the_encoder_loads(cli, overrides, tmp_path, monkeypatch, bad, message):
+    monkeypatch.setattr("hierloss.encoders._text.open_pretrained", None)
+    error = cli("train", *overrides, bad, f"output_dir={tmp_path / 'run'}", fails=True)
+    assert message in error
+    assert error.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_label_outside_the_taxonomy_is_named_with_its_line(cli, overrides, tmp_path):
+    (tmp_path / "tree.txt").write_text("\n".join(LABELS).replace("Dog", "Dogs"))
+    error = cli(
+        "train", *overrides, f"data.taxonomy={tmp_path / 'tree.txt'}", f"output_dir={tmp_path}", fails=True
+    )
+    line = list(toy_rows(400).label).index("Animal > Dog") + 2
+    assert f"train.csv, line {line}:" in error
+    assert "'Animal > Dogs'" in error
+
+
+@pytest.mark.parametrize(
+    "name", ["my file, v2 (été) [1].csv", "2024", "a=b#c&'d.csv", "${x}\\${y}~.csv", "true"]
+)
+def test_names_reach_the_run_as_typed(cli, name):
+    overrides = [
+        f"data.train={name}",
+        f"output_dir={name}",
+        f"data.label={name}",
+        "data.text=[Größe (m), 'a, b',7]",
+    ]
+    settings = yaml.safe_load(cli("train", "--show-config", "data=text", *overrides))
+    assert settings["data"]["train"] == settings["output_dir"] == settings["data"]["label"] == name
+    assert settings["data"]["text"] == ["Größe (m)", "a, b", "7"]
+
+
+@pytest.fixture(scope="module")
+def features(tmp_path_factory):
+    """The toy task as a table, as an array with a labels file, and as svmlight."""
+    folder, table = tmp_path_factory.mktemp("features"), toy_features(600)
+    table.to_csv(folder / "rows.csv", index=False)
+    np.save(folder / "rows.npy", table[WORDS].to_numpy())
+    table[["label"]].to_csv(folder / "labels.csv", index=False)
+    rows = toy_rows(600)
+    lines = [
+        f"{list(LABELS).index(label)} "
+        + " ".join(f"{i * 50_000}:{text.count(w)}" for i, w in enumerate(WORDS) if w in text)
+        for text, label in rows.itertuples(index=False)
+    ]
+    (folder / "rows.svm").write_text("\n".join(lines))
+    (folder / "edges.txt").write_text("9 7\n9 8\n7 0\n7 1\n7 2\n8 3\n8 4\n8 5\n")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "extra", "flags"),
+    [
+        ("rows.csv", ["encoder=mlp", "encoder.width=32"], []),
+        ("rows.npy", ["data.train_labels=labels.csv"], ["--labels-file", "labels.csv"]),
+        ("rows.svm", ["data.taxonomy=edges.txt"], []),
+        ("rows.svm", ["data.taxonomy=edges.txt", "encoder.components=12"], []),
+    ],
+)
+def test_features_train_predict_and_evaluate(cli, features, tmp_path, monkeypatch, file, extra, flags):
+    monkeypatch.chdir(features)
+    cli(
+        "train",
+        "data=features",
+        f"data.train={file}",
+        "trainer.max_epochs=4",
+        *extra,
+        f"output_dir={tmp_path}",
+    )
+    assert json.loads(cli("evaluate", tmp_path / "model", file, "--json", *flags))["tree_distance"] < 0.5
+    cli("predict", tmp_path / "model", file, "-o", tmp_path / "coded.csv")
+    coded = pd.read_csv(tmp_path / "coded.csv", keep_default_na=False)
+    assert len(coded) == 600
+    if file == "rows.csv":
+        shuffled = pd.read_csv(file).iloc[:, ::-1]
+        assert list(Classifier.load(tmp_path / "model").predict(shuffled).prediction) == list(
+            coded.prediction
+        )
+    assert HierarchicalModule.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt").method.tree.height > 1
+
+
+@pytest.mark.parametrize("method", _METHODS)
+def test_every_method_runs_and_its_saved_model_scores_the_same(cli, features, tmp_path, method):
+    rows = features / "rows.csv"
+    files = [f"data.train={rows}", f"data.test={rows}"]
+    cli(
+        "train", "data=features", *files, f"method={method}", "trainer.max_epochs=1", f"output_dir={tmp_path}"
+    )
+    scores = json.loads(cli("evaluate", tmp_path / "model", rows, "--json"))
+    assert scores == pytest.approx({key: metrics(tmp_path)[f"test/{key}"] for key in scores})
+
+
+def test_compare(cli, overrides, tmp_path):
+    settings = [*overrides, "encoder.freeze=true"]
+    out = cli("compare", *settings, "methods=[root,cascade]", "seeds=2", f"output_dir={tmp_path}")
+    table = pd.read_csv(tmp_path / "comparison.csv")
+    assert list(table.method) == ["cascade", "root"]
+    assert "standard_error" in out
+    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    for seed in range(2):
+        cli("train", *settings, f"seed={seed}", f"output_dir={tmp_path / str(seed)}")
+    alone = [metrics(tmp_path / str(seed))["test/tree_distance"] for seed in range(2)]
+    assert table.tree_distance[0] == pytest.approx(np.mean(alone))
+    assert "overwrite=true" in cli("compare", *settings, f"output_dir={tmp_path}", fails=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_fine_tuning_on_a_gpu_with_mixed_precision(cli, overrides, toy, tmp_path):
+    cli("train", *overrides, "trainer.accelerator=auto", f"output_dir={tmp_path}")
+    on_cpu = json.loads(cli("evaluate", tmp_path / "model", toy / "test.csv", "--json", "--device", "cpu"))
+    assert on_cpu["tree_distance"] == pytest.approx(metrics(tmp_path)["test/tree_distance"], abs=0.03)
+    assert on_cpu["tree_distance"] < 0.9
