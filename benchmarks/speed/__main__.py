@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import fused, plain
+from benchmarks.speed import fused, plain, whole_run
 from benchmarks.speed.measure import HEADER, Setting
 
-SECTIONS = {"plain": plain.rows, "fused": fused.rows}  # each takes a Setting and yields Rows
+SECTIONS = {"plain": plain.rows, "fused": fused.rows, "run": whole_run.rows}
 
 
 def main() -> None:

@@ -42,7 +42,9 @@ class _TakeTurns(L.Callback):
         self.bare: list[float] = []
         self.resumed: float | None = None
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
         optimizer, schedule = trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler
         start = _now(module.device)
         optimizer.zero_grad()
@@ -67,7 +69,7 @@ def _training_step(setting: Setting, folder: Path, *, freeze: bool) -> Row:
     naics = setting.data / "data/naics"
     data = TextDataModule(naics / "val.csv.gz", taxonomy=naics / "taxonomy.txt", label_names=False)
     encoder, turns = TextEncoder(freeze=freeze), _TakeTurns()
-    module = HierarchicalModule(encoder, Cascade(encoder.out_features, data.tree))
+    module = HierarchicalModule(encoder, Cascade(encoder.out_features, data.tree, hidden=512 * freeze))
     L.Trainer(
         accelerator=setting.device.type,
         devices=1,
@@ -96,7 +98,13 @@ def _prediction(setting: Setting, model: Path) -> Row:
     theirs = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=str(setting.device))
     calls = {"ours": lambda: ours.predict(texts), "theirs": lambda: theirs.encode(texts)}
     costs = race(calls, setting._replace(rounds=3))
-    return Row(f"`predict`, {len(texts):,} texts", "sentence-transformers' `encode`", costs["ours"], costs["theirs"], 1)
+    return Row(
+        f"`predict`, {len(texts):,} texts",
+        "sentence-transformers' `encode`",
+        costs["ours"],
+        costs["theirs"],
+        1,
+    )
 
 
 def _growth(folder: Path) -> Iterator[Row]:
@@ -106,17 +114,29 @@ def _growth(folder: Path) -> Iterator[Row]:
     for size in (100_000, 1_000_000):
         values = np.resize(means, (size, 16)) + rng.normal(size=(size, 16))
         file, run = folder / f"{size}.csv", folder / str(size)
-        pd.DataFrame(values.round(3)).add_prefix("f").assign(label=list(islice(cycle(labels), size))).to_csv(file, index=False)
-        costs["train", size] = _command("train", "data=features", f"data.train={file}", "trainer.max_epochs=2", f"output_dir={run}")
+        pd.DataFrame(values.round(3)).add_prefix("f").assign(label=list(islice(cycle(labels), size))).to_csv(
+            file, index=False
+        )
+        costs["train", size] = _command(
+            "train", "data=features", f"data.train={file}", "trainer.max_epochs=2", f"output_dir={run}"
+        )
         costs["predict", size] = _command("predict", run / "model", file, "-o", run / "coded.csv")
     for name in ("train", "predict"):
-        yield Row(f"`hierloss {name}`, a million rows", "100,000 rows", costs[name, 1_000_000], costs[name, 100_000], 10)
+        yield Row(
+            f"`hierloss {name}`, a million rows",
+            "100,000 rows",
+            costs[name, 1_000_000],
+            costs[name, 100_000],
+            10,
+        )
 
 
 def _command(*arguments: str | Path) -> Cost:
     """The time of a whole process, start-up included, and the most memory that it was seen to hold."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen([sys.executable, "-m", "hierloss", *arguments], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "hierloss", *arguments], stdout=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None:
             if (statm := Path(f"/proc/{process.pid}/statm")).exists():
                 peak = max(peak, int(statm.read_text().split()[1]) * os.sysconf("SC_PAGESIZE"))
