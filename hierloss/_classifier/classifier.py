@@ -118,27 +118,22 @@ class Policy:
         return list(self.frame(self.model.answer(no_rows, top_k=self.top_k)))
 
     def frame(self, answers: Answers) -> pd.DataFrame:
+        """The result columns."""
         tree = self.model.tree
-
-        def codes(name: str, nodes: torch.Tensor) -> dict[str, pd.Series]:
-            known = tree.codes
-            return (
-                {name: pd.Series([known[node] if node else "" for node in nodes.tolist()], dtype=str)}
-                if known
-                else {}
-            )
-
-        columns: dict[str, Any] = {
+        columns = {
             "prediction": pd.Series(tree.decode(answers.nodes), dtype=str),
             "level": tree._tables.levels[answers.nodes].numpy(),
             "confidence": answers.confidence.double().numpy().round(4),
             "review": ~self.acceptable[answers.nodes].numpy(),
-            **codes("code", answers.nodes),
+            **self._code_column("code", answers.nodes),
         }
-        for k, (nodes, confidence) in enumerate(
-            zip(answers.top_nodes.T, answers.top_confidence.T, strict=True), 1
-        ):
-            columns[f"top{k}"] = pd.Series(tree.decode(nodes), dtype=str)
-            columns[f"top{k}_confidence"] = confidence.double().numpy().round(4)
-            columns |= codes(f"top{k}_code", nodes)
+        for k, nodes in enumerate(answers.top_nodes.T):
+            columns[f"top{k + 1}"] = pd.Series(tree.decode(nodes), dtype=str)
+            columns[f"top{k + 1}_confidence"] = answers.top_confidence[:, k].double().numpy().round(4)
+            columns |= self._code_column(f"top{k + 1}_code", nodes)
         return pd.DataFrame(columns)
+
+    def _code_column(self, name: str, nodes: torch.Tensor) -> dict[str, pd.Series]:
+        if not (codes := self.model.tree.codes):
+            return {}
+        return {name: pd.Series([codes[node] if node else "" for node in nodes.tolist()], dtype=str)}

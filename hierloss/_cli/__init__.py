@@ -1,5 +1,6 @@
 """The `hierloss` command: arguments in, errors out. Nothing heavy is imported before a command needs it."""
 
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ from hierloss._cli.arguments import parse
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Bad input gives one message and status 1; HIERLOSS_TRACEBACK=1 shows where it arose."""
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' texts need not fit the terminal's encoding
     # Leaving through an exception lets half-written files be removed.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

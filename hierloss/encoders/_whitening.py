@@ -7,7 +7,7 @@ from hierloss.encoders._encoder import FEATURE_LENGTH
 
 
 class Whitening(nn.Module):
-    """Centres features and multiplies them by (S + its mean eigenvalue)^-½; S is the covariance within labels.
+    """Centres features and multiplies them by (S + mean eigenvalue)^-½, for S the scatter within labels.
 
     That plays down what varies among the rows of a label, so the class means are a better start. Fitted
     or not, it scales features of length about 1 to length about 6.

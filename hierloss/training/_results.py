@@ -1,6 +1,7 @@
 """A trained model on the test rows: figures, a table for the terminal, and the report's findings."""
 
 import copy
+import re
 from dataclasses import replace
 from functools import cached_property
 from textwrap import shorten
@@ -67,7 +68,7 @@ class Results:
                         "within it" if node and is_correct(tree, *torch.tensor([node, truth])) else "truth"
                     )
                     lines.append(f"  {verdict}: {self._brief(truth)}")
-        return "\n".join(lines)
+        return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n".join(lines))  # no text steers the terminal
 
     def _brief(self, node: int) -> str:
         path, codes = self.model.tree._lookup.path(node), self.model.tree.codes
