@@ -1,0 +1,79 @@
+"""What a release saved opens in every later one. Never regenerate `format_1/`; add a folder beside it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from hierloss import Classifier
+from hierloss.training import HierarchicalModule
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
+
+
+@pytest.fixture
+def expected():
+    return pd.read_csv(FORMAT_1 / "answers.csv", dtype=str, keep_default_na=False)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FORMAT_1 / "model", tmp_path / "model")
+
+
+def test_a_model_gives_the_answers_that_it_gave(expected):
+    classifier = Classifier.load(FORMAT_1 / "model")
+    found = classifier.predict(expected.text)
+    assert (list(found.prediction), list(found.code)) == (list(expected.prediction), list(expected.code))
+    assert list(found.confidence) == pytest.approx(
+        list(pd.to_numeric(expected.confidence)), abs=1e-3, nan_ok=True
+    )
+    assert list(classifier.predict(expected.text, precision=0.9).prediction) == list(expected.promised)
+
+
+def test_a_checkpoint_gives_the_answers_that_it_gave(expected):
+    module = HierarchicalModule.load_from_checkpoint(FORMAT_1 / "last.ckpt").eval()
+    nodes = module(module.encoder.tokenize(list(expected.text)))
+    assert module.method.tree.decode(nodes) == list(expected.prediction)
+
+
+def test_so_does_a_model_of_every_method_on_numeric_features(tmp_path):
+    shutil.unpack_archive(FORMAT_1 / "every_method.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
+    found = {
+        model.name: list(Classifier.load(model).predict(rows).prediction) for model in tmp_path.glob("*/")
+    }
+    assert len(found) == 13
+    assert found == {method: list(rows[method]) for method in found}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_truncated_or_missing_file_is_refused_by_name(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-5])
+    with pytest.raises(ValueError, match=f"{Path(name).name} is truncated"):
+        Classifier.load(folder)
+    (folder / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{Path(name).name} is missing"):
+        Classifier.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": 2}, "format 2.*upgrade"), ({"encoder": "os.system"}, "'os.system' is unknown")],
+)
+def test_a_newer_model_and_an_unknown_part_are_refused(folder, change, message):
+    (folder / "model.json").write_text(json.dumps(json.loads((folder / "model.json").read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        Classifier.load(folder)
+
+
+def test_a_newer_checkpoint_is_refused(tmp_path):
+    checkpoint = torch.load(FORMAT_1 / "last.ckpt")
+    checkpoint["hierloss"]["format"] = 2
+    torch.save(checkpoint, tmp_path / "new.ckpt")
+    with pytest.raises(ValueError, match=r"new\.ckpt has format 2"):
+        HierarchicalModule.load_from_checkpoint(tmp_path / "new.ckpt")
