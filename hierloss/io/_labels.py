@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,13 @@ class Labels:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def split_at(self, sep: str) -> "Labels":
+        """The same rows, with each text that holds `sep` read as a path."""
+        paths = [
+            split_path(x.strip(sep), sep) if isinstance(x, str) and sep in x else x for x in self.distinct
+        ]
+        return replace(self, distinct=paths)
 
     def error(self, faulty: Sequence[int], problem: str) -> ValueError:
         """The error for the first row that has one of the faulty distinct labels."""

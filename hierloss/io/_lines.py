@@ -12,7 +12,7 @@ from hierloss.io._options import Options
 from hierloss.io._source import Row, Source
 from hierloss.io._words import are_codes, is_code
 
-_OTHER_MARKS = ("»", "›", "::", "|", "\\", "/", ":", ".")
+OTHER_MARKS = ("»", "›", "::", "|", "\\", "/", ":", ".")
 _ARROW = re.compile(r"-+>|=>|→")
 _CODE_FIRST = re.compile(r"(\S+?)(\s+[-–:=|]\s+|[:,;]\s+|\s+)(\S.*)", re.DOTALL)
 _BULLET = re.compile(r"^[-*+•]\s+|:$")
@@ -45,7 +45,7 @@ def path_mark(texts: Sequence[str], *, unusual: bool = False) -> str | None:
     paths = [text for text in sample if ">" in text]
     if 4 * len(paths) > len(sample) or {text.split(">")[0].strip() for text in paths} & set(sample):
         return ">"
-    for mark in _OTHER_MARKS if unusual and not are_codes(sample) else ():
+    for mark in OTHER_MARKS if unusual and not are_codes(sample) else ():
         tops = [text.strip(mark).split(mark)[0].strip() for text in sample]
         if 2 * sum(mark in text for text in sample) >= len(sample) > len(set(tops)):
             return mark

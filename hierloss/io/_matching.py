@@ -7,6 +7,7 @@ from functools import cached_property
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path, split_path
+from hierloss.io._lines import OTHER_MARKS
 from hierloss.io._spelling import fold, nearest, quote, quote_all, tidy
 
 Label = str | tuple[str, ...]
@@ -90,7 +91,22 @@ class _Index:
         if not isinstance(label, str):
             return []
         text = self.key(label)
-        return self.codes.get(text) or self.names.get(text) or self._by_code_and_title(text)
+        found = self.codes.get(text) or self._by_name(text) or self._by_code_and_title(text)
+        paths = (
+            [self.key(step) for step in split_path(label.strip(m), m)] for m in OTHER_MARKS if m in label
+        )
+        return found or next(filter(None, map(self._walk, paths)), [])
+
+    def _by_name(self, text: str) -> list[int]:
+        """The nodes of this name. An only child that repeats its parent's name stands for both."""
+        nodes = self.names.get(text, [])
+        repeated = {self.parents[node] for node in nodes if self._is_only_child(node)}
+        return [node for node in nodes if node not in repeated]
+
+    def _is_only_child(self, node: int) -> bool:
+        return (
+            self.parents[max(node - 1, 1) : node + 2].count(self.parents[node]) == 1
+        )  # siblings' ids adjoin
 
     def _walk(self, steps: Sequence[str]) -> list[int]:
         nodes = [0]
