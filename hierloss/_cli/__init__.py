@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' texts need not fit the terminal's encoding
-    # Leaving through an exception lets half-written files be removed.
+    # Leaving through an exception lets half-written files be removed. Lightning alone would exit with 0.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         from hierloss._cli import commands

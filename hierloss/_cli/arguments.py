@@ -67,7 +67,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")
     export.add_argument("-o", "--output", type=_path, required=True, help="the .onnx file")
-    return parser.parse_args(argv)
+    # argparse cannot take a flag in the midst of the overrides.
+    return parser.parse_args(sorted(argv, key="--show-config".__eq__))
 
 
 def _add_coding_flags(parser: ArgumentParser) -> None:

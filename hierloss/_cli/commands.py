@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -79,15 +78,11 @@ def _show(settings: dict[str, Any]) -> None:
 
 @contextmanager
 def _lightning() -> Iterator[None]:
-    """Without Lightning's advice, and with a failure status where it would exit 0 on SIGTERM."""
-    from lightning.pytorch.utilities.exceptions import SIGTERMException
+    """Without Lightning's advice."""
+    import lightning  # noqa: F401  (it sets its loggers' levels on import)
 
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
-        try:
-            yield
-        except SIGTERMException:
-            print("hierloss: terminated; repeat the command with resume=true to go on", file=sys.stderr)
-            sys.exit(143)
+        yield

@@ -23,7 +23,7 @@ _NAMES = re.compile(
     r"output_dir|start_from|encoder\.name|data\.((train|val|test)(_labels)?|taxonomy(_options\.(sep|sheet))?)"
 )
 _COUNTS = ("seeds", "max_epochs", "batch_size", "num_nodes", "width", "depth", "components", "max_length")
-_FREE_FORM = ("trainer.devices", "trainer.precision")  # of several types, which Lightning checks
+_PRECISIONS = ("auto", "32-true", 32, "bf16-mixed", "16-mixed")
 
 
 def compose_settings(overrides: Sequence[str], config: str = "config") -> dict[str, Any]:
@@ -31,12 +31,14 @@ def compose_settings(overrides: Sequence[str], config: str = "config") -> dict[s
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise ValueError(f"{override!r} is not KEY=VALUE; put a value with spaces in quotes")
+        if override.lstrip("+").startswith("hydra.") and _key(override) != "hydra.searchpath":
+            raise ValueError(f"{_key(override)} has no effect here; a run's folder is output_dir")
     choices = [
         override for override in overrides if _key(override) in _GROUPS or override.startswith("hydra.")
     ]
     defaults = _flatten(_compose(config, choices))
     for override in overrides:
-        if override not in choices and not override.startswith("+"):
+        if override not in choices and not override.startswith(("+trainer.", "++trainer.")):
             _check_known(_key(override), defaults)
     settings = _compose(config, [_quoted(override) for override in overrides])
     values = _flatten(settings)
@@ -62,7 +64,7 @@ def _compose(config: str, overrides: list[str]) -> dict[str, Any]:
         with initialize_config_dir(str(_CONF), version_base="1.3"):
             return OmegaConf.to_container(compose(config, overrides), resolve=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException) as error:
-        message = re.split(r"Config search path|See https", str(error.__cause__ or error))[0]
+        message = re.split(r"Config search path|See https|\d\. To sweep", str(error.__cause__ or error))[0]
         raise ValueError(" ".join(message.split())) from error
 
 
@@ -107,14 +109,17 @@ def _check_known(key: str, defaults: dict[str, Any]) -> None:
     elif key.startswith("trainer."):
         hint = f"write +{key}=… to pass it to Lightning's Trainer"
     else:
-        hint = "--show-config lists them"
+        of = f" those of method={defaults['method.name']}" if key.startswith("method.") else " them"
+        hint = f"--show-config lists{of}"
     raise ValueError(f"there is no setting {key}; {hint}")
 
 
 def _check_value(key: str, value: Any, default: Any) -> None:
-    if key in _FREE_FORM or (value is None and default is None):
+    if key == "trainer.devices" or (value is None and default is None):  # Lightning checks the devices
         return
-    if key.rpartition(".")[2] in _COUNTS:
+    if key == "trainer.precision":
+        wanted, right = "auto, 32-true, bf16-mixed or 16-mixed", value in _PRECISIONS
+    elif key.rpartition(".")[2] in _COUNTS:
         wanted, right = "a whole number from 1 up", type(value) is int and value > 0
     elif isinstance(default, bool):
         wanted, right = "true or false", isinstance(value, bool)
