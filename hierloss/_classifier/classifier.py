@@ -105,17 +105,20 @@ class Policy:
         rows = len(inputs) if isinstance(inputs, list) else inputs.shape[0]
         for start in range(0, max(rows, 1), CHUNK_ROWS):
             chunk = inputs[start : start + CHUNK_ROWS]
-            answers = self.model.answer(self.model.encoder._embed(chunk), cut=self.cut, top_k=self.top_k)
+            answers = self._answer(self.model.encoder._embed(chunk))
             if isinstance(chunk, list):
                 empty = torch.tensor([not text for text in chunk], dtype=torch.bool)
                 for column in answers:
                     column[empty] = torch.nan if column.is_floating_point() else 0
             yield answers
 
+    def _answer(self, features: torch.Tensor) -> Answers:
+        return self.model.answer(features, cut=self.cut, top_k=self.top_k, among=self.acceptable)
+
     def columns(self) -> list[str]:
         """The names of the result columns."""
         no_rows = torch.zeros(0, self.model.method.in_features)
-        return list(self.frame(self.model.answer(no_rows, top_k=self.top_k)))
+        return list(self.frame(self._answer(no_rows)))
 
     def frame(self, answers: Answers) -> pd.DataFrame:
         """The result columns."""

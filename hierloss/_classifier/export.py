@@ -46,7 +46,7 @@ def export_onnx(model: Model, file: Path) -> None:
         metadata["max_length"] = str(encoder.max_length)
     else:
         options = encoder._describe()
-        if not options["in_features"] == options["used"] == options["components"]:
+        if not options["dense"]:
             raise ValueError("a model of sparse features cannot be exported")
         inputs, axes = {"features": torch.zeros(3, options["in_features"])}, {0: "rows"}
     with atomic_file(file) as draft, torch.no_grad(), warnings.catch_warnings(action="ignore"):

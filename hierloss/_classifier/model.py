@@ -49,16 +49,25 @@ class Model:
     guide: Evidence
     held_out: Evidence
     columns: Columns
+    trained_on: Tensor  # checksums of the training rows, which a later run must not validate on
 
     @classmethod
     @torch.no_grad()
-    def fit(cls, encoder: Encoder, method: Method, tuning: Rows, held_out: Rows, columns: Columns) -> Self:
+    def fit(
+        cls,
+        encoder: Encoder,
+        method: Method,
+        tuning: Rows,
+        held_out: Rows,
+        columns: Columns,
+        trained_on: Tensor,
+    ) -> Self:
         """Tune and calibrate a trained method on one half of the validation rows, and observe the other."""
         calibrator = Calibrator(method.tree).to(_device(method))
         method.eval().tune(in_batches(method, *tuning))
         calibrator.fit(method, in_batches(method, *tuning))
         evidence = [observe(method, calibrator, rows) for rows in (tuning, held_out)]
-        return cls(encoder.eval(), method, calibrator, evidence[0], evidence[1], columns)
+        return cls(encoder.eval(), method, calibrator, evidence[0], evidence[1], columns, trained_on)
 
     @property
     def tree(self) -> Hierarchy:
@@ -69,17 +78,29 @@ class Model:
         return isinstance(self.encoder, TextEncoder)
 
     @torch.no_grad()
-    def answer(self, features: Tensor, *, cut: float | None = None, top_k: int = 0) -> Answers:
-        """The method's own answers or, with a `cut`, those backed off to that probability."""
+    def answer(
+        self, features: Tensor, *, cut: float | None = None, top_k: int = 0, among: Tensor | None = None
+    ) -> Answers:
+        """The method's own answers or, with a `cut`, those backed off to that probability.
+
+        The `top_k` labels are from the nodes that the mask `among` allows; by default all but the root.
+        """
+        labels = self.tree._tables.labels
+        candidates = (labels > 0 if among is None else among[labels]).nonzero()[:, 0].to(_device(self.method))
+        labels = labels.to(candidates.device)[candidates]
         parts = []
         for batch in features.split(_batch_rows(self.tree)):
             batch = batch.to(_device(self.method))
             p, mass = self.calibrator(self.method.label_logits(batch))
             nodes = self.method.predict(batch) if cut is None else self.calibrator.chains(p, mass).answer(cut)
             confidence = self.calibrator.confidence(mass.gather(1, nodes[:, None])[:, 0])
-            top = p.topk(min(top_k, p.shape[1]))
-            labels = self.tree._tables_on(p.device).labels[top.indices]
-            part = nodes, confidence.masked_fill(nodes == 0, torch.nan), labels, self._shares(top.values)
+            top = p[:, candidates].topk(min(top_k, len(labels)))
+            part = (
+                nodes,
+                confidence.masked_fill(nodes == 0, torch.nan),
+                labels[top.indices],
+                self._shares(top.values),
+            )
             parts.append([column.cpu() for column in part])
         return Answers(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -104,7 +125,7 @@ class Model:
         with new_folder(folder, manifest) as draft:
             (draft / "tree.json").write_text(json.dumps(self.tree._to_dict()))
             _save_tensors(_deciders(self.method, self.calibrator).state_dict(), draft / "method.safetensors")
-            _save_tensors(evidence, draft / "validation.safetensors")
+            _save_tensors(evidence | {"trained_on": self.trained_on}, draft / "rows.safetensors")
             (draft / "encoder").mkdir()
             self.encoder._save(draft / "encoder")
 
@@ -121,9 +142,16 @@ class Model:
             load_file(folder / "method.safetensors")
         )
         encoder = class_of(manifest["encoder"], _ENCODERS)._load(folder / "encoder").to(device).eval()
-        saved = load_file(folder / "validation.safetensors")
+        saved = load_file(folder / "rows.safetensors")
         guide, held_out = (Evidence(*(saved[f"{half}.{k}"] for k in Evidence._fields)) for half in _HALVES)
-        return cls(encoder, method, calibrator, guide, held_out, Columns(**manifest["columns"]))
+        return cls(
+            encoder, method, calibrator, guide, held_out, Columns(**manifest["columns"]), saved["trained_on"]
+        )
+
+    @staticmethod
+    def read_trained_on(folder: Path) -> Tensor:
+        """A saved model's `trained_on`, without loading its encoder."""
+        return load_file(open_folder(folder)[0] / "rows.safetensors")["trained_on"]
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ _HEADLINES = {
     "f1": ("hierarchical F1", ".3f"),
     "calibration_error": ("calibration error", ".3f"),
 }
+_OF_ANSWERED = ("answered_correctness", "calibration_error")
 
 
 def score(tree: Hierarchy, answers: Answers, target: Tensor, acceptable: Tensor) -> dict[str, float]:
@@ -32,7 +33,15 @@ def score_table(title: str, columns: dict[str, dict[str, float]]) -> str:
     """The headline figures as text, in a column for each set of scores."""
     lines = [[title, *(columns if len(columns) > 1 else [""])]]
     for key, (name, style) in _HEADLINES.items():
-        lines.append([name, *(format(scores[key], style) for scores in columns.values())])
+        lines.append(
+            [
+                name,
+                *(
+                    format(s[key], style) if s["answered"] or key not in _OF_ANSWERED else "-"
+                    for s in columns.values()
+                ),
+            ]
+        )
     width = max(len(line[0]) for line in lines)
     return "\n".join(
         (name.ljust(width) + "".join(f"{cell:>11}" for cell in cells)).rstrip() for name, *cells in lines

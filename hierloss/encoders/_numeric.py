@@ -27,9 +27,9 @@ class LinearEncoder(Encoder):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, *, in_features: int, used: int, components: int) -> None:
+    def __init__(self, *, in_features: int, used: int, components: int, dense: bool) -> None:
         super().__init__()
-        self._options = {"in_features": in_features, "used": used, "components": components}
+        self._options = {"in_features": in_features, "used": used, "components": components, "dense": dense}
         self.out_features = min(used, components)
         projected = used if used > components else 0
         self.register_buffer("columns", torch.arange(used))
@@ -43,11 +43,11 @@ class LinearEncoder(Encoder):
         """An encoder with the scaling of these training rows."""
         rows, width = values.shape
         if not sparse.issparse(values):
-            encoder = cls(in_features=width, used=width, components=width, **options)
+            encoder = cls(in_features=width, used=width, components=width, dense=True, **options)
         else:
             used, counts = np.unique(values.indices, return_counts=True)
             components = min(components, rows) if len(used) > components else len(used)
-            encoder = cls(in_features=width, used=len(used), components=components, **options)
+            encoder = cls(in_features=width, used=len(used), components=components, dense=False, **options)
             encoder.columns.copy_(torch.from_numpy(used))
             if len(encoder.idf):
                 from sklearn.utils.extmath import randomized_svd
@@ -69,10 +69,14 @@ class LinearEncoder(Encoder):
 
     def _prepare(self, inputs: Any) -> Tensor:
         width = self._options["in_features"]
-        if not sparse.issparse(inputs):
-            inputs = np.asarray(inputs, dtype=np.float32)
-            if inputs.ndim != 2 or inputs.shape[1] != width:
-                raise ValueError(f"the model takes rows of {width} features, got shape {list(inputs.shape)}")
+        is_dense = not sparse.issparse(inputs)
+        inputs = np.asarray(inputs, dtype=np.float32) if is_dense else inputs
+        if (is_dense or self._options["dense"]) and inputs.shape[1:] != (width,):
+            raise ValueError(
+                f"the model takes rows of {width} features, got shape {list(inputs.shape)}; "
+                "give it the kind of file that it was trained on"
+            )
+        if is_dense:
             if not np.isfinite(inputs).all():
                 raise ValueError("the features hold NaN or infinity")
             if not len(self.idf):
@@ -112,7 +116,7 @@ class LinearEncoder(Encoder):
 class MlpEncoder(LinearEncoder):
     """The same scaling, then `depth` hidden layers of `width` units."""
 
-    def __init__(self, *, width: int = 512, depth: int = 2, dropout: float = 0.2, **scaling: int) -> None:
+    def __init__(self, *, width: int = 512, depth: int = 2, dropout: float = 0.2, **scaling: Any) -> None:
         super().__init__(**scaling)
         self._options |= {"width": width, "depth": depth, "dropout": dropout}  # type: ignore[dict-item]
         self.layers = nn.Sequential()

@@ -1,26 +1,20 @@
-"""Labelled files into a tree and the splits of a run."""
+"""A tree and its rows, in the splits of a run."""
 
 import hashlib
-import re
-from collections.abc import Mapping, Sequence
+import zlib
 from dataclasses import dataclass, field, replace
-from os import PathLike
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
 from hierloss._classifier.model import Columns
 from hierloss._core.hierarchy import Hierarchy
-from hierloss.io import read_hierarchy
-from hierloss.io._features import read_features
-from hierloss.io._labels import Labels, encode_labels, read_labels, tree_from_labels
-from hierloss.io._tables import read_table
+from hierloss.training._names import name_as_text
 
-File = str | PathLike[str]
-_WORD = re.compile(r"[^\W\d_][^\W_]*(?:[-'][^\W\d_]+)*,?")
+_FEW_TUNING_ROWS = 100
 
 
 class Split(NamedTuple):
@@ -34,6 +28,20 @@ class Split(NamedTuple):
         inputs = [self.inputs[row] for row in rows] if isinstance(self.inputs, list) else self.inputs[rows]
         return Split(inputs, self.target[index])
 
+    def checksums(self) -> Tensor:
+        """A number for each row's input, to know it again in another split or run."""
+        inputs = self.inputs
+        if isinstance(inputs, list):
+            rows = (text.encode(errors="replace") for text in inputs)
+        elif sparse.issparse(inputs):
+            spans = (slice(*ends) for ends in pairwise(inputs.indptr))
+            rows = (
+                inputs.indices[span].astype("i8").tobytes() + inputs.data[span].tobytes() for span in spans
+            )
+        else:
+            rows = (row.tobytes() for row in inputs)
+        return torch.tensor([zlib.crc32(row) for row in rows], dtype=torch.long)
+
 
 class Splitting(NamedTuple):
     """The shares of the training file that stand in for missing files, and the seed that picks them."""
@@ -41,6 +49,7 @@ class Splitting(NamedTuple):
     val_fraction: float = 0.1
     test_fraction: float = 0.1
     split_seed: int = 0
+    trained_on: Tensor | None = None  # the checksums of rows that the model to start from has seen
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Corpus:
     tree: Hierarchy
     splits: dict[str, Split]
     columns: Columns
+    trained_on: Tensor  # the checksums of the training rows, and of those of the model to start from
     notes: list[str] = field(default_factory=list)
     name_rows: int = 0  # how many of the training rows are the labels' own names
 
@@ -78,103 +88,36 @@ class Corpus:
         """The name of each leaf, and of each internal label in use, as one more training row of its own."""
         texts, target = self.splits["train"]
         nodes = torch.cat([self.tree._with_internal_labels(False).labels, target]).unique().tolist()
-        codes, names = self.tree.codes, self.tree._lookup.names
-        words = {
-            node: " ".join(_WORD.findall(names[node]))
-            for node in nodes
-            if not codes or names[node] != codes[node]
-        }
-        words = {node: text for node, text in words.items() if re.search(r"[^\W\d]{2}", text)}
+        words = {node: text for node in nodes if node and (text := name_as_text(self.tree, node))}
         train = Split(
             [*texts, *words.values()], torch.cat([target, torch.tensor(list(words), dtype=torch.long)])
         )
         return replace(self, splits=self.splits | {"train": train}, name_rows=len(words))
 
 
-def read_text_corpus(
-    files: Mapping[str, File | None],
-    *,
-    text: str | Sequence[str],
-    label: str | Sequence[str],
-    taxonomy: File | Hierarchy | None,
-    taxonomy_options: Mapping[str, Any] | None,
-    splitting: Splitting,
-) -> Corpus:
-    """Read the tables `train`, and perhaps `val` and `test`. Rows without a text are left out, and noted."""
-    texts, labels = _as_list(text), _as_list(label)
-    tables = {name: read_table(file, expect=[*texts, *labels]) for name, file in _given(files).items()}
-    inputs = {name: table.texts(texts) for name, table in tables.items()}
-    tree, targets = _encode(
-        {name: read_labels(t, labels) for name, t in tables.items()}, taxonomy, taxonomy_options
-    )
-    splits, notes = {}, []
-    for name, table in tables.items():
-        has_text = torch.tensor([bool(row) for row in inputs[name]], dtype=torch.bool)
-        splits[name] = Split(inputs[name], targets[name]).take(has_text.nonzero()[:, 0])
-        if len(lines := table.lines[~has_text.numpy()]):
-            notes.append(
-                f"{table.file}: rows left out for having no text: {len(lines):,}, first on line {lines[0]}."
-            )
-        if not has_text.any():
-            raise ValueError(f"{table.file} has no rows with a text")
-    return assemble(tree, splits, Columns(texts, labels), splitting, notes)
-
-
-def read_feature_corpus(
-    files: Mapping[str, File | None],
-    label_files: Mapping[str, File | None],
-    *,
-    columns: str | Sequence[str] | None,
-    label: str | Sequence[str],
-    taxonomy: File | Hierarchy | None,
-    taxonomy_options: Mapping[str, Any] | None,
-    splitting: Splitting,
-) -> Corpus:
-    """The same for numeric tables, arrays and svmlight files."""
-    names, labels = None if columns is None else _as_list(columns), _as_list(label)
-    values: dict[str, Any] = {}
-    found = {}
-    for name, file in _given(files).items():
-        rows = read_features(file, label=labels, columns=names, labels_file=label_files[name])
-        assert rows.labels is not None
-        names, values[name], found[name] = names or rows.columns, rows.values, rows.labels
-        if not len(rows.labels):
-            raise ValueError(f"{file} has no rows")
-        width, expected = rows.values.shape[1], values["train"].shape[1]
-        if width != expected and not sparse.issparse(rows.values):
-            raise ValueError(f"{file} has {width} features, and {files['train']} has {expected}")
-    tree, targets = _encode(found, taxonomy, taxonomy_options)
-    splits = {name: Split(values[name], targets[name]) for name in values}
-    return assemble(tree, splits, Columns(names, labels), splitting, [])
-
-
 def assemble(
     tree: Hierarchy, given: dict[str, Split], columns: Columns, splitting: Splitting, notes: list[str]
 ) -> Corpus:
     """Split off what is missing from the training rows, and halve the validation rows."""
-    val_fraction, test_fraction, seed = splitting
-    if not (val_fraction > 0 and test_fraction >= 0 and val_fraction + test_fraction < 1):
-        raise ValueError(
-            f"val_fraction must be above 0 and leave rows to train on; "
-            f"got {val_fraction}, with {test_fraction} for tests"
-        )
-    splits, generator = dict(given), torch.Generator().manual_seed(seed)
-    rows = len(given["train"].target)
-    rest = torch.randperm(rows, generator=generator)
-    for name, size in (
-        ("val", max(2, round(val_fraction * rows))),
-        ("test", int(np.ceil(test_fraction * rows))),
-    ):
-        if name not in given:
-            splits[name], rest = given["train"].take(rest[:size].sort().values), rest[size:]
-    splits["train"], val = given["train"].take(rest.sort().values), splits.pop("val")
-    if len(rest) < 2 or len(val.target) < 2:
-        raise ValueError(
-            f"too few rows: {len(rest)} to train on and {len(val.target)} to validate on; each needs 2"
-        )
+    generator = torch.Generator().manual_seed(splitting.split_seed)
+    earlier = torch.zeros(0, dtype=torch.long) if splitting.trained_on is None else splitting.trained_on
+    splits = _split_off(given, splitting, earlier, generator)
+    trained_on = torch.cat([splits["train"].checksums(), earlier]).unique()
+    for name in ("val", "test"):
+        if repeats := int(torch.isin(splits[name].checksums(), trained_on).sum()):
+            notes.append(
+                f"{repeats:,} of {len(splits[name].target):,} {name} rows repeat a training row. "
+                "Unless new rows do so as often, the figures and --precision will be too hopeful."
+            )
+    val = splits.pop("val")
     splits["tuning"], splits["held_out"] = map(
         val.take, torch.randperm(len(val.target), generator=generator).chunk(2)
     )
+    if (tuning := len(splits["tuning"].target)) < _FEW_TUNING_ROWS:
+        notes.append(
+            f"Only {tuning} validation rows tune and calibrate, so confidences will be rough. "
+            "A larger data.val_fraction helps."
+        )
 
     used = torch.cat([split.target for split in splits.values()])
     leaves = tree._with_internal_labels(False).labels
@@ -185,26 +128,32 @@ def assemble(
         notes.append(
             f"Labels without training rows: {len(unseen):,}, of which {elsewhere:,} are in other splits."
         )
-    return Corpus(tree, splits, columns, notes)
+    return Corpus(tree, splits, columns, trained_on, notes)
 
 
-def _encode(
-    labels: dict[str, Labels], taxonomy: File | Hierarchy | None, options: Mapping[str, Any] | None
-) -> tuple[Hierarchy, dict[str, Tensor]]:
-    if taxonomy is None:
-        tree = tree_from_labels(list(labels.values()))
-    else:
-        tree = taxonomy if isinstance(taxonomy, Hierarchy) else read_hierarchy(taxonomy, **options or {})
-    return tree, {name: encode_labels(rows, tree) for name, rows in labels.items()}
-
-
-def _given(files: Mapping[str, File | None]) -> dict[str, File]:
-    if files["train"] is None:
-        raise ValueError("there is no training file; name one, as in data.train=train.csv")
-    return {name: file for name, file in files.items() if file is not None}
-
-
-def _as_list(columns: str | Sequence[str]) -> list[str]:
-    if not columns:
-        raise ValueError("name at least one column")
-    return [columns] if isinstance(columns, str) else list(columns)
+def _split_off(
+    given: dict[str, Split], splitting: Splitting, earlier: Tensor, generator: torch.Generator
+) -> dict[str, Split]:
+    """`train`, `val` and `test`. A row that an `earlier` model trained on stays a training row."""
+    train, splits = given["train"], dict(given)
+    rows = len(train.target)
+    fractions = {"val": splitting.val_fraction, "test": splitting.test_fraction}
+    wanted = {name: share * rows for name, share in fractions.items() if name not in given}
+    if wanted.get("val", 1) <= 0 or wanted.get("test", 0) < 0 or sum(wanted.values()) >= rows:
+        raise ValueError(f"the fractions must leave rows to train and to validate on, got {fractions}")
+    order = torch.randperm(rows, generator=generator)
+    seen = (
+        torch.isin(train.checksums()[order], earlier) if len(earlier) else torch.zeros(rows, dtype=torch.bool)
+    )
+    fresh, taken = order[~seen], 0
+    supply = min(1, len(fresh) / max(sum(wanted.values()), 1))
+    for name, size in wanted.items():
+        count = max(round(size * supply), 2 if name == "val" else 0)
+        splits[name], taken = train.take(fresh[taken : taken + count].sort().values), taken + count
+    splits["train"] = train.take(torch.cat([fresh[taken:], order[seen]]).sort().values)
+    if min(sizes := [len(splits[name].target) for name in ("train", "val")]) < 2:
+        unseen = " that the model to start from has not seen" if seen.any() else ""
+        raise ValueError(
+            f"too few rows: {sizes[0]} to train on and {sizes[1]} to validate on{unseen}; each needs 2"
+        )
+    return splits

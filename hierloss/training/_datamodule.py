@@ -13,7 +13,8 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss.encoders import TextEncoder
 from hierloss.encoders._encoder import Encoder
 from hierloss.training._batches import from_every_process, loader, rank_and_world
-from hierloss.training._corpus import Corpus, File, Splitting, read_text_corpus
+from hierloss.training._corpus import Corpus, Splitting
+from hierloss.training._reading import File, read_text_corpus
 
 
 class CorpusDataModule(L.LightningDataModule):

@@ -16,16 +16,18 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
+from hierloss._classifier.model import Model
 from hierloss._classifier.parts import class_of
 from hierloss._core.hierarchy import Hierarchy
 from hierloss.encoders import _ENCODERS, TextEncoder
 from hierloss.encoders._encoder import Encoder
 from hierloss.methods import _METHODS, Method
 from hierloss.training._callbacks import AtomicCheckpoints, BestEpoch, SeedEachEpoch
-from hierloss.training._corpus import Corpus, Splitting, read_feature_corpus, read_text_corpus
+from hierloss.training._corpus import Corpus, Splitting
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._demo import demo_corpus
 from hierloss.training._module import HierarchicalModule
+from hierloss.training._reading import read_feature_corpus, read_text_corpus
 
 Settings = dict[str, Any]
 T = TypeVar("T")
@@ -37,7 +39,10 @@ def read_corpus(settings: Settings) -> Corpus:
     if (data["kind"] == "features") == (encoder == "text"):
         fitting = "linear or encoder=mlp" if data["kind"] == "features" else "text"
         raise ValueError(f"encoder={encoder} cannot read data={data['kind']}; use encoder={fitting}")
-    splitting = Splitting(*(data[key] for key in Splitting._fields))
+    trained_on = (
+        Model.read_trained_on(Path(settings["start_from"]).expanduser()) if settings["start_from"] else None
+    )
+    splitting = Splitting(data["val_fraction"], data["test_fraction"], data["split_seed"], trained_on)
     if data["kind"] == "demo":
         corpus = demo_corpus(splitting)
     else:
@@ -59,6 +64,8 @@ def build_encoder(settings: Settings, corpus: Corpus) -> Encoder:
     cls: Any = class_of(settings["encoder"]["kind"], _ENCODERS)
     if cls is TextEncoder:
         return _call("encoder", cls, **options)
+    if "freeze" in options:
+        raise ValueError("encoder.freeze, which experiment=quick sets too, is for text encoders")
     return _call("encoder", cls.fit, corpus.splits["train"].inputs, **options)
 
 
@@ -98,7 +105,7 @@ def build_trainer(
         options["strategy"] == "auto" and (options["devices"], options["num_nodes"]) != (1, 1)
     ):
         options["strategy"] = DDPStrategy(broadcast_buffers=False)  # the tree's tables never change
-    options["max_epochs"] = options["max_epochs"] or _default_epochs(data, encoder)
+    options["max_epochs"] = options["max_epochs"] or _default_epochs(data, encoder, options)
     callbacks = [*callbacks, SeedEachEpoch(settings["seed"])]
     if bar := sys.stdout.isatty():
         callbacks.append(TQDMProgressBar())
@@ -130,12 +137,18 @@ def fit_quietly(settings: Settings, data: CorpusDataModule, encoder: Encoder) ->
     return module.to(trainer.strategy.root_device)
 
 
-def _default_epochs(data: CorpusDataModule, encoder: Encoder) -> int:
+def _default_epochs(data: CorpusDataModule, encoder: Encoder, trainer: Settings) -> int:
     """The recipe's epochs, or more where so few rows would give too few steps."""
     if not isinstance(encoder, TextEncoder):
         return 40
     least, steps, most = (10, 200, 30) if encoder.frozen else (3, 160, 10)
-    steps_per_epoch = len(data._corpus.splits["train"].target) / data._rows_per_batch(encoder)
+    devices = trainer["devices"]
+    if not isinstance(devices, int) or devices < 1:
+        devices = len(devices) if isinstance(devices, list) else max(torch.cuda.device_count(), 1)
+    batches_per_step = devices * trainer["num_nodes"] * trainer.get("accumulate_grad_batches", 1)
+    steps_per_epoch = len(data._corpus.splits["train"].target) / (
+        data._rows_per_batch(encoder) * batches_per_step
+    )
     return min(max(least, math.ceil(steps / steps_per_epoch)), most)
 
 

@@ -72,7 +72,9 @@ class HierarchicalModule(L.LightningModule):
         if not isinstance(self.encoder, Encoder) or not key_of(self.encoder, _ENCODERS):
             raise ValueError(f"a model folder cannot hold a {type(self.encoder).__name__}; save a checkpoint")
         tuning, held_out = (data._rows(self.encoder, half) for half in ("tuning", "held_out"))
-        return Model.fit(self.encoder, self.method, tuning, held_out, data._corpus.columns)
+        return Model.fit(
+            self.encoder, self.method, tuning, held_out, data._corpus.columns, data._corpus.trained_on
+        )
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:

@@ -10,19 +10,22 @@ import yaml
 from hierloss.io._atomic import atomic_file
 
 _RUN_FILES = ("config.yaml", "checkpoints", "model", "metrics.json", "report.html")
+_HEADING = "# The settings of a hierloss run.\n"
 _FREE_TO_CHANGE = ("output_dir", "resume", "overwrite")
 
 
 def choose_folder(settings: dict[str, Any], files: tuple[str, ...] = _RUN_FILES) -> Path:
     """`output_dir`, or the first free one of runs/1, runs/2, …. It holds none of `files`, unless asked."""
-    if settings["resume"] and (settings["overwrite"] or settings["output_dir"] is None):
-        raise ValueError("resume=true needs the run's output_dir, and cannot go with overwrite=true")
+    if settings["resume"] and settings["output_dir"] is None:
+        raise ValueError("resume=true needs the run's folder, as in output_dir=runs/1")
     if settings["output_dir"] is None:
         return next(folder for number in count(1) if not (folder := Path("runs", str(number))).exists())
     folder = Path(settings["output_dir"]).expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"output_dir {folder} is a file")
     found = [name for name in files if (folder / name).exists()]
+    if found == ["config.yaml"] and (folder / "config.yaml").read_bytes().startswith(_HEADING.encode()):
+        return folder  # a run that ended before its first epoch left nothing to lose
     if settings["resume"] and "config.yaml" in found:
         _check_same_settings(yaml.safe_load((folder / "config.yaml").read_bytes()), settings, folder)
     elif found and not settings["overwrite"]:
@@ -41,7 +44,9 @@ def start_folder(folder: Path, settings: dict[str, Any]) -> None:
         draft.unlink()
     if not settings["resume"]:
         checkpoint_of(folder).unlink(missing_ok=True)
-    write_text(folder / "config.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    write_text(
+        folder / "config.yaml", _HEADING + yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+    )
 
 
 def checkpoint_of(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """One training run, from files to a model folder."""
 
+import math
 import shlex
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def train(settings: Settings) -> None:
 
     if first:
         start_folder(folder, settings | {"output_dir": str(folder)})
+        print(f"Training in {folder}.", flush=True)
     resume_from = checkpoint if settings["resume"] and checkpoint.exists() else None
     trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
     if not trainer.is_global_zero:
@@ -64,7 +66,10 @@ def train(settings: Settings) -> None:
         "val/tree_distance": best.history[best.epoch - 1]["val/tree_distance"],
         "best_epoch": best.epoch,
     }
-    write_json(folder / "metrics.json", results.metrics() | validation)
+    write_json(
+        folder / "metrics.json",
+        results.metrics() | {k: v for k, v in validation.items() if not math.isnan(v)},
+    )
     source = settings["start_from"] or settings["encoder"].get("name", settings["encoder"]["kind"])
     write_report(folder / "report.html", results.findings(best, settings["method"]["name"], source))
     print(f"Kept epoch {best.epoch}.\n\n{results.summary()}\n\nReport: {folder / 'report.html'}")
@@ -77,7 +82,8 @@ def describe_corpus(corpus: Corpus) -> str:
     lines = [f"Rows: {rows}. Tree: {len(tree):,} nodes, {labels}, height {tree.height}.", *corpus.notes]
     if tree.height == 1:
         lines.append(
-            "The tree is flat. If the labels are codes, name their taxonomy with data.taxonomy=FILE."
+            "The tree is flat. If the labels are codes, add data.taxonomy=FILE; "
+            "if they are paths such as A/B, add data.taxonomy_options.sep=/."
         )
     return "\n".join(lines)
 

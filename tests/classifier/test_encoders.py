@@ -84,3 +84,5 @@ def test_numeric_scaling_is_the_same_dense_or_sparse():
     rows = sparse.csr_array(values)
     wider = sparse.hstack([rows, np.ones((50, 1))], format="csr")  # a feature unseen in training
     torch.testing.assert_close(LinearEncoder.fit(rows)._embed(wider), dense[:, [0, 1, 3]])
+    with pytest.raises(ValueError, match="rows of 4 features"):
+        LinearEncoder.fit(values)._embed(wider)

@@ -35,6 +35,13 @@ def test_a_model_gives_the_answers_that_it_gave(expected):
     assert list(classifier.predict(expected.text, precision=0.9).prediction) == list(expected.promised)
 
 
+def test_top_k_holds_no_root_and_only_labels_that_need_no_review():
+    classifier = Classifier.load(FORMAT_1 / "model")  # it has internal labels
+    for options, codes in (({}, 8), ({"leaves_only": True}, 6)):
+        top = classifier.predict(["dog"], top_k=99, **options).filter(regex=r"top\d+_code").iloc[0]
+        assert len(set(top) - {""}) == len(top) == codes
+
+
 def test_a_checkpoint_gives_the_answers_that_it_gave(expected):
     module = HierarchicalModule.load_from_checkpoint(FORMAT_1 / "last.ckpt").eval()
     nodes = module(module.encoder.tokenize(list(expected.text)))

@@ -2,11 +2,13 @@ import pandas as pd
 import pytest
 import torch
 
+from hierloss import Hierarchy
 from hierloss.encoders._encoder import Tokens
 from hierloss.training import TextDataModule
 from hierloss.training._batches import loader
 from hierloss.training._corpus import Splitting
 from hierloss.training._demo import demo_corpus
+from hierloss.training._names import name_as_text
 from tests.toy import toy_rows
 
 
@@ -44,7 +46,7 @@ def test_the_tree_holds_the_labels_of_all_splits_and_the_run_counts_those_withou
     assert data.tree.internal_labels
     assert ("Plant", "Moss") in data.tree.paths
     assert "no text: 1, first on line 3" in data._corpus.notes[0]
-    assert "without training rows: 2, of which 2" in data._corpus.notes[1]
+    assert "without training rows: 2, of which 2" in data._corpus.notes[-1]
 
 
 def test_label_names_become_training_rows_without_their_codes(tmp_path):
@@ -83,3 +85,30 @@ def test_the_demo_has_categories_under_blocks_and_chapters():
     assert 2000 < sum(corpus.rows.values()) < 3000
     ancestors = corpus.tree.ancestors[corpus.tree.encode(["I21"])[0]]
     assert [corpus.tree.codes[node] for node in ancestors] == ["", "9", "I20-I25", "I21"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("11-1011 Chief Executives", "Chief Executives"),
+        ("I21 Type 2 diabetes (mild)", "Type 2 diabetes mild"),
+        ("3D Printers", "3D Printers"),
+        ("खाद्य उत्पाद", "खाद्य उत्पाद"),
+        ("米", "米"),
+        ("31-112", ""),
+    ],
+)
+def test_a_name_keeps_its_words(name, text):
+    assert name_as_text(Hierarchy.from_paths([name]), 1) == text
+
+
+def test_labels_in_another_notation_and_titles_that_an_only_child_repeats(tmp_path):
+    (tmp_path / "tree.txt").write_text("Farm/Soy/Soy\nFarm/Grain/Grain\nFarm/Grain/Rye\nMine/Coal\n")
+    rows = write(tmp_path / "a.csv", {"text": list("abcdef"), "label": ["Soy", "mine/coal"] * 3})
+    corpus = TextDataModule(rows, rows, rows, taxonomy=tmp_path / "tree.txt")._corpus
+    assert corpus.tree.decode(corpus.splits["test"].target[:2]) == ["Farm > Soy > Soy", "Mine > Coal"]
+    assert "6 of 6 val rows repeat a training row" in corpus.notes[0]
+    assert any("Only 3 validation rows" in note for note in corpus.notes)
+    assert ("mine", "coal") in TextDataModule(rows, taxonomy_options={"sep": "/"}).tree.paths
+    with pytest.raises(ValueError, match="'Grain' names 2 nodes"):
+        TextDataModule(write(rows, {"text": ["a"], "label": ["Grain"]}), taxonomy=tmp_path / "tree.txt")

@@ -48,6 +48,14 @@ def test_a_killed_run_resumes_to_the_same_result(cli, overrides, run, tmp_path, 
     assert digests(tmp_path) == digests(run)
 
 
+def test_a_run_that_ended_before_its_first_epoch_does_not_block_the_next(cli, overrides, tmp_path):
+    command = ["train", *overrides, f"output_dir={tmp_path}"]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        at_step(patch, 0, kill)
+        main(command)
+    assert "Epoch 1/1" in cli(*command, "trainer.max_epochs=1")
+
+
 def test_sigterm_is_a_failure_and_a_frozen_run_resumes_too(cli, overrides, tmp_path):
     command = ["train", *overrides, "encoder.freeze=true"]
     with pytest.MonkeyPatch.context() as patch:

@@ -73,6 +73,9 @@ def test_an_earlier_run_is_replaced_only_when_asked(cli, overrides, run, tmp_pat
         ("method=cascades", "softmax"),
         ("method.margin=0", "margin"),
         ("+method.colour=1", "colour"),
+        ("+lr=0.1", "method.lr"),
+        ("hydra.run.dir=here", "output_dir"),
+        ("trainer.precision=64", "bf16-mixed"),
         ("resume", "KEY=VALUE"),
     ],
 )
