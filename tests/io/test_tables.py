@@ -155,7 +155,7 @@ def test_missing_and_repeated_columns(tmp_path):
         (zipped("x", ["[Content_Types].xml", "b"]), "cannot be read as a workbook"),
         ("text,label\n" + "a" * 1_000_001 + ",x", "line 2: .* limit of 1,000,000"),
     ],
-    ids=lambda value: ascii(value[:20]),
+    ids=lambda value: ascii(value[:20] if isinstance(value, str) else value[:4]),  # archives hold the time
 )
 def test_refusals(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
