@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,8 @@ class BestEpoch(L.Callback):
         self.history.append({"epoch": epoch, "train/loss": loss, "val/tree_distance": distance})
         if self.verbose:
             figures = f"loss {loss:.3f}, validation tree distance {distance:.3f}"
-            module.print(
-                f"Epoch {epoch}/{trainer.max_epochs}: {figures}",
-                flush=True,
-            )
+            module.print(f"Epoch {epoch}/{trainer.max_epochs}: {figures}")
+            sys.stdout.flush()
 
     def on_fit_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         module.load_state_dict(self.weights, strict=False)

@@ -50,6 +50,13 @@ def test_the_same_seed_gives_the_same_run(cli, overrides, run, tmp_path, monkeyp
     assert manifests[0] == manifests[1] != manifests[2]
 
 
+def test_a_terminal_gets_a_progress_bar(cli, overrides, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    out = cli("train", *overrides, "trainer.max_epochs=1", f"output_dir={tmp_path}")
+    assert "100%|" in out
+    assert "Epoch 1/1" in out
+
+
 def test_an_earlier_run_is_replaced_only_when_asked(cli, overrides, run, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     again = ["train", *overrides, f"output_dir={folder}", "method=softmax"]
