@@ -44,7 +44,8 @@ class CascadeDecoder(TreeModule):
         self._label_starts = label_starts(tree)
 
     def forward(self, scores: Scores) -> Tensor:
-        return self._decide(self._propose(scores))
+        proposals = self._propose(scores)
+        return decide(proposals, self.thresholds.to(proposals.nodes.device, non_blocking=True))
 
     def tune(self, scores: Scores, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Set the thresholds to minimise tree distance on these rows, which should be validation rows.
@@ -53,6 +54,7 @@ class CascadeDecoder(TreeModule):
         """
         return self.tune_batches([(scores, target)], ignore_index=ignore_index)
 
+    @torch.no_grad()
     def tune_batches(self, batches: Iterable[tuple[Scores, Tensor]], *, ignore_index: int = -100) -> Self:
         """`tune` on an iterable of `(scores, target)`, in O(rows · h) memory."""
 
@@ -62,16 +64,9 @@ class CascadeDecoder(TreeModule):
                 check_rows(proposed.confidence, as_long(target, "target"))
                 yield proposed, target
 
-        return self._tune(proposals(), ignore_index=ignore_index)
-
-    @torch.no_grad()
-    def _tune(self, batches: Iterable[tuple[Proposals, Tensor]], *, ignore_index: int = -100) -> Self:
         default = theorem6_thresholds(self.tree)
-        self.thresholds.copy_(tune_thresholds(self.tree, batches, default, ignore_index=ignore_index))
+        self.thresholds.copy_(tune_thresholds(self.tree, proposals(), default, ignore_index=ignore_index))
         return self
-
-    def _decide(self, proposals: Proposals) -> Tensor:
-        return decide(proposals, self.thresholds.to(proposals.nodes.device, non_blocking=True))
 
     def _propose(self, scores: Scores) -> Proposals:
         if isinstance(scores, Proposals):
