@@ -84,3 +84,14 @@ def test_a_newer_checkpoint_is_refused(tmp_path):
     torch.save(checkpoint, tmp_path / "new.ckpt")
     with pytest.raises(ValueError, match=r"new\.ckpt has format 2"):
         HierarchicalModule.load_from_checkpoint(tmp_path / "new.ckpt")
+
+
+def test_a_run_that_a_release_began_is_resumed_on_the_same_split(cli, tmp_path, monkeypatch):
+    shutil.unpack_archive(FORMAT_1 / "runs.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command = ["train", "data=features", "data.train=rows.csv", "trainer.max_epochs=3", "data.batch_size=16"]
+    out = cli(*command, "output_dir=killed", "resume=true")
+    assert ("Epoch 1/3" in out, "Epoch 2/3" in out) == (False, True)
+    resumed, finished = (json.loads(Path(run, "metrics.json").read_text()) for run in ("killed", "finished"))
+    assert resumed == pytest.approx(finished, abs=0.005)
+    assert "Epoch" not in cli(*command, "output_dir=killed", "resume=true")
