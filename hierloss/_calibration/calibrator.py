@@ -1,17 +1,16 @@
 """The one calibrator that all methods share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._calibration.promise import Chains
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.majority import majority_node, subtree_probabilities
-from hierloss._core.temperature import fit_logit_scale
 from hierloss._core.tree_module import TreeModule
-from hierloss.methods import Method
 
 
 class Calibrator(TreeModule):
@@ -33,7 +32,7 @@ class Calibrator(TreeModule):
         """The probability of each label, `[rows, labels]`, and of each node's subtree, `[rows, n]`."""
         tables = self._tables(label_logits.device)
         p = (label_logits.float() * self.logit_scale).softmax(1)
-        return p, subtree_probabilities(p, tables.labels, tables, self.tree._starts)
+        return p, subtree_probabilities(p, tables.labels, tables, self.tree.level_starts)
 
     def confidence(self, probability: Tensor) -> Tensor:
         """The chance that an answer with this subtree probability is correct."""
@@ -48,13 +47,18 @@ class Calibrator(TreeModule):
         return Chains(nodes, mass.gather(1, nodes))
 
     @torch.no_grad()
-    def fit(self, method: Method, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
+    def fit(
+        self,
+        label_logits: Callable[[Tensor], Tensor],
+        predict: Callable[[Tensor], Tensor],
+        batches: Sequence[tuple[Tensor, Tensor]],
+    ) -> None:
         """Fit both steps to `(features, target)` batches of validation rows."""
-        self.logit_scale.fill_(fit_logit_scale(self.tree, method.label_logits, batches))
+        self.logit_scale.fill_(fit_logit_scale(self.tree, label_logits, batches))
         stated, correct = [], []
         for features, target in batches:
-            p, mass = self(method.label_logits(features))
-            answers = torch.cat([method.predict(features)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
+            p, mass = self(label_logits(features))
+            answers = torch.cat([predict(features)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
             # Beside the method's answer, a label: --top-k needs the low probabilities right too.
             answered = answers > 0
             stated.append(mass.gather(1, answers)[answered])
@@ -64,7 +68,7 @@ class Calibrator(TreeModule):
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:
     """Whether each answer is its target or one of the target's ancestors."""
-    tables = tree._tables_on(answers.device)
+    tables = tables_of(tree, answers.device)
     return tables.ancestors[target, tables.levels[answers]] == answers
 
 

@@ -14,7 +14,7 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
 
@@ -53,8 +53,8 @@ def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool =
         raise ValueError(
             f"the minimum level must be from 1 to the tree's height, {tree.height}; got {min_level}"
         )
-    acceptable = tree._tables.levels >= max(min_level, 1)
-    return acceptable.index_fill(0, tree._tables.parents, False) if leaves_only else acceptable
+    acceptable = tables_of(tree).levels >= max(min_level, 1)
+    return acceptable.index_fill(0, tables_of(tree).parents, False) if leaves_only else acceptable
 
 
 def promised_cut(guide: np.ndarray, held_out: np.ndarray, precision: float, confidence_level: float) -> float:

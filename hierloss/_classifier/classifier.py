@@ -12,7 +12,7 @@ from scipy import sparse
 
 from hierloss._calibration.promise import acceptable_nodes, promised_cut
 from hierloss._classifier.model import Answers, Model
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss.encoders._encoder import CHUNK_ROWS
 from hierloss.io._spelling import tidy
 
@@ -125,7 +125,7 @@ class Policy:
         tree = self.model.tree
         columns = {
             "prediction": pd.Series(tree.decode(answers.nodes), dtype=str),
-            "level": tree._tables.levels[answers.nodes].numpy(),
+            "level": tables_of(tree).levels[answers.nodes].numpy(),
             "confidence": answers.confidence.double().numpy().round(4),
             "review": ~self.acceptable[answers.nodes].numpy(),
             **self._code_column("code", answers.nodes),

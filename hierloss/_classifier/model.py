@@ -14,7 +14,7 @@ from hierloss._calibration.calibrator import Calibrator, is_correct
 from hierloss._calibration.promise import Chains, Evidence
 from hierloss._classifier.folder import new_folder, open_folder
 from hierloss._classifier.parts import class_of, describe_method, key_of, rebuild_method
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss.encoders import _ENCODERS, TextEncoder
 from hierloss.encoders._encoder import Encoder
 from hierloss.methods import Method
@@ -65,7 +65,7 @@ class Model:
         """Tune and calibrate a trained method on one half of the validation rows, and observe the other."""
         calibrator = Calibrator(method.tree).to(_device(method))
         method.eval().tune(in_batches(method, *tuning))
-        calibrator.fit(method, in_batches(method, *tuning))
+        calibrator.fit(method.label_logits, method.predict, in_batches(method, *tuning))
         evidence = [observe(method, calibrator, rows) for rows in (tuning, held_out)]
         return cls(encoder.eval(), method, calibrator, evidence[0], evidence[1], columns, trained_on)
 
@@ -85,7 +85,7 @@ class Model:
 
         The `top_k` labels are from the nodes that the mask `among` allows; by default all but the root.
         """
-        labels = self.tree._tables.labels
+        labels = tables_of(self.tree).labels
         candidates = (labels > 0 if among is None else among[labels]).nonzero()[:, 0].to(_device(self.method))
         labels = labels.to(candidates.device)[candidates]
         parts = []
@@ -123,7 +123,7 @@ class Model:
         halves = zip(_HALVES, (self.guide, self.held_out), strict=True)
         evidence = {f"{half}.{k}": v for half, rows in halves for k, v in rows._asdict().items()}
         with new_folder(folder, manifest) as draft:
-            (draft / "tree.json").write_text(json.dumps(self.tree._to_dict()))
+            (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
             _save_tensors(_deciders(self.method, self.calibrator).state_dict(), draft / "method.safetensors")
             _save_tensors(evidence | {"trained_on": self.trained_on}, draft / "rows.safetensors")
             (draft / "encoder").mkdir()
@@ -136,7 +136,7 @@ class Model:
         if torch.device(device).type == "cuda" and not torch.cuda.is_available():
             raise ValueError("there is no CUDA device; use the CPU")
         folder, manifest = open_folder(folder)
-        tree = Hierarchy._from_dict(json.loads((folder / "tree.json").read_bytes()))
+        tree = Hierarchy.from_dict(json.loads((folder / "tree.json").read_bytes()))
         method, calibrator = rebuild_method(manifest["method"], tree), Calibrator(tree)
         _deciders(method, calibrator).to(device).eval().load_state_dict(
             load_file(folder / "method.safetensors")

@@ -30,7 +30,7 @@ def class_of(key: str, classes: Mapping[str, T]) -> T:
 
 
 def describe_method(method: Method) -> dict[str, Any]:
-    return {"name": key_of(method, _METHODS), "in_features": method.in_features, "options": method._options}
+    return {"name": key_of(method, _METHODS), "in_features": method.in_features, "options": method.options}
 
 
 def rebuild_method(description: dict[str, Any], tree: Hierarchy) -> Method:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hierloss._core.checks import as_long, check_rows, check_width
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import Scores, check_scores
 from hierloss._core.tables import Tables
 from hierloss._core.thresholds import Proposals, decide, theorem6_thresholds, tune_thresholds
@@ -81,7 +81,9 @@ class CascadeDecoder(TreeModule):
                 scores[..., columns] if isinstance(columns, slice) else scores.index_select(-1, columns)
             )
 
-        return best_of_levels(best_of, self._tables(scores.device), self.tree._starts, self._label_starts)
+        return best_of_levels(
+            best_of, self._tables(scores.device), self.tree.level_starts, self._label_starts
+        )
 
 
 def best_of_levels(
@@ -97,22 +99,22 @@ def best_of_levels(
         if first < last:
             labels = tables.labels[first:last]
             score, index = best_of(tables.label_columns[labels])
-            carried = _better(carried, (score, labels[index]))
+            carried = better_of(carried, (score, labels[index]))
         score, index = best_of(slice(start, end))
-        best.append(_better(carried, (score, index + start)))
+        best.append(better_of(carried, (score, index + start)))
     return _stacked(best)
 
 
 def label_starts(tree: Hierarchy) -> list[int]:
     """Where each level begins in `tree.labels`."""
-    return torch.searchsorted(tree._tables.labels, torch.tensor(tree._starts, device="cpu")).tolist()
+    return torch.searchsorted(tables_of(tree).labels, torch.tensor(tree.level_starts, device="cpu")).tolist()
 
 
 def _stacked(levels: list[Best]) -> Proposals:
     return Proposals(torch.stack([u for u, _ in levels], -1), torch.stack([node for _, node in levels], -1))
 
 
-def _better(first: Best | None, second: Best) -> Best:
+def better_of(first: Best | None, second: Best) -> Best:
     if first is None:
         return second
     return torch.maximum(first[0], second[0]), torch.where(second[0] > first[0], second[1], first[1])

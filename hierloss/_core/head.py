@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._core.checks import check_rows, check_width, checked_labels
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.log_odds import LogOdds
 from hierloss._core.sums import PathSums, sum_upward_
+from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
 
@@ -50,7 +51,7 @@ class CascadeHead(TreeModule):
             raise ValueError(f"kind must be 'independent' or 'coupled', got {kind!r}")
         if not 0 < margin < math.inf:
             raise ValueError(f"margin must be a positive number, got {margin!r}")
-        coupled, tables = kind == "coupled", tree._tables
+        coupled, tables = kind == "coupled", tables_of(tree)
         self.in_features, self.kind = in_features, kind
         self.path_sums = coupled if path_sums is None else path_sums
         every_column = torch.arange(tree.num_scores, device="cpu")
@@ -84,30 +85,24 @@ class CascadeHead(TreeModule):
     @torch.no_grad()
     def initialize(self, features: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Centre the features, and point each weight vector at the mean of its rows."""
-        check_width(features, self.in_features, "in_features")
-        tables = self._tables(self.weight.device)
-        labels, counted = checked_labels(target.to(self.weight.device), tables.label_columns, ignore_index)
-        check_rows(features, target)
-        rows, labels = features.to(self.weight.device)[counted].float(), labels[counted]
-        if not len(rows) or not rows.isfinite().all():
-            raise ValueError("initialize needs at least one row, and features that are all finite")
-        self.center.copy_(rows.mean(0))
-        rows -= self.center
-        n = len(self.tree)
+        tables, n = self._tables(self.weight.device), len(self.tree)
+        rows, labels, length = center_rows_(self.center, features, target, tables, ignore_index)
         sums = rows.new_zeros(self.tree.num_scores, self.in_features).index_add_(0, labels, rows)
         sums[n:] = sums[tables.column_nodes[n:]]
-        sum_upward_(sums.T, tables.parents, self.tree._starts[1:])
-        scale = (10 if self.kind == "coupled" else 4) / rows.square().sum(1).mean().sqrt().clamp_min(1e-12)
-        self._set_vectors(F.normalize(sums, dim=1) * scale)
+        sum_upward_(sums.T, tables.parents, self.tree.level_starts[1:])
+        self._set_vectors(F.normalize(sums, dim=1) * ((10 if self.kind == "coupled" else 4) / length))
         self.bias.fill_(0 if self.kind == "coupled" else -3)
         return self
 
     @torch.no_grad()
-    def _adopt(self, old: "CascadeHead", sources: Tensor) -> None:
-        """Score as `old` does wherever `sources`, the old id of each node or -1, names a node of it."""
-        tables, n = self.tree._tables, len(self.tree)
+    def copy_nodes(self, old: Self, sources: Tensor) -> None:
+        """Take over the weights of a head on another tree, such as an earlier edition of the taxonomy.
+
+        `sources` gives each node's id in `old.tree`, or -1 for a new node, which keeps its weights.
+        """
+        tables, n = tables_of(self.tree), len(self.tree)
         exact = sources[tables.column_nodes[n:]]
-        columns = torch.cat([sources, torch.where(exact < 0, -1, old.tree._tables.label_columns[exact])])
+        columns = torch.cat([sources, torch.where(exact < 0, -1, tables_of(old.tree).label_columns[exact])])
         old_vectors, vectors = old._vectors().cpu(), self._vectors().cpu()
         old_biases = torch.full((old.tree.num_scores,), torch.nan).index_copy_(
             0, old._bias_columns, old.bias.cpu()
@@ -141,3 +136,20 @@ class CascadeHead(TreeModule):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.tree!r}, kind={self.kind!r}, path_sums={self.path_sums}"
+
+
+def center_rows_(
+    center: Tensor, features: Tensor, target: Tensor, tables: Tables, ignore_index: int = -100
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Set `center` to the mean of the rows that count.
+
+    Returns those rows less their mean, their labels, and their root-mean-square length.
+    """
+    check_width(features, len(center), "in_features")
+    labels, counted = checked_labels(target.to(center.device), tables.label_columns, ignore_index)
+    check_rows(features, target)
+    rows = features.to(center.device)[counted].float()
+    if not len(rows) or not rows.isfinite().all():
+        raise ValueError("initialize needs at least one row, and features that are all finite")
+    rows -= center.copy_(rows.mean(0))
+    return rows, labels[counted], rows.square().sum(1).mean().sqrt().clamp_min(1e-12)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hierloss._core.checks import at_least_float32
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.sums import sum_downward_, sum_upward_
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
@@ -36,9 +36,9 @@ class LogOdds(TreeModule):
     def __init__(self, tree: Hierarchy, margin: float) -> None:
         super().__init__(tree)
         self.margin = margin
-        tables = tree._tables
+        tables = tables_of(tree)
         ones = torch.ones(1, len(tables.labels), dtype=torch.float64, device="cpu")
-        sizes = _set_sums(ones, tables, tree._starts)[0]
+        sizes = _set_sums(ones, tables, tree.level_starts)[0]
         certain = ((sizes == 0) | (sizes == len(tables.labels))).nonzero()[:, 0]
         self.register_buffer("_certain_columns", certain, persistent=False)
         self.register_buffer("_certain_scores", torch.where(sizes[certain] > 0, _CERTAIN, -_CERTAIN), False)
@@ -54,14 +54,19 @@ class LogOdds(TreeModule):
             if is_eager_cpu(logits) and (peak - logits.detach().amin(1) < _LINEAR_RANGE).all():
                 return _LinearSpace.apply(logits, peak, path, tables, self)
             scores = self._in_log_space(logits.log_softmax(1), path, tables) / self.margin
-            return scores.index_copy(1, self._certain_columns, self._certain(scores))
+            return scores.index_copy(1, self._certain_columns, self.certain(scores))
 
-    def _certain(self, scores: Tensor) -> Tensor:
+    @property
+    def certain_columns(self) -> Tensor:
+        return self._certain_columns
+
+    def certain(self, scores: Tensor) -> Tensor:
+        """The fixed scores of the sets that hold every label or none, for each row of `scores`."""
         return self._certain_scores.to(scores.dtype).expand(scores.shape[0], -1)
 
     def _in_log_space(self, log_p: Tensor, path: Tensor, tables: Tables) -> Tensor:
         """Right for logits of any range, on any device, and traceable."""
-        rows, n, starts = log_p.shape[0], len(self.tree), self.tree._starts
+        rows, n, starts = log_p.shape[0], len(self.tree), self.tree.level_starts
         own = log_p.new_full((rows, n), _NOTHING).index_copy(1, tables.labels, log_p)
         levels = list(own.split([end - start for start, end in pairwise(starts)], 1))
         for j in range(self.tree.height, 1, -1):
@@ -109,13 +114,13 @@ class _LinearSpace(torch.autograd.Function):
         levels = _level_masks(tables, logits.dtype)
         for out, block, peak, path in row_blocks(scores, logits, peaks, paths):
             weights = (block - peak[:, None]).mul_(_LOG2_E).exp2_()
-            inside = _set_sums(weights, tables, odds.tree._starts)
+            inside = _set_sums(weights, tables, odds.tree.level_starts)
             inside_path = inside.gather(1, path)
             outside_path = (levels @ inside.scatter_(1, path, 0.0).T).T
             outside = torch.sub(weights.sum(1, keepdim=True), inside, out=out).clamp_min_(1)
             torch.div(inside, outside, out=out).scatter_(1, path, inside_path / outside_path)
-            out.index_fill_(1, odds._certain_columns, 1).log_().mul_(1 / odds.margin)
-        ctx.save_for_backward(scores.index_copy_(1, odds._certain_columns, odds._certain(scores)), paths)
+            out.index_fill_(1, odds.certain_columns, 1).log_().mul_(1 / odds.margin)
+        ctx.save_for_backward(scores.index_copy_(1, odds.certain_columns, odds.certain(scores)), paths)
         ctx.tables, ctx.odds = tables, odds
         return scores
 
@@ -127,17 +132,17 @@ class _LinearSpace(torch.autograd.Function):
         scores, paths = ctx.saved_tensors
         tables, odds, n = ctx.tables, ctx.odds, len(ctx.odds.tree)
         grad_logits = scores.new_empty(len(scores), len(tables.labels))
-        levels, deepest = _level_masks(tables, scores.dtype), n - odds.tree._starts[-2]
+        levels, deepest = _level_masks(tables, scores.dtype), n - odds.tree.level_starts[-2]
         above = tables.label_columns[tables.labels[:-deepest]]
         for block, grad, path, out in row_blocks(scores, grad_scores, paths, grad_logits):
-            ratio = (block * (odds.margin * _LOG2_E)).index_fill_(1, odds._certain_columns, 0).exp2_()
-            grad = (grad * (1 / odds.margin)).index_fill_(1, odds._certain_columns, 0)
+            ratio = (block * (odds.margin * _LOG2_E)).index_fill_(1, odds.certain_columns, 0).exp2_()
+            grad = (grad * (1 / odds.margin)).index_fill_(1, odds.certain_columns, 0)
             sets = torch.addcmul(grad, grad, ratio)  # grad / (1 − p)
             on_path = sets.gather(1, path) * _is_new(path)
             total = sets.scatter_(1, path, 0.0).sum(1, keepdim=True)
             sets.addmm_(on_path, levels, alpha=-1).scatter_(1, path, 0.0)
             inverse_p = ratio.reciprocal_().add_(1)
-            sum_downward_(sets.addcmul_(grad, inverse_p), tables.parents, odds.tree._starts[1:])
+            sum_downward_(sets.addcmul_(grad, inverse_p), tables.parents, odds.tree.level_starts[1:])
             sets[:, n:] += sets[:, tables.column_nodes[n:]]
             sets.sub_(total).div_(inverse_p)
             torch.cat([sets.gather(1, above.expand(len(sets), -1)), sets[:, n - deepest : n]], 1, out=out)

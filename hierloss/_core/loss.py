@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hierloss._core.checks import at_least_float32, check_rows, check_width, checked_labels
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 from hierloss._core.wide import is_eager_cpu, row_blocks
@@ -30,7 +30,7 @@ def cascade_hinge_loss(
     check_reduction(reduction)
     check_scores(scores, tree)
     weights = checked_level_weights(level_weights, tree)
-    tables = tree._tables_on(first_of(scores).device)
+    tables = tables_of(tree, first_of(scores).device)
     return _cascade_hinge(scores, target, tables, weights, reduction, ignore_index, tree.internal_labels)
 
 
@@ -161,7 +161,7 @@ def check_scores(scores: Scores, tree: Hierarchy) -> None:
     if len(scores) != tree.height:
         raise ValueError(f"expected a tensor for each of the tree's {tree.height} levels, got {len(scores)}")
     for j, level in enumerate(scores, 1):
-        check_width(level, tree._starts[j + 1], f"the nodes of level {j} or less, root included")
+        check_width(level, tree.level_starts[j + 1], f"the nodes of level {j} or less, root included")
         if level.shape[:-1] != scores[0].shape[:-1]:
             raise ValueError(f"levels 1 and {j} differ in rows: {list(scores[0].shape)}, {list(level.shape)}")
 

@@ -40,7 +40,7 @@ class MajorityDecoder(TreeModule):
             totals = rows.sum(1, dtype=at_least_float32(rows.dtype))
             require(~(totals > 1.02), totals, "is the sum of a row of probabilities, which must not exceed 1")
         classes = self._classes.to(rows.device, non_blocking=True)
-        mass = subtree_probabilities(rows, classes, self._tables(rows.device), self.tree._starts)
+        mass = subtree_probabilities(rows, classes, self._tables(rows.device), self.tree.level_starts)
         return majority_node(mass).view(probabilities.shape[:-1])
 
 

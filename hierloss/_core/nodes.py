@@ -80,6 +80,21 @@ def nodes_from_parents(
     )
 
 
+def checked_order(nodes: Nodes) -> Nodes:
+    """`nodes`, refused unless they are a tree in the canonical order."""
+    size = len(nodes.parents)
+    if size < 2 or any(values is not None and len(values) != size for values in nodes):
+        raise ValueError("a tree needs a parent, a key and a length for each of two nodes or more")
+    places = [(-1, ""), *zip(nodes.parents[1:], nodes.keys[1:], strict=True)]
+    for node in range(1, size):
+        if not (0 <= nodes.parents[node] < node and places[node - 1] < places[node]):
+            raise ValueError(
+                f"node {node}, {nodes.keys[node]!r}, is out of order; "
+                "build a changed tree with Hierarchy.from_paths or Hierarchy.from_edges"
+            )
+    return nodes
+
+
 def _checked_length(length: object, parent: str | None, child: str) -> float:
     if isinstance(length, float | Real) and not isinstance(length, bool) and 1e-30 < float(length) < 1e30:
         return float(length)

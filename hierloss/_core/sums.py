@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 
 
 def sum_upward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
@@ -40,7 +40,7 @@ class PathSums(nn.Module):
 
     def __init__(self, tree: Hierarchy, columns: Tensor) -> None:
         super().__init__()
-        tables = tree._tables
+        tables = tables_of(tree)
         nodes = tables.column_nodes[columns]
         steps = torch.cat([tables.ancestors[nodes, 1:], columns[:, None]], 1)
         on_path = torch.arange(tree.height + 1, device="cpu") < tables.levels[nodes, None]

@@ -59,7 +59,7 @@ class CascadeTemplate(TreeModule):
     @property
     def level_sizes(self) -> tuple[int, ...]:
         """n_1..n_h: the number of classes of each level, which are the nodes at it or above it."""
-        return self.tree._starts[2:]
+        return self.tree.level_starts[2:]
 
     def loss(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hierloss._core.checks import checked_nodes
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 
 
 class Proposals(NamedTuple):
@@ -36,14 +36,14 @@ def theorem6_thresholds(tree: Hierarchy) -> Tensor:
     α_j is the diameter of the tree cut at level j, and β_j the longest edge into level j. The paper
     takes α_j over the nodes at level j alone, which breaks its bound on uneven trees.
     """
-    parents, lengths = tree._tables.parents, tree._tables.lengths.double()
-    spans = list(pairwise(tree._starts))
+    parents, lengths = tables_of(tree).parents, tables_of(tree).lengths.double()
+    spans = list(pairwise(tree.level_starts))
     depths = torch.zeros_like(lengths)
     thresholds = []
     for start, end in spans[1:]:
         depths[start:end] = depths[parents[start:end]] + lengths[start:end]
         # The node farthest from the root is one end of a longest path.
-        above = tree._tables.ancestors[:end]
+        above = tables_of(tree).ancestors[:end]
         shared = torch.where(above == above[depths[:end].argmax()], above, 0).amax(1)
         α = (depths[:end].max() + depths[:end] - 2 * depths[shared]).max()
         β = lengths[start:end].max()

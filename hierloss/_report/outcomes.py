@@ -1,17 +1,47 @@
-"""The answers sorted into the counts and examples that the page shows."""
+"""What a run hands to the report, and its answers sorted into the counts and examples that the page shows."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from scipy.stats import binomtest
+from torch import Tensor
 
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import common_level
-from hierloss._report.findings import Findings
 from hierloss.metrics._summary import calibration_error, confidence_bins
 
 _EXAMPLES = 10
 _RELIABILITY_BINS = 10
+
+
+class OperatingPoint(NamedTuple):
+    """What one rule for backing off gives on a set of rows."""
+
+    coverage: float  # the share of the rows that are answered
+    correctness: float  # among the answered rows; not read where there are none
+    mean_level: float  # over all rows, an unanswered one being 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """A trained model's results on one split."""
+
+    tree: Hierarchy
+    method: str
+    encoder: str
+    split: str  # "test" or "validation"
+    rows: dict[str, int]  # of every split
+    target: Tensor
+    prediction: Tensor
+    confidence: Tensor  # NaN where the prediction is the root
+    texts: Sequence[str] | None  # None for numeric data
+    history: list[dict[str, float]]  # "epoch" from 1, "train/loss" and "val/tree_distance"
+    best_epoch: int
+    tradeoff: list[OperatingPoint]  # from strict to loose
+    promises: dict[float, OperatingPoint | None]  # by `--precision`; None where the model refuses it
 
 
 class Level(NamedTuple):
@@ -61,11 +91,11 @@ class Outcomes:
     """Every row is exact, broader, unanswered or wrong; the first two are correct."""
 
     def __init__(self, findings: Findings) -> None:
-        self._tree, self._texts, tables = findings.tree, findings.texts, findings.tree._tables
+        self._tree, self._texts, self._tables = findings.tree, findings.texts, tables_of(findings.tree)
         self._target, self._answer = findings.target.cpu().long(), findings.prediction.cpu().long()
         self._distance = self._tree.distance(self._answer, self._target)
-        self._shared = common_level(tables.ancestors, tables.levels, self._answer, self._target)
-        self._true_level, answer_level = tables.levels[self._target], tables.levels[self._answer]
+        self._shared = common_level(self._tables.ancestors, self._tables.levels, self._answer, self._target)
+        self._true_level, answer_level = self._tables.levels[self._target], self._tables.levels[self._answer]
         self._wrong = answer_level > self._shared
         self._confidence = findings.confidence.detach().cpu().masked_fill(self._answer == 0, torch.nan)
 
@@ -92,19 +122,19 @@ class Outcomes:
             rows, right = self._true_level >= j, self._shared >= j
             missed = rows & ~right
             counts = [int(mask.sum()) for mask in (rows, right, missed & ~self._wrong, missed & self._wrong)]
-            found.append(Level(j, self._tree._starts[j + 1] - self._tree._starts[j], *counts))
+            found.append(Level(j, self._tree.level_starts[j + 1] - self._tree.level_starts[j], *counts))
         return found
 
     def confusions(self) -> list[Confusion]:
         """The commonest wrong turns. Where the answer runs on below the truth, `truth` is `parent`."""
-        ancestors, fork = self._tree._tables.ancestors, self._shared[self._wrong]
+        ancestors, fork = self._tables.ancestors, self._shared[self._wrong]
         target, answer = self._target[self._wrong], self._answer[self._wrong]
         turns = torch.stack(
             [ancestors[target, fork], ancestors[target, fork + 1], ancestors[answer, fork + 1]]
         )
         found = []
         for (parent, truth, taken), mistakes in Counter(map(tuple, turns.T.tolist())).most_common(_EXAMPLES):
-            rows = ancestors[self._target, self._tree._tables.levels[taken]] == truth
+            rows = ancestors[self._target, self._tables.levels[taken]] == truth
             found.append(Confusion(parent, truth, taken, mistakes, int(rows.sum())))
         return sorted(found, key=lambda confusion: (-confusion.mistakes, confusion.rows))
 
@@ -117,7 +147,7 @@ class Outcomes:
             Mistake(
                 row=row + 1,
                 text=None if self._texts is None else self._texts[row],
-                fork=int(self._tree._tables.ancestors[self._target[row], self._shared[row]]),
+                fork=int(self._tables.ancestors[self._target[row], self._shared[row]]),
                 truth=int(self._target[row]),
                 answer=int(self._answer[row]),
                 distance=float(self._distance[row]),

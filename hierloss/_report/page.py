@@ -5,9 +5,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hierloss._core.hierarchy import Hierarchy
-from hierloss._report.findings import Findings, OperatingPoint
-from hierloss._report.outcomes import Outcomes, likely_range
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._report.outcomes import Findings, OperatingPoint, Outcomes, likely_range
 from hierloss._report.plots import counts_plot, learning_plot, reliability_plot, tradeoff_plot
 from hierloss.io._atomic import atomic_file
 
@@ -48,8 +47,8 @@ def percent(share: float) -> str:
 
 def _steps(tree: Hierarchy, node: int, below: int = 0) -> list[tuple[str | None, str]]:
     """The code and the name of each node on the way down from `below` to `node`."""
-    levels, names = tree._tables.levels, tree._lookup.names
-    path = tree._tables.ancestors[node, levels[below] + 1 : levels[node] + 1].tolist()
+    levels, names = tables_of(tree).levels, tree.names
+    path = tables_of(tree).ancestors[node, levels[below] + 1 : levels[node] + 1].tolist()
     return [(tree.codes[v] if tree.codes and tree.codes[v] != names[v] else None, names[v]) for v in path]
 
 

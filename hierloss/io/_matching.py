@@ -68,20 +68,20 @@ class _Index:
     """The nodes by path, code and name, with every text passed through `key` first."""
 
     def __init__(self, tree: Hierarchy, key: Callable[[str], str]) -> None:
-        nodes = tree._nodes
-        self.key, self.parents = key, nodes.parents
-        self.titles = list(map(key, nodes.titles or nodes.keys))
-        self.root = {self.titles[0], key(nodes.keys[0])} - {""}
+        self.key, self.parents = key, tree.parents.tolist()
+        self.titles = list(map(key, tree.names))
+        codes = list(map(key, tree.codes)) if tree.codes else self.titles
+        self.root = {self.titles[0], codes[0]} - {""}
         self.names: dict[str, list[int]] = {}
         self.codes: dict[str, list[int]] = {}
         self.children: dict[tuple[int, str], list[int]] = {}
         for node in range(1, len(self.titles)):
-            title, code = self.titles[node], key(nodes.keys[node])
-            plain = title.removesuffix(f" ({code})") if nodes.titles else title  # as siblings share it
+            title, code = self.titles[node], codes[node]
+            plain = title.removesuffix(f" ({code})") if tree.codes else title  # as siblings share it
             for name in {title, plain}:
                 self.names.setdefault(name, []).append(node)
                 self.children.setdefault((self.parents[node], name), []).append(node)
-            if nodes.titles:
+            if tree.codes:
                 self.codes.setdefault(code, []).append(node)
 
     def find(self, label: Label) -> list[int]:

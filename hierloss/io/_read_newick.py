@@ -66,6 +66,7 @@ def read_newick(source: Source, options: Options) -> Nodes:
             if uses > 1:
                 raise ValueError(f"{uses} children of one node are named {quote(name)}; rename all but one")
         for child in node.descendants:
-            length = edge_length(child._length, names[child]) if options.lengths else 1.0
+            written = child._length
+            length = edge_length(written, names[child]) if options.lengths else 1.0
             ids[child] = tree.add(0, ids[node], names[child], length=length)
     return tree.nodes()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from hierloss._core.display import outline, size_of
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes
 from hierloss.io import _cells
@@ -20,7 +21,6 @@ from hierloss.io._read_newick import is_newick, read_newick
 from hierloss.io._read_paths import read_paths, without_heading
 from hierloss.io._source import File, Row, Source
 from hierloss.io._spelling import fold, quote_all, tidy
-from hierloss.io._summary import summarize
 from hierloss.io._tables import table_from
 
 _READERS = {
@@ -80,7 +80,10 @@ def describe_taxonomy(file: File, *, internal_labels: bool = False, **options: A
     """How a file is read, the size and the levels of its tree, and the top of it."""
     tree, reading = _read(Source(file), Options(**options), internal_labels=internal_labels)
     how = f"{file}: read as {_MEANINGS[reading.kind]} (kind {reading.kind})"
-    return "\n".join([how, *reading.remarks, "", summarize(tree)])
+    sizes, leaves = tree.levels.bincount().tolist(), tree.levels[tree.leaves].bincount().tolist()
+    table = [f"{'level':>5} {'nodes':>10} {'leaves':>10}"]
+    table += [f"{j:>5} {sizes[j]:>10,} {leaves[j]:>10,}" for j in range(1, tree.height + 1)]
+    return "\n".join([how, *reading.remarks, "", size_of(tree), "", *table, "", outline(tree)])
 
 
 def _read(source: Source, options: Options, *, internal_labels: bool) -> tuple[Hierarchy, _Reading]:

@@ -1,15 +1,11 @@
 """Every system for classifying into a tree, behind the one contract of `Method`."""
 
 from hierloss.methods._all_vs_all import AllVsAll
-from hierloss.methods._bep_cascade import BepCascade
+from hierloss.methods._best_label import FlatOva, HsvmMargin, HsvmSlack, Ranking
 from hierloss.methods._cascade import Cascade, OvaCascade
-from hierloss.methods._cs_cascade import CsCascade
-from hierloss.methods._flat_ova import FlatOva
-from hierloss.methods._hsvm import HsvmMargin, HsvmSlack
-from hierloss.methods._method import Method
+from hierloss.methods._method import Method, Root
+from hierloss.methods._other_cascades import BepCascade, CsCascade
 from hierloss.methods._plug_in import PlugIn
-from hierloss.methods._ranking import Ranking
-from hierloss.methods._root import Root
 from hierloss.methods._softmax import Softmax
 from hierloss.methods._top_down import TopDown
 

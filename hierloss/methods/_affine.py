@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._core.checks import check_width
-from hierloss._core.hierarchy import Hierarchy
-from hierloss.methods._targets import checked_target
+from hierloss._core.head import center_rows_
+from hierloss._core.hierarchy import Hierarchy, tables_of
 
 
 class Affine(nn.Module):
@@ -26,14 +26,8 @@ class Affine(nn.Module):
 
     def center_on(self, features: Tensor, target: Tensor, tree: Hierarchy) -> tuple[Tensor, Tensor, Tensor]:
         """Centre on these rows; give their sum and count per label, and their root-mean-square length."""
-        check_width(features, len(self.center), "in_features")
-        device = self.center.device
-        tables = tree._tables_on(device)
-        labels, counted = checked_target(features, target.to(device), tables)
-        rows = features.to(device)[counted].float()
-        if not len(rows) or not rows.isfinite().all():
-            raise ValueError("initialize needs at least one row, and features that are all finite")
-        rows -= self.center.copy_(rows.mean(0))
-        truth, size = torch.searchsorted(tables.labels, labels[counted]), len(tables.labels)
+        tables = tables_of(tree, self.center.device)
+        rows, labels, length = center_rows_(self.center, features, target, tables)
+        truth, size = torch.searchsorted(tables.labels, labels), len(tables.labels)
         sums = rows.new_zeros(size, rows.shape[1]).index_add_(0, truth, rows)
-        return sums, truth.bincount(minlength=size), rows.square().sum(1).mean().sqrt().clamp_min(1e-12)
+        return sums, truth.bincount(minlength=size), length

@@ -7,8 +7,7 @@ from torch.nn import functional as F
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss.methods._affine import Affine
-from hierloss.methods._method import Method
-from hierloss.methods._targets import checked_target
+from hierloss.methods._method import Method, checked_target
 
 MAX_LABELS = 256
 _SCALE = 4.0  # the starting score of a typical row that lies along its weight vector

@@ -1,4 +1,4 @@
-"""What the methods share that score every label and answer with the best."""
+"""The methods that score every label and answer with the best."""
 
 from abc import abstractmethod
 
@@ -7,10 +7,9 @@ from torch import Tensor
 
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.loss import reduce_rows
+from hierloss._core.loss import ova_hinge, reduce_rows
 from hierloss._core.sums import sum_downward_
-from hierloss.methods._method import Method
-from hierloss.methods._targets import checked_target
+from hierloss.methods._method import Method, checked_target
 
 
 class BestLabel(Method):
@@ -53,10 +52,51 @@ class BestLabel(Method):
         path = tables.ancestors[tables.labels[truth]]
         steps = tables.lengths.float().repeat(len(truth), 1)
         steps.scatter_(1, path, -steps.gather(1, path))
-        beyond_root = sum_downward_(steps, tables.parents, self.tree._starts).index_select(1, tables.labels)
+        beyond_root = sum_downward_(steps, tables.parents, self.tree.level_starts).index_select(
+            1, tables.labels
+        )
         return beyond_root - beyond_root.gather(1, truth[:, None])
 
 
-def leads(u: Tensor, truth: Tensor) -> Tensor:
+def _leads(u: Tensor, truth: Tensor) -> Tensor:
     """u_y′ − u_y: by how much each label's score exceeds that of the row's own."""
     return u - u.gather(1, truth[:, None])
+
+
+class FlatOva(BestLabel):
+    """(1 − u_y)₊ + Σ_{y′≠y} (1 + u_y′)₊ over the labels, each with a weight vector of its own."""
+
+    _path_sums = False
+    _scale = 0.4
+    _shift = -3.0
+
+    def _losses(self, u: Tensor, truth: Tensor) -> Tensor:
+        return ova_hinge(u, truth)
+
+
+class HsvmMargin(BestLabel):
+    """The hierarchical SVM of Cai and Hofmann (2004): max_y′ ℓ(y, y′) + u_y′ − u_y.
+
+    A farther label must be beaten by a wider margin. A label's score is a sum along its path.
+    """
+
+    def _losses(self, u: Tensor, truth: Tensor) -> Tensor:
+        return (self._distances(truth) + _leads(u, truth)).max(1).values
+
+
+class HsvmSlack(BestLabel):
+    """max_y′ ℓ(y, y′) · (1 + u_y′ − u_y): the margin is 1, and a farther label within it costs more."""
+
+    _scale = 0.4
+
+    def _losses(self, u: Tensor, truth: Tensor) -> Tensor:
+        return (self._distances(truth) * (1 + _leads(u, truth))).max(1).values
+
+
+class Ranking(BestLabel):
+    """Σ_y′ ℓ(y, y′) · (1 + u_y′ − u_y)₊: the truth should outrank every label, the far ones above all."""
+
+    _scale = 0.4
+
+    def _losses(self, u: Tensor, truth: Tensor) -> Tensor:
+        return (self._distances(truth) * (1 + _leads(u, truth)).relu()).sum(1)

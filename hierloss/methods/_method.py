@@ -1,12 +1,15 @@
-"""The contract that every method keeps."""
+"""The contract that every method keeps, and the simplest method that keeps it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from hierloss._core.checks import check_rows, checked_labels
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
 Batches = Iterable[tuple[Tensor, Tensor]]
@@ -22,6 +25,11 @@ class Method(TreeModule, ABC):
     def __init__(self, in_features: int, tree: Hierarchy, **options: Any) -> None:
         super().__init__(tree, fingerprint=True)
         self.in_features, self._options = in_features, options
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword options that it was built with."""
+        return dict(self._options)
 
     def initialize(self, features: Tensor, target: Tensor) -> None:
         """Choose starting weights from the training rows."""
@@ -43,3 +51,28 @@ class Method(TreeModule, ABC):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.predict(features)
+
+
+def checked_target(features: Tensor, target: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
+    """A label for every row of `features`, and the mask of the rows that are not ignored."""
+    labels, counted = checked_labels(target, tables.label_columns, -100)
+    check_rows(features, target)
+    return labels, counted
+
+
+class Root(Method):
+    """Learns nothing and has no parameters. Its tree distance is the mean depth of the labels."""
+
+    def __init__(self, in_features: int, tree: Hierarchy) -> None:
+        super().__init__(in_features, tree)
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        checked_target(features, target, self._tables(features.device))
+        return features[:, :0].float().sum()  # 0, through which an encoder can still be differentiated
+
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.zeros(features.shape[0], dtype=torch.long, device=features.device)
+
+    def label_logits(self, features: Tensor) -> Tensor:
+        labels = self._tables(features.device).labels
+        return torch.zeros(features.shape[0], len(labels), device=features.device)

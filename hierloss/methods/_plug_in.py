@@ -7,8 +7,7 @@ from torch.nn import functional as F
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
-from hierloss.methods._method import Method
-from hierloss.methods._targets import checked_target
+from hierloss.methods._method import Method, checked_target
 
 _SCALE = 2.0  # the head starts with scores for a hinge; log-odds are larger
 

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import checked_labels
+from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss._core.majority import MajorityDecoder
-from hierloss._core.temperature import fit_logit_scale
 from hierloss.methods._headed import Headed
-from hierloss.methods._method import Batches
+from hierloss.methods._method import Batches, checked_target
 
 
 class Softmax(Headed):
@@ -26,7 +25,7 @@ class Softmax(Headed):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_labels(target, tables.label_columns, -100)
+        labels, counted = checked_target(features, target, tables)
         index = torch.searchsorted(tables.labels, labels)
         losses = F.cross_entropy(self.label_logits(features).float(), index, reduction="none")
         return reduce_rows(losses, counted, "mean")

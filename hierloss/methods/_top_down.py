@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._core.head import CascadeHead
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import reduce_rows
-from hierloss.methods._method import Method
-from hierloss.methods._targets import checked_target
+from hierloss.methods._method import Method, checked_target
 
 _SCALE = 2.5  # the head starts with scores for a hinge; a softmax's logits are larger
 
@@ -26,7 +25,7 @@ class TopDown(Method):
     def __init__(self, in_features: int, tree: Hierarchy) -> None:
         super().__init__(in_features, tree)
         self.head = CascadeHead(in_features, tree)
-        tables, n = tree._tables, len(tree)
+        tables, n = tables_of(tree), len(tree)
         choosers = torch.cat([tables.parents, tables.column_nodes[n:]])
         choosers[0] = 0 if tree.internal_labels else n  # stopping at the root is then no node's choice
         columns = tables.target_columns

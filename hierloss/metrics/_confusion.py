@@ -36,7 +36,7 @@ class ConfusionMatrix(TreeMetric):
     ) -> None:
         super().__init__(tree, ignore_index=ignore_index, **kwargs)
         self.level = checked_count(level, "level", tree.height, "the tree's height")
-        size = tree._starts[self.level + 1]
+        size = tree.level_starts[self.level + 1]
         if size > MAX_NODES:
             raise ValueError(
                 f"the tree has {size:,} nodes down to level {level}, and a confusion matrix holds "

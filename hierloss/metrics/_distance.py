@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss.metrics._metric import TreeMetric, checked_count
 
 
@@ -17,7 +17,7 @@ class _Distance(TreeMetric):
 
     def _add_edge_counts(self, option: object = None) -> None:
         # Not a buffer: the lengths must survive a model's cast to half precision.
-        self._lengths, length_ids = self.tree._tables.lengths.double().unique(return_inverse=True)
+        self._lengths, length_ids = tables_of(self.tree).lengths.double().unique(return_inverse=True)
         self.register_buffer("_length_ids", length_ids.to(self.device), persistent=False)
         self._add_counts(len(self._lengths) + 1, option=option)
 
@@ -71,7 +71,7 @@ class TreeDistanceAtK(_Distance):
 
     def __init__(self, tree: Hierarchy, *, k: int, ignore_index: int | None = -100, **kwargs: Any) -> None:
         super().__init__(tree, ignore_index=ignore_index, **kwargs)
-        self.k = checked_count(k, "k", len(tree._tables.labels), "the number of labels")
+        self.k = checked_count(k, "k", len(tables_of(tree).labels), "the number of labels")
         self._add_edge_counts(self.k)
 
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from hierloss._core.checks import as_long, check_rows, check_width, checked_nodes
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import Tables
-from hierloss._core.tree_module import TreeModule
+from hierloss._core.tree_module import check_tree
 
 
 class TreeMetric(Metric):
@@ -26,13 +26,13 @@ class TreeMetric(Metric):
 
     def __init__(self, tree: Hierarchy, *, ignore_index: int | None = -100, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._holder = TreeModule(tree)
+        check_tree(tree)
         self.tree, self.ignore_index = tree, ignore_index
 
     def _add_counts(self, *shape: int, option: object = None) -> None:
         # A MetricCollection merges for good any metrics whose states agree in name and value after one
         # batch. So the name stands for everything that decides what is counted.
-        identity = (type(self).__qualname__, self.tree._fingerprint, self.ignore_index, option)
+        identity = (type(self).__qualname__, self.tree.fingerprint, self.ignore_index, option)
         self._state_name = "counts_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         self.add_state(self._state_name, torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
 
@@ -42,7 +42,7 @@ class TreeMetric(Metric):
 
     @property
     def _tables(self) -> Tables:
-        return self._holder._tables(self._counts.device)
+        return tables_of(self.tree, self._counts.device)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Count a batch. `target` holds node ids, in any number of dimensions."""

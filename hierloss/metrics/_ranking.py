@@ -47,11 +47,11 @@ class RankingError(TreeMetric):
 
     def _closeness(self, target: Tensor) -> Tensor:
         """`[rows, labels]`: −d(y, label), plus the constant that makes each row's least value 0."""
-        tables = self.tree._tables_on(target.device)  # whose lengths no cast of a model has rounded
+        tables = self._tables
         lengths = tables.lengths if target.is_mps else tables.lengths.double()
         path = tables.ancestors[target]
         gains = (-lengths).repeat(len(target), 1).scatter_(1, path, lengths[path])
-        closeness = sum_downward_(gains, tables.parents, self.tree._starts)[:, tables.labels]
+        closeness = sum_downward_(gains, tables.parents, self.tree.level_starts)[:, tables.labels]
         return closeness - closeness.amin(1, keepdim=True)
 
     def compute(self) -> Tensor:

@@ -75,7 +75,7 @@ class Corpus:
 
     def digest(self) -> str:
         """Changes with the tree and with any row that training sees."""
-        digest = hashlib.sha256(self.tree._fingerprint)
+        digest = hashlib.sha256(self.tree.fingerprint)
         for inputs, target in (self.splits["train"], self.splits["tuning"]):
             digest.update(target.numpy().tobytes())
             if isinstance(inputs, list):
@@ -87,7 +87,7 @@ class Corpus:
     def with_label_names(self) -> "Corpus":
         """The name of each leaf, and of each internal label in use, as one more training row of its own."""
         texts, target = self.splits["train"]
-        nodes = torch.cat([self.tree._with_internal_labels(False).labels, target]).unique().tolist()
+        nodes = torch.cat([self.tree.with_internal_labels(False).labels, target]).unique().tolist()
         words = {node: text for node in nodes if node and (text := name_as_text(self.tree, node))}
         train = Split(
             [*texts, *words.values()], torch.cat([target, torch.tensor(list(words), dtype=torch.long)])
@@ -120,8 +120,8 @@ def assemble(
         )
 
     used = torch.cat([split.target for split in splits.values()])
-    leaves = tree._with_internal_labels(False).labels
-    tree = tree._with_internal_labels(not torch.isin(used, leaves).all())
+    leaves = tree.with_internal_labels(False).labels
+    tree = tree.with_internal_labels(not torch.isin(used, leaves).all())
     unseen = torch.cat([leaves, used]).unique()
     if len(unseen := unseen[~torch.isin(unseen, splits["train"].target)]):
         elsewhere = int(torch.isin(unseen, used).sum())

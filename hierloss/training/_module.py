@@ -160,7 +160,7 @@ class HierarchicalModule(L.LightningModule):
             self._encoder_description = self.encoder._describe()
         checkpoint["hierloss"] = {
             "format": FORMAT,
-            "tree": self.method.tree._to_dict(),
+            "tree": self.method.tree.to_dict(),
             "method": describe_method(self.method),
             "encoder": {"name": key, "description": self._encoder_description},
         }
@@ -178,7 +178,7 @@ class HierarchicalModule(L.LightningModule):
         saved = checkpoint.get("hierloss", {})
         check_format(saved.get("format"), checkpoint_path)
         if "method" not in arguments and saved["method"]["name"]:
-            arguments["method"] = rebuild_method(saved["method"], Hierarchy._from_dict(saved["tree"]))
+            arguments["method"] = rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
         if "encoder" not in arguments and (key := saved["encoder"]["name"]):
             arguments["encoder"] = class_of(key, _ENCODERS)._rebuild(saved["encoder"]["description"])
         module = cls(**checkpoint["hyper_parameters"] | arguments)

@@ -11,7 +11,7 @@ _LOOSE = re.compile(r"(?<![^ ])[-']+|[-']+(?![^ ,])|--+")  # hyphens and apostro
 
 def name_as_text(tree: Hierarchy, node: int) -> str:
     """A node's name without its code and punctuation; empty if it holds no word."""
-    name = tree._lookup.names[node]
+    name = tree.names[node]
     if tree.codes and name == tree.codes[node]:
         return ""
     kept = (c if c in "-'," or unicodedata.category(c)[0] in "LMN" else " " for c in _CODE.sub("", name))

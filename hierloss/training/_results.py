@@ -14,6 +14,7 @@ from hierloss._calibration.promise import CUTS, Chains, acceptable_nodes, promis
 from hierloss._classifier.model import Model, observe
 from hierloss._classifier.scoring import score, score_table
 from hierloss._core.decoder import CascadeDecoder
+from hierloss._core.hierarchy import tables_of
 from hierloss._core.thresholds import theorem6_thresholds
 from hierloss._report import Findings, OperatingPoint
 from hierloss.training._callbacks import BestEpoch
@@ -108,5 +109,5 @@ class Results:
         tree, answered = self.model.tree, nodes > 0
         correct = is_correct(tree, nodes, self.target)[answered]
         return OperatingPoint(
-            *(float(x.double().mean()) for x in (answered, correct, tree._tables.levels[nodes]))
+            *(float(x.double().mean()) for x in (answered, correct, tables_of(tree).levels[nodes]))
         )

@@ -92,7 +92,7 @@ def _like(earlier: Model, settings: Settings) -> Settings:
     """The settings with the earlier model's method options, which its weights depend on."""
     if (name := key_of(earlier.method, _METHODS)) != settings["method"]["name"]:
         raise ValueError(f"start_from holds a model with method={name}; set the same")
-    return settings | {"method": settings["method"] | earlier.method._options}
+    return settings | {"method": settings["method"] | earlier.method.options}
 
 
 def _earlier_encoder(earlier: Model, settings: Settings, corpus: Corpus) -> Encoder:

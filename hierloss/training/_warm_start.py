@@ -28,7 +28,7 @@ class WarmStart(L.Callback):
             return
         for new, old in zip(self.new.children(), self.old.children(), strict=True):
             if isinstance(new, CascadeHead) and isinstance(old, CascadeHead):
-                new._adopt(old, torch.tensor(self.sources))
+                new.copy_nodes(old, torch.tensor(self.sources))
             elif isinstance(new, HiddenLayer):
                 new.load_state_dict(old.state_dict())
 
@@ -61,7 +61,7 @@ def match_nodes(old: Hierarchy, new: Hierarchy) -> list[int]:
     if old.codes and new.codes:
         by_code = {code: node for node, code in enumerate(old.codes)}
         return [0, *(by_code.get(code, -1) for code in new.codes[1:])]
-    uses, names = Counter(new._lookup.names), new._lookup.names
+    uses, names = Counter(new.names), new.names
     sources = [0]
     for parent, name in zip(new._nodes.parents[1:], names[1:], strict=True):
         namesakes = old._lookup._by_name.get(name, [])

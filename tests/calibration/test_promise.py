@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from hierloss import Hierarchy
 from hierloss._calibration.calibrator import Calibrator, is_correct
 from hierloss._calibration.promise import CUTS, Evidence, acceptable_nodes, promised_cut
-from hierloss._core.temperature import fit_logit_scale
+from hierloss._calibration.temperature import fit_logit_scale
 from hierloss.methods import Softmax
 from hierloss.metrics._summary import calibration_error
 from tests.reference import seeds, trees
@@ -91,7 +91,7 @@ def test_the_temperature_is_finite_where_every_row_is_right_or_the_logits_say_no
 def test_confidence_is_calibrated():
     method, calibrator = Softmax(12, TREE), Calibrator(TREE)
     method.label_logits = lambda logits: logits
-    calibrator.fit(method, [simulate(2000, 3)])
+    calibrator.fit(method.label_logits, method.predict, [simulate(2000, 3)])
     logits, target = simulate(20_000, 3)
     answers = method.predict(logits)
     confidence = calibrator.confidence(calibrator(logits)[1].gather(1, answers[:, None])[:, 0])

@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 import random
 
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hierloss import Hierarchy
+from hierloss._core.hierarchy import tables_of
 from hierloss._core.nodes import nodes_from_parents
 from tests.reference import seeds, trees
 
@@ -20,7 +22,7 @@ def test_golden_node_ids_and_fingerprint():
         *["a > 10", "a > 9", "b > Z", "b > a", "É > k"],
         "b > a > x",
     ]
-    assert tree._fingerprint.hex()[:16] == "c33ce44b81115980"
+    assert tree.fingerprint.hex()[:16] == "c33ce44b81115980"
 
 
 @given(trees())
@@ -51,7 +53,7 @@ def test_decode_round_trips_whatever_a_name_holds(paths, sep):
     ids = torch.arange(1, len(tree))
     assert torch.equal(tree.encode(tree.decode(ids)), ids)
     assert Hierarchy.from_paths(tree.decode(ids)) == tree
-    assert Hierarchy._from_dict(tree._to_dict()).paths == tree.paths
+    assert Hierarchy.from_dict(tree.to_dict()).paths == tree.paths
 
 
 def test_a_node_is_its_path():
@@ -129,4 +131,44 @@ def test_a_tree_is_immutable_and_can_be_copied():
 def test_a_million_nodes_take_tables_of_n_times_h():
     tree = Hierarchy.from_edges((str((i - 1) // 32), str(i)) for i in range(1, 1_000_000))
     assert (len(tree), tree.height) == (1_000_000, 4)
-    assert max(table.numel() for table in tree._tables) == len(tree) * (tree.height + 1)
+    assert max(table.numel() for table in tables_of(tree)) == len(tree) * (tree.height + 1)
+
+
+@given(trees())
+def test_parents_children_and_leaves_agree_with_the_paths(ref):
+    tree = ref.tree
+    for node, path in enumerate(tree.paths):
+        below = [v for v, other in enumerate(tree.paths) if other and other[:-1] == path]
+        assert tree.children(node).tolist() == tree.children(path).tolist() == below
+        assert (node in tree.leaves) == (not below)
+        assert tree.paths[tree.parents[node]] == path[:-1]
+        assert not path or tree.names[node] == path[-1]
+        assert tree.level_starts[len(path)] <= node < tree.level_starts[len(path) + 1]
+        assert tree.lengths[node] == tree.distance(torch.tensor(node), tree.parents[node])
+
+
+def test_a_dict_is_a_whole_copy_and_an_edited_one_is_refused():
+    tree = Hierarchy.from_paths(["a/b", "a/c"], sep="/", internal_labels=True)
+    saved = json.loads(json.dumps(tree.to_dict()))
+    assert Hierarchy.from_dict(saved) == tree
+    assert Hierarchy.from_dict(saved).encode(["a/c"]).tolist() == [3]
+    tree.to_dict()["keys"].reverse()
+    assert tree.to_dict() == saved
+    with pytest.raises(ValueError, match="'b', is out of order"):
+        Hierarchy.from_dict(saved | {"keys": ["", "a", "c", "b"]})
+    with pytest.raises(ValueError, match="lacks 'parents'"):
+        Hierarchy.from_dict({"a": ["b"]})
+
+
+def test_a_large_tree_is_printed_and_drawn_in_part():
+    tree = Hierarchy.from_paths(f"top {i % 12} > $mid {i % 300}$ > leaf {i}" for i in range(600))
+    lines = str(tree).splitlines()
+    assert lines[:3] == ["913 nodes with the root, 600 leaves, height 3", "(root)", "  top 0"]
+    assert (lines[6], lines[-1]) == ("    … and 22 more", "  … and 2 more")
+    figure, ax = tree.plot("top 0", depth=1)
+    figure.canvas.draw()
+    texts = {text.get_text() for text in ax.texts}
+    assert len(texts) == 22
+    assert {"top 0", "$mid 0$ (+2)", "… and 5 more"} < texts
+    with pytest.raises(ValueError, match="not a node id"):
+        tree.plot(913)

@@ -132,7 +132,7 @@ def test_tune_needs_to_see_the_batches_only_once(key, tree):
 def test_options_and_state_are_the_whole_model(key, tree):
     method, features, target = started(key, tree)
     method.tune([(features, target)])
-    loaded = _METHODS[key](WIDTH, tree, **json.loads(json.dumps(method._options)))
+    loaded = _METHODS[key](WIDTH, tree, **json.loads(json.dumps(method.options)))
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(method.state_dict())))
     features = 4 * torch.randn(100, WIDTH)
     assert torch.equal(loaded.predict(features), method.predict(features))
@@ -177,4 +177,4 @@ def test_it_is_public_and_its_config_builds_it(key):
     assert options.pop("name") == key
     assert options.pop("lr") >= 0 and options.pop("weight_decay") >= 0
     options = {name: 4 if value is None else value for name, value in options.items()}  # a run fills these in
-    assert _METHODS[key](WIDTH, TREES["flat"], **options)._options == options
+    assert _METHODS[key](WIDTH, TREES["flat"], **options).options == options

@@ -9,7 +9,7 @@ from hierloss._core.checks import at_least_float32, check_rows, checked_labels
 from hierloss._core.fused.hinge import FusedHinge, Terms
 from hierloss._core.fused.linear import Linear
 from hierloss._core.fused.search import Impl, choose_search
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import Reduction, check_reduction, checked_level_weights, reduce_rows
 
 
@@ -49,7 +49,7 @@ def fused_cascade_loss(
     """
     check_reduction(reduction)
     rows, weight, bias = Linear.checked(features, weight, bias, tree)
-    search, tables = choose_search(impl, rows), tree._tables_on(rows.device)
+    search, tables = choose_search(impl, rows), tables_of(tree, rows.device)
     labels, counted = checked_labels(target, tables.label_columns, ignore_index)
     check_rows(features, target)
     dtype = at_least_float32(rows.dtype)

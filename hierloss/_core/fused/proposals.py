@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.decoder import Best, _better, best_of_levels, label_starts
+from hierloss._core.decoder import Best, best_of_levels, better_of, label_starts
 from hierloss._core.fused.linear import Linear
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.thresholds import Proposals
 from hierloss._core.wide import row_max
 
@@ -34,9 +34,11 @@ def blocked_proposals(features: Tensor, weight: Tensor, bias: Tensor | None, tre
     def best_of(columns: Tensor | slice) -> Best:
         if isinstance(columns, slice):
             spans = linear.spans(columns.start, columns.stop)
-            return reduce(_better, (best_of_block(span, span.start - columns.start) for span in spans))
+            return reduce(better_of, (best_of_block(span, span.start - columns.start) for span in spans))
         spans = linear.spans(0, len(columns))
-        return reduce(_better, (best_of_block(columns[span], span.start) for span in spans))
+        return reduce(better_of, (best_of_block(columns[span], span.start) for span in spans))
 
-    proposals = best_of_levels(best_of, tree._tables_on(features.device), tree._starts, label_starts(tree))
+    proposals = best_of_levels(
+        best_of, tables_of(tree, features.device), tree.level_starts, label_starts(tree)
+    )
     return Proposals(*(part.view(*features.shape[:-1], tree.height) for part in proposals))
