@@ -31,7 +31,7 @@ benchmark-speed: .venv/.benchmarks
 	touch $@
 
 .venv/.test: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,notebooks,onnx,triton]' --group test
+	$(INSTALL) torch==2.13.0 --editable '.[demo,notebooks,onnx,optuna,triton]' --group test
 	touch $@
 
 .venv/.benchmarks: pyproject.toml .venv/.torch

@@ -1,6 +1,4 @@
 defaults:
   - config
+  - schema/comparison@_here_
   - _self_
-
-methods: [cascade, ova_cascade, softmax, flat_ova, plug_in, top_down]
-seeds: 3

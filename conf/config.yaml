@@ -1,13 +1,23 @@
+# The choices of data, encoder, method and trainer are the dataclasses of hierloss/_settings.py.
 defaults:
+  - schema/run@_here_
   - _self_
   - encoder: text
   - data: demo
   - method: cascade
   - trainer: default
+  - logger: null
+  - callbacks: null
   - experiment: null
+  - override hydra/job_logging: none
 
-seed: 0
-output_dir: null  # null: the first free one of runs/1, runs/2, ...
-overwrite: false  # replace an earlier run in output_dir
-resume: false     # go on from the last epoch that the run in output_dir finished
-start_from: null  # a model folder whose encoder and nodes' weights to start from
+hydra:
+  # Both follow output_dir, and without it become the first free one of runs/1, runs/2, ...
+  run: {dir: ""}
+  sweep: {dir: ""}
+  output_subdir: null  # a run writes its own config.yaml
+  hydra_logging:  # Hydra's lines, without those of every other library
+    root: {level: WARNING}
+    loggers:
+      hydra: {level: INFO}
+      hydra_plugins: {level: INFO}

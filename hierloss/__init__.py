@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
     from hierloss._core.majority import MajorityDecoder as MajorityDecoder
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
+    from hierloss.training._fit import fit as fit
 
 _HOMES = {
     "CascadeDecoder": "_core.decoder",
@@ -20,8 +21,9 @@ _HOMES = {
     "Classifier": "_classifier.classifier",
     "Hierarchy": "_core.hierarchy",
     "MajorityDecoder": "_core.majority",
+    "fit": "training._fit",
 }
-_SUBPACKAGES = ("encoders", "functional", "io", "methods", "metrics", "training")
+_SUBPACKAGES = ("encoders", "functional", "io", "methods", "metrics", "sklearn", "training")
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:

@@ -19,6 +19,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    """Embeddings go to a folder of the tests' own."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setenv("HIERLOSS_CACHE", str(folder))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public data sets beside the checkout; tests that need it skip without it."""

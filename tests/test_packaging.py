@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -37,4 +38,4 @@ def test_every_public_name_is_in_the_api_reference():
     for package in (hierloss, *(getattr(hierloss, name) for name in hierloss._SUBPACKAGES)):
         for name in package.__all__:
             assert getattr(package, name).__doc__, name
-            assert name in reference
+            assert re.search(rf"[`.]{name}[`(.]", reference), name

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import DataSet
-from hierloss._cli.commands import _lightning
+from hierloss.training._recipe import quietly
 
 TEXT_SETS = ["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"]
 TEXT_SYSTEMS = ["cascade", "softmax", "ova_cascade", *RIVALS]
@@ -62,7 +62,7 @@ def main() -> None:
             DataSet(args.data / "data" / name, args.cache) for name in names if name in (args.sets or names)
         ]
 
-    with _lightning():
+    with quietly():
         if "text" in args.sections and (text := sets(TEXT_SETS)):
             _distances(text, TEXT_SYSTEMS, 3, with_mean=True)
         if "trust" in args.sections and (text := sets(TEXT_SETS)):

@@ -9,16 +9,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.quality.rivals import RIVALS, Rows
-from hierloss._classifier.classifier import Policy
-from hierloss._classifier.scoring import score
-from hierloss._cli.config import compose_settings
-from hierloss.encoders._encoder import Encoder
+from hierloss._classifier.answers import answer, score
+from hierloss._cli.launch import compose_settings
+from hierloss._data.corpus import read_corpus
+from hierloss._data.splits import joined
+from hierloss.encoders import Encoder
+from hierloss.training._compare import trial
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._fit import build_encoder, fit_quietly, read_corpus
+from hierloss.training._recipe import build_encoder, input_kind
 from hierloss.training._results import Results
 
 Figures = dict[str, float]
-_SPLITS = ("train", "tuning", "held_out", "test")
 
 
 class DataSet:
@@ -43,48 +44,33 @@ class DataSet:
 
     @cached_property
     def data(self) -> CorpusDataModule:
-        return CorpusDataModule(read_corpus(compose_settings(self.overrides)))
+        settings = compose_settings(self.overrides)
+        return CorpusDataModule(read_corpus(settings.data, input_kind(settings)), None, settings)
 
     @cached_property
     def frozen_encoder(self) -> Encoder:
         """With the features of every split at hand, so that no system's time includes them."""
-        encoder, file = (
-            build_encoder(compose_settings(self.overrides), self.data._corpus),
-            self.cache / "features.pt",
-        )
-        if file.exists():
-            statistics, features = torch.load(file)
-            encoder.load_state_dict(statistics, strict=False)
-            self.data._embeddings |= {(encoder, split): features[split] for split in _SPLITS}
-        else:
-            encoder.to("cuda" if torch.cuda.is_available() else "cpu")
-            for split in _SPLITS:
-                self.data._rows(encoder, split)
-            statistics = {
-                key: value for key, value in encoder.cpu().state_dict().items() if "model." not in key
-            }
-            torch.save(
-                (statistics, {split: self.data._embeddings[encoder, split] for split in _SPLITS}), file
-            )
+        encoder = build_encoder(compose_settings(self.overrides), self.data)
+        self.data.start(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
+        for split in self.data.corpus.splits:
+            self.data.features(encoder, split)
         return encoder
 
     def _own(self, system: str, seeds: int) -> Iterator[Figures]:
         method, *overrides = system.split()
         for seed in range(seeds):
             settings = compose_settings([*self.overrides, f"method={method}", f"seed={seed}", *overrides])
-            shared = not any(override.startswith("encoder") for override in overrides)
-            encoder = self.frozen_encoder if shared else build_encoder(settings, self.data._corpus)
+            shared = None if any(key.startswith("encoder") for key in overrides) else self.frozen_encoder
             start = time.process_time()
-            model = fit_quietly(settings, self.data, encoder)._model(self.data)
+            results, _ = trial(settings, self.data, shared)
             seconds = time.process_time() - start
-            results = Results(model, self.data)
             yield results.metrics() | _promised(results) | {"seconds": seconds}
 
     def _rival(self, system: str, seeds: int) -> Iterator[Figures]:
         rival, tree = RIVALS[system], self.data.tree
         train, val, test = self._rows("train"), self._rows("tuning", "held_out"), self._rows("test")
 
-        def trial(setting: float, seed: int) -> Figures:
+        def attempt(setting: float, seed: int) -> Figures:
             start = time.process_time()
             predict = rival.fit(tree, train, val, setting, seed)
             found = {"setting": setting, "seconds": time.process_time() - start}
@@ -93,31 +79,23 @@ class DataSet:
             return found
 
         best = min(
-            (trial(setting, 0) for setting in rival.grid), key=lambda found: found["val/tree_distance"]
+            (attempt(setting, 0) for setting in rival.grid), key=lambda found: found["val/tree_distance"]
         )
         yield best
-        yield from (trial(best["setting"], seed) for seed in range(1, seeds if rival.seeded else 1))
+        yield from (attempt(best["setting"], seed) for seed in range(1, seeds if rival.seeded else 1))
 
     def _rows(self, *splits: str) -> Rows:
-        features, target = map(
-            torch.cat, zip(*(self.data._rows(self.frozen_encoder, s) for s in splits), strict=True)
-        )
-        texts = (
-            [text for split in splits for text in self.data._corpus.splits[split].inputs]
-            if self.is_text
-            else None
-        )
-        return Rows(features, texts, target)
+        features = torch.cat([self.data.features(self.frozen_encoder, split) for split in splits])
+        texts, target, _ = joined([self.data.corpus.splits[split] for split in splits])
+        return Rows(features, texts if self.is_text else None, target)
 
 
 def _promised(results: Results) -> Figures:
     """What `--precision 0.95` gives on the test rows; nothing if the model refuses it."""
+    model = results.model
     try:
-        policy = Policy(results.model, precision=0.95)
+        rule = model.calibrator.rule(0.95)
     except ValueError:
         return {}
-    answers = results.model.answer(results.features, cut=policy.cut)
-    return {
-        f"promised/{k}": v
-        for k, v in score(results.model.tree, answers, results.target, policy.acceptable).items()
-    }
+    answers = answer(model.method, model.calibrator, results.features, rule)
+    return {f"promised/{k}": v for k, v in score(model.tree, answers, results.target, rule).items()}

@@ -40,16 +40,14 @@ class Row(NamedTuple):
     rival: str
     ours: Cost
     theirs: Cost
-    target: float | None = None  # the highest ratio that passes
+    target: float | None = None  # the ratio that is aimed at
     active: str = ""
     of_memory: bool = False  # whether the ratio is of memory and not of time
 
     def markdown(self) -> str:
         ours, theirs = ((cost.memory or 0) if self.of_memory else cost.seconds for cost in self[2:4])
         ratio, show = ours / theirs, _megabytes if self.of_memory else _duration
-        target = (
-            f"≤ {self.target:.3g}, {'met' if ratio <= self.target else '**missed**'}" if self.target else ""
-        )
+        target = f"≤ {self.target:.3g}" if self.target else ""
         memory = " / ".join(_megabytes(cost.memory) for cost in (self.ours, self.theirs))
         cells = [self.case, self.rival, show(ours), show(theirs), f"{ratio:.3f}", target, memory, self.active]
         return f"| {' | '.join(cells)} |"

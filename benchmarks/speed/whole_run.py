@@ -18,14 +18,14 @@ import torch
 
 from benchmarks.speed.measure import Cost, Row, Setting, race
 from hierloss import Classifier
-from hierloss._cli.commands import _lightning
 from hierloss.encoders import TextEncoder
 from hierloss.methods import Cascade
 from hierloss.training import HierarchicalModule, TextDataModule
+from hierloss.training._recipe import quietly
 
 
 def rows(setting: Setting) -> Iterator[Row]:
-    with TemporaryDirectory() as scratch, _lightning():
+    with TemporaryDirectory() as scratch, quietly():
         folder = Path(scratch)
         yield _training_step(setting, folder, freeze=False)
         yield _training_step(setting, folder, freeze=True)

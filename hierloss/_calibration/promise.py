@@ -19,6 +19,13 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
 
 
+class Rule(NamedTuple):
+    """How deep to answer, and which answers need no review."""
+
+    acceptable: Tensor  # [n]
+    cut: float | None  # the probability that an answer must reach; None leaves that to the method
+
+
 class Chains(NamedTuple):
     """Each row's candidate answers from level 1 down, and their probabilities; both `[rows, h]`."""
 

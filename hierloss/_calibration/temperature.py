@@ -14,7 +14,7 @@ _MOST_LOGITS = 2**25  # that are held at once; one number is fitted as well on a
 
 @torch.no_grad()
 def fit_logit_scale(
-    tree: Hierarchy, label_logits: Callable[[Tensor], Tensor], batches: Sequence[tuple[Tensor, Tensor]]
+    tree: Hierarchy, label_logits: Callable[[Tensor], Tensor], batches: Sequence[tuple[Tensor, ...]]
 ) -> float:
     """The factor on `label_logits(features)` with the least cross-entropy on `(features, target)` batches.
 

@@ -1,6 +1,7 @@
-"""A saved model at work."""
+"""A trained model."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -8,30 +9,51 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
+from torch import Tensor, nn
+from tqdm import tqdm
 
-from hierloss._calibration.promise import acceptable_nodes, promised_cut
-from hierloss._classifier.model import Answers, Model
-from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss.encoders._encoder import CHUNK_ROWS
-from hierloss.io._spelling import tidy
+from hierloss._calibration.calibrator import Calibrator
+from hierloss._calibration.promise import Evidence, Rule
+from hierloss._classifier import parts
+from hierloss._classifier.answers import Answers, answer, as_frame, in_batches, score
+from hierloss._classifier.export import export_onnx
+from hierloss._classifier.folder import new_folder, open_folder
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.labels import encode_labels
+from hierloss._data.rows import Columns, as_names, count, given_inputs, read_rows
+from hierloss.encoders import Encoder
+from hierloss.methods import Method
+
+CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
+_HALVES = ("guide", "held_out")
 
 
 class Classifier:
-    """A trained model, which `Classifier.load` opens."""
+    """A trained and calibrated model, as `hierloss.fit` returns it and `Classifier.load` opens it.
 
-    def __init__(self, _model: Model) -> None:
-        self._model = _model
+    Attributes:
+        encoder: The module from inputs to features.
+        method: The module from features to nodes.
+        metrics: The figures of the run that trained it, as in its metrics.json.
+    """
 
-    @classmethod
-    def load(cls, folder: str | PathLike[str], *, device: torch.device | str | None = None) -> Self:
-        """Open a model folder, on a GPU if there is one unless `device` says otherwise."""
-        return cls(Model.load(Path(folder), device))
+    def __init__(
+        self,
+        _encoder: Encoder,
+        _method: Method,
+        _calibrator: Calibrator,
+        _columns: Columns,
+        _trained_on: Tensor,
+    ) -> None:
+        self.encoder, self.method, self.calibrator = _encoder.eval(), _method.eval(), _calibrator
+        self.columns = _columns  # those of the training rows, which are the default for later tables
+        self.trained_on = _trained_on  # hashes of the training inputs, which a later run must not test on
+        self.metrics: dict[str, float] = {}
 
     @property
     def tree(self) -> Hierarchy:
         """The labels."""
-        return self._model.tree
+        return self.method.tree
 
     def predict(
         self,
@@ -46,97 +68,159 @@ class Classifier:
         """A row for each text: `prediction`, `level`, `confidence`, `review`, and `code` if there are codes.
 
         Args:
-            texts: Strings; a missing or empty one gets no answer. For a model of numeric features, an
-                array, a sparse matrix or a DataFrame. A pandas index is kept.
+            texts: Strings, or a DataFrame with the training columns. A missing or empty text gets no
+                answer. For a model of other inputs, a list, an array or a sparse matrix of those. A pandas
+                index is kept.
             precision: Back answers off until this share of those not flagged for review is correct.
             confidence_level: How sure that promise is to hold.
             min_level: Flag shallower answers for review.
             leaves_only: Flag answers that are not leaves for review.
             top_k: Add the likeliest labels, as `top1`, `top1_confidence`, `top1_code` and so on.
         """
-        policy = Policy(self._model, precision, confidence_level, min_level, leaves_only, top_k)
-        frames = [policy.frame(answers) for answers in policy.answers(self._checked(texts))]
-        result = pd.concat(frames, ignore_index=True)
+        if top_k < 0:
+            raise ValueError(f"top-k must not be negative, got {top_k}")
+        rule = self.calibrator.rule(precision, confidence_level, min_level, leaves_only)
+        result = as_frame(self.tree, self._answer(given_inputs(texts, self.columns), rule, top_k), rule)
         return result.set_axis(texts.index) if isinstance(texts, pd.Series | pd.DataFrame) else result
 
-    def _checked(self, inputs: Any) -> Any:
-        if self._model.reads_text:
-            if isinstance(inputs, str | pd.DataFrame):
-                raise TypeError(f"expected a list or a column of texts, got a {type(inputs).__name__}")
-            return [_checked_text(text) for text in inputs]
-        if isinstance(inputs, pd.DataFrame) and (columns := self._model.columns.inputs):
-            if missing := [column for column in columns if column not in inputs]:
-                raise ValueError(f"the model needs the columns {', '.join(missing)}")
-            inputs = inputs[columns]
-        return sparse.csr_array(inputs) if sparse.issparse(inputs) else np.asarray(inputs)
+    @torch.no_grad()
+    def probabilities(self, texts: Any) -> np.ndarray:
+        """`[rows, len(tree)]`: the probability that the truth is in each node's subtree.
 
+        It takes what `predict` does. The root has 1, and a node has at least the sum of its children.
+        An empty text has NaN below the root.
+        """
+        chunks = []
+        for features, empty in self._features(given_inputs(texts, self.columns)):
+            batches = in_batches(self.method, features)
+            mass = torch.cat([self.calibrator(self.method.label_logits(x))[1].cpu() for (x,) in batches])
+            mass[empty], mass[:, 0] = torch.nan, 1
+            chunks.append(mass.clamp_max(1))
+        return torch.cat(chunks).numpy()
 
-def _checked_text(text: object) -> str:
-    if isinstance(text, str):
-        return tidy(text)
-    if pd.isna(text) is True:
-        return ""
-    raise TypeError(f"expected a text, got {text!r}")
-
-
-class Policy:
-    """A model with the options of `Classifier.predict`, which are checked before any row is coded."""
-
-    def __init__(
+    def evaluate(
         self,
-        model: Model,
+        table: Any,
+        *,
+        text: str | Sequence[str] | None = None,
+        label: str | Sequence[str] | None = None,
+        labels_file: str | PathLike[str] | None = None,
         precision: float | None = None,
         confidence_level: float = 0.9,
         min_level: int = 1,
         leaves_only: bool = False,
-        top_k: int = 0,
-    ) -> None:
-        if top_k < 0:
-            raise ValueError(f"top-k must not be negative, got {top_k}")
-        self.model, self.top_k = model, top_k
-        self.acceptable = acceptable_nodes(model.tree, min_level=min_level, leaves_only=leaves_only)
-        self.cut: float | None = None
-        if precision is not None:
-            guide, held_out = model.guide.tally(self.acceptable), model.held_out.tally(self.acceptable)
-            self.cut = promised_cut(guide, held_out, precision, confidence_level)
+    ) -> dict[str, float]:
+        """The figures of the answers to labelled rows, as `hierloss evaluate --json` prints them.
 
-    def answers(self, inputs: Any) -> Iterator[Answers]:
-        """The answers to consecutive chunks of `inputs`; one empty chunk if there are none."""
-        rows = len(inputs) if isinstance(inputs, list) else inputs.shape[0]
-        for start in range(0, max(rows, 1), CHUNK_ROWS):
-            chunk = inputs[start : start + CHUNK_ROWS]
-            answers = self._answer(self.model.encoder._embed(chunk))
-            if isinstance(chunk, list):
-                empty = torch.tensor([not text for text in chunk], dtype=torch.bool)
-                for column in answers:
-                    column[empty] = torch.nan if column.is_floating_point() else 0
-            yield answers
+        Args:
+            table: A file, a DataFrame or a pair `(inputs, labels)`.
+            text: The input column or columns, if not as in training.
+            label: The label column, or one for each level, if not as in training.
+            labels_file: A table with the labels of a .npy file.
+            precision: As for `predict`, and so are the others.
+        """
+        rule = self.calibrator.rule(precision, confidence_level, min_level, leaves_only)
+        columns = self.columns._replace(
+            inputs=as_names(text) if text else self.columns.inputs,
+            label=as_names(label or self.columns.label),
+        )
+        rows = read_rows(table, columns, labelled=True, labels_file=labels_file)
+        assert rows.labels is not None
+        target = encode_labels(rows.labels, self.tree)
+        return score(self.tree, self._answer(rows.inputs, rule), target, rule)
 
-    def _answer(self, features: torch.Tensor) -> Answers:
-        return self.model.answer(features, cut=self.cut, top_k=self.top_k, among=self.acceptable)
-
-    def columns(self) -> list[str]:
-        """The names of the result columns."""
-        no_rows = torch.zeros(0, self.model.method.in_features)
-        return list(self.frame(self._answer(no_rows)))
-
-    def frame(self, answers: Answers) -> pd.DataFrame:
-        """The result columns."""
-        tree = self.model.tree
-        columns = {
-            "prediction": pd.Series(tree.decode(answers.nodes), dtype=str),
-            "level": tables_of(tree).levels[answers.nodes].numpy(),
-            "confidence": answers.confidence.double().numpy().round(4),
-            "review": ~self.acceptable[answers.nodes].numpy(),
-            **self._code_column("code", answers.nodes),
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write a model folder. It appears whole or not at all, and replaces only an earlier model."""
+        if not parts.method_key(self.method):
+            raise ValueError(
+                f"a model folder cannot hold a {type(self.method).__name__}: only built-in methods"
+            )
+        manifest = {
+            "method": parts.describe_method(self.method),
+            "encoder": parts.encoder_key(self.encoder),
+            "columns": self.columns._asdict(),
+            "metrics": self.metrics,
         }
-        for k, nodes in enumerate(answers.top_nodes.T):
-            columns[f"top{k + 1}"] = pd.Series(tree.decode(nodes), dtype=str)
-            columns[f"top{k + 1}_confidence"] = answers.top_confidence[:, k].double().numpy().round(4)
-            columns |= self._code_column(f"top{k + 1}_code", nodes)
-        return pd.DataFrame(columns)
+        halves = zip(_HALVES, self.calibrator.evidence, strict=True)
+        evidence = {f"{half}.{k}": v for half, rows in halves for k, v in rows._asdict().items()}
+        with new_folder(Path(folder).expanduser(), manifest) as draft:
+            (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
+            parts.save_tensors(
+                _together(self.method, self.calibrator).state_dict(), draft / "method.safetensors"
+            )
+            parts.save_tensors(evidence | {"trained_on": self.trained_on}, draft / "rows.safetensors")
+            parts.save_encoder(self.encoder, draft / "encoder")
 
-    def _code_column(self, name: str, nodes: torch.Tensor) -> dict[str, pd.Series]:
-        if not (codes := self.model.tree.codes):
-            return {}
-        return {name: pd.Series([codes[node] if node else "" for node in nodes.tolist()], dtype=str)}
+    @classmethod
+    def load(
+        cls,
+        folder: str | PathLike[str],
+        *,
+        device: torch.device | str | None = None,
+        encoder: nn.Module | None = None,
+    ) -> Self:
+        """Open a model folder. No code of the folder's is run.
+
+        Args:
+            folder: What `save` or a run wrote.
+            device: By default a GPU if there is one.
+            encoder: For a model that was trained with a module of your own, such a module. A copy of it
+                gets the saved weights.
+        """
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+            raise ValueError("there is no CUDA device; use the CPU")
+        folder, manifest = open_folder(Path(folder).expanduser())
+        tree = Hierarchy.from_dict(json.loads((folder / "tree.json").read_bytes()))
+        method, calibrator = parts.rebuild_method(manifest["method"], tree), Calibrator(tree)
+        _together(method, calibrator).to(device).load_state_dict(
+            parts.load_tensors(folder / "method.safetensors")
+        )
+        rows = parts.load_tensors(folder / "rows.safetensors")
+        calibrator.evidence = [Evidence(*(rows[f"{half}.{k}"] for k in Evidence._fields)) for half in _HALVES]
+        encoder = parts.load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
+        kind = {"text": "text", "own": "own"}.get(
+            manifest["encoder"], "numbers"
+        )  # which format 1 does not state
+        model = cls(
+            encoder, method, calibrator, Columns(**{"kind": kind} | manifest["columns"]), rows["trained_on"]
+        )
+        model.metrics = manifest.get("metrics", {})
+        return model
+
+    def export(self, file: str | PathLike[str]) -> None:
+        """Write an ONNX graph that gives `predict`'s nodes and confidences. It needs the `onnx` extra."""
+        export_onnx(self.encoder, self.method, self.calibrator, Path(file).expanduser())
+
+    def __repr__(self) -> str:
+        method = parts.method_key(self.method) or type(self.method).__name__
+        return (
+            f"Classifier(encoder={parts.encoder_key(self.encoder)!r}, method={method!r}, tree={self.tree!r})"
+        )
+
+    def _answer(self, inputs: Any, rule: Rule, top_k: int = 0) -> Answers:
+        chunks = []
+        for features, empty in self._features(inputs):
+            chunks.append(answer(self.method, self.calibrator, features, rule, top_k))
+            for column in chunks[-1]:
+                column[empty] = torch.nan if column.is_floating_point() else 0
+        return Answers(*map(torch.cat, zip(*chunks, strict=True)))
+
+    def _features(self, inputs: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """The features of consecutive chunks, at least one, and the mask of the empty texts in each."""
+        rows, has_texts = count(inputs), self.columns.kind == "text"
+        if not rows:
+            yield torch.zeros(0, self.method.in_features), torch.zeros(0, dtype=torch.bool)
+        quiet = None if rows > CHUNK_ROWS else True  # None: shown on a terminal
+        for start in tqdm(
+            range(0, rows, CHUNK_ROWS), "Coding", unit_scale=CHUNK_ROWS, leave=False, disable=quiet
+        ):
+            chunk = inputs[start : start + CHUNK_ROWS]
+            yield (
+                self.encoder.embed(chunk),
+                torch.tensor([not x for x in chunk] if has_texts else [False] * count(chunk)),
+            )
+
+
+def _together(method: Method, calibrator: Calibrator) -> nn.Module:
+    return nn.ModuleDict({"method": method, "calibrator": calibrator})

@@ -4,25 +4,34 @@ import hashlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
+from uuid import uuid4
 
 from hierloss._classifier.parts import FORMAT, check_format
+from hierloss.io._atomic import naming
 
 MANIFEST = "model.json"
+_KEYS = {
+    "method": ("name", "in_features", "options"),
+    "encoder": (),
+    "columns": ("inputs", "label"),
+    "files": ("tree.json", "method.safetensors", "rows.safetensors", "encoder/options.json"),
+}
+_CONTENTS = {MANIFEST, *(name.partition("/")[0] for name in _KEYS["files"])}
 
 
 @contextmanager
 def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
     """Yield a draft folder to fill. It takes the place of `folder` only once it is complete and on disk."""
-    draft, previous = _beside(folder, "partial"), _beside(folder, "previous")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    _check_nothing_is_lost(folder)
+    target = folder.resolve()  # write through a link rather than over it
+    draft = target.with_name(f".{target.name[:40]}.{uuid4().hex[:8]}.part")
     try:
+        draft.mkdir(parents=True)
         yield draft
         files = {file.relative_to(draft).as_posix(): _digest(file) for file in _files(draft)}
         (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, **manifest, "files": files}, indent=2))
@@ -30,30 +39,34 @@ def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
             shutil.copymode(draft / MANIFEST, file)  # safetensors makes files that only their owner can read
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
-        if folder.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-            folder.rename(previous)
-        draft.rename(folder)
-        shutil.rmtree(previous, ignore_errors=True)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {folder}: {error}") from error
+        replace_folder(draft, target)
+    except Exception as error:
+        if isinstance(error, OSError) or "os error" in str(error):  # as the libraries written in Rust put it
+            raise naming(folder, error) from error
+        raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def replace_folder(new: Path, folder: Path) -> None:
+    """Rename `new` to `folder`. That takes two steps, and `open_folder` finds the old one between them."""
+    replaced = _stand_ins(folder)[0]
+    if folder.exists():
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    new.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
 def open_folder(folder: Path) -> tuple[Path, dict[str, Any]]:
     """The folder and its manifest, once every file has been checked."""
-    if not folder.exists() and _beside(folder, "previous").exists():
-        folder = _beside(folder, "previous")  # a save was killed between its two renames
+    if not folder.exists() and (found := next(filter(Path.exists, _stand_ins(folder)), None)):
+        warnings.warn(f"{folder} is missing, as after a save that was killed; opening {found}", stacklevel=3)
+        folder = found
     if not (folder / MANIFEST).is_file():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise FileNotFoundError(f"{folder} is not a model folder: {MANIFEST} is missing{hint}")
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version = manifest["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder / MANIFEST} is truncated or damaged; copy the model again") from error
-    check_format(version, folder)
+    manifest = _read_manifest(folder / MANIFEST)
     for name, digest in manifest["files"].items():
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder / name} is missing; copy the whole model folder again")
@@ -62,8 +75,35 @@ def open_folder(folder: Path) -> tuple[Path, dict[str, Any]]:
     return folder, manifest
 
 
-def _beside(folder: Path, suffix: str) -> Path:
-    return folder.parent / f"{folder.name}.{suffix}"
+def _read_manifest(file: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads(file.read_bytes()))
+        version = manifest["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is truncated or damaged; copy the model again") from error
+    check_format(version, file.parent)
+    for key, inner in _KEYS.items():
+        if not isinstance(manifest.get(key), dict if inner else str):
+            raise ValueError(f"{file} is damaged: it lacks {key!r}; copy the model again")
+        if missing := [name for name in inner if name not in manifest[key]]:
+            raise ValueError(f"{file} is damaged: {key!r} lacks {missing[0]!r}; copy the model again")
+    return manifest
+
+
+def _check_nothing_is_lost(folder: Path) -> None:
+    """Only a model is replaced. What file managers leave in every folder does not count."""
+    names = (
+        {entry.name for entry in folder.iterdir()} - {".DS_Store", "Thumbs.db"} if folder.exists() else set()
+    )
+    if others := sorted(names - _CONTENTS if MANIFEST in names else names):
+        raise FileExistsError(
+            f"{folder} holds {others[0]!r}, which is no part of a model; name another folder"
+        )
+
+
+def _stand_ins(folder: Path) -> tuple[Path, Path]:
+    """Where a folder lies while it is being replaced: now, and in format 1."""
+    return folder.parent / f".{folder.name}.replaced", folder.parent / f"{folder.name}.previous"
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,12 +1,26 @@
-"""Methods and encoders by their keys, as model folders and checkpoints name them."""
+"""Methods and encoders as model folders and checkpoints hold them: by key, never by import path."""
 
+import json
 from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import safetensors.torch
+from torch import Tensor, nn
+
 from hierloss._core.hierarchy import Hierarchy
+from hierloss.encoders import Encoder, TextEncoder
+from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
+from hierloss.encoders._own import OwnEncoder
+from hierloss.encoders._pretrained import no_progress_bars
 from hierloss.methods import _METHODS, Method
 
-FORMAT = 1  # of model folders and checkpoints alike
+FORMAT = 2  # of model folders and checkpoints alike
+# A key is never changed or removed. Any other class is saved as "own", and the user passes it in again.
+ENCODERS: dict[str, Any] = {"text": TextEncoder, "linear": LinearEncoder, "mlp": MlpEncoder}
+_OPTIONS, _WEIGHTS, _STATISTICS = "options.json", "model.safetensors", "statistics.safetensors"
 
 T = TypeVar("T")
 
@@ -18,20 +32,108 @@ def check_format(version: object, source: object) -> None:
         raise ValueError(f"{source} has format {version}, and this hierloss reads up to {FORMAT}; upgrade it")
 
 
-def key_of(part: object, classes: Mapping[str, type]) -> str | None:
-    """The key of `part`'s own class, or None for a class of the user's."""
-    return next((key for key, cls in classes.items() if type(part) is cls), None)
+def method_key(method: Method) -> str | None:
+    """None for a class of the user's."""
+    return next((key for key, cls in _METHODS.items() if type(method) is cls), None)
 
 
-def class_of(key: str, classes: Mapping[str, T]) -> T:
-    if key not in classes:
-        raise ValueError(f"{key!r} is unknown to this version of hierloss, which has {', '.join(classes)}")
-    return classes[key]
+def encoder_key(encoder: nn.Module) -> str:
+    return next((key for key, cls in ENCODERS.items() if type(encoder) is cls), "own")
 
 
 def describe_method(method: Method) -> dict[str, Any]:
-    return {"name": key_of(method, _METHODS), "in_features": method.in_features, "options": method.options}
+    return {"name": method_key(method), "in_features": method.in_features, "options": method.options}
 
 
 def rebuild_method(description: dict[str, Any], tree: Hierarchy) -> Method:
-    return class_of(description["name"], _METHODS)(description["in_features"], tree, **description["options"])
+    return _class_of(description["name"], _METHODS)(
+        description["in_features"], tree, **description["options"]
+    )
+
+
+def describe_encoder(encoder: nn.Module) -> dict[str, Any]:
+    """Plain values from which `rebuild_encoder` makes it again, but for its weights."""
+    if type(encoder) is TextEncoder:
+        with TemporaryDirectory() as folder:
+            _save_text_but_weights(encoder, Path(folder))
+            return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+    if isinstance(encoder, OwnEncoder):
+        return {"class": type(encoder.module).__name__, "out_features": encoder.out_features}
+    return {"class": type(encoder).__name__} if encoder_key(encoder) == "own" else dict(encoder.options)  # type: ignore[arg-type]
+
+
+def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | None) -> Any:
+    """`module` is the user's own, which is all that a key of "own" can be rebuilt from."""
+    if key == "own":
+        if module is None:
+            raise ValueError(
+                f"this model's encoder is a {description['class']} of your own, whose code is not saved; "
+                "load it in Python, and pass such a module as encoder="
+            )
+        wrap = "out_features" in description and not isinstance(module, OwnEncoder)
+        return OwnEncoder(module, description["out_features"]) if wrap else module
+    if key != "text":
+        return _class_of(key, ENCODERS)(**description)
+    with TemporaryDirectory() as folder:
+        for name, content in description.items():
+            (Path(folder) / Path(name).name).write_bytes(content)
+        return TextEncoder(folder, **json.loads(description[_OPTIONS]), _weights=False)
+
+
+def save_encoder(encoder: Encoder, folder: Path) -> None:
+    """A text encoder's folder is one that transformers can open."""
+    folder.mkdir()
+    if type(encoder) is TextEncoder:
+        with no_progress_bars():
+            encoder.model.save_pretrained(folder)
+        _save_text_but_weights(encoder, folder)
+        save_tensors({"idf": encoder.idf, **encoder.whitening.state_dict()}, folder / _STATISTICS)
+    else:
+        (folder / _OPTIONS).write_text(json.dumps(describe_encoder(encoder)))
+        save_tensors(encoder.state_dict(), folder / _WEIGHTS)
+
+
+def load_encoder(key: str, folder: Path, module: nn.Module | None) -> Encoder:
+    """The inverse of `save_encoder`. The weights go into a copy of the user's `module`."""
+    options = json.loads((folder / _OPTIONS).read_bytes())
+    if module is not None and key != "own":
+        raise ValueError(f"this model holds its own encoder, of the kind {key!r}; leave out encoder=")
+    if key == "text":
+        encoder, statistics = TextEncoder(folder, **options), load_tensors(folder / _STATISTICS)
+        encoder.idf.copy_(statistics.pop("idf"))
+        encoder.whitening.load_state_dict(statistics)
+        return encoder
+    encoder = rebuild_encoder(key, options, deepcopy(module))
+    try:
+        encoder.load_state_dict(load_tensors(folder / _WEIGHTS))
+    except RuntimeError as error:
+        raise ValueError(
+            f"the saved weights do not fit this encoder; build it as for training. {error}"
+        ) from None
+    return encoder
+
+
+def save_tensors(tensors: Mapping[str, Any], file: Path) -> None:
+    if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"cannot save {others[0]!r}: a model folder holds only tensors")
+    copies = {
+        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }  # unties them
+    file.write_bytes(safetensors.torch.save(copies))
+
+
+def load_tensors(file: Path) -> dict[str, Tensor]:
+    """Read, not mapped: Windows cannot replace a folder while one of its files is mapped."""
+    return safetensors.torch.load(file.read_bytes())
+
+
+def _save_text_but_weights(encoder: TextEncoder, folder: Path) -> None:
+    encoder.model.config.save_pretrained(folder)
+    encoder.tokenizer.save_pretrained(folder)
+    (folder / _OPTIONS).write_text(json.dumps(encoder.options))
+
+
+def _class_of(key: str, classes: Mapping[str, T]) -> T:
+    if key not in classes:
+        raise ValueError(f"{key!r} is unknown to this version of hierloss, which has {', '.join(classes)}")
+    return classes[key]

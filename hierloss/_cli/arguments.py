@@ -9,7 +9,8 @@ _TRAIN_EXAMPLES = """examples:
   hierloss train data=text data.train=rows.csv data.taxonomy=codes.xlsx output_dir=run
   hierloss train data=text data.train=rows.csv 'data.text=[name,description]' data.label=code
   hierloss train data=text data.train=rows.csv encoder.freeze=true method=softmax seed=1
-  hierloss train data=features data.train=rows.svm data.taxonomy=edges.txt encoder=mlp"""
+  hierloss train data=features data.train=rows.svm data.taxonomy=edges.txt encoder=mlp
+  hierloss train -m data=text data.train=rows.csv method=cascade,softmax seed=0,1 logger=csv"""
 _COMPARE_EXAMPLES = """examples:
   hierloss compare data=text data.train=rows.csv
   hierloss compare data=features data.train=rows.csv 'methods=[cascade,hsvm_margin]' seeds=5"""
@@ -32,12 +33,12 @@ def parse(argv: Sequence[str]) -> Namespace:
             allow_abbrev=False,
         )
 
-    for run in (
-        command("train", "train a model, test it and save it", _TRAIN_EXAMPLES),
-        command("compare", "train several methods on one data set and compare them", _COMPARE_EXAMPLES),
-    ):
-        run.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-        run.add_argument("--show-config", action="store_true", help="print every setting and stop")
+    train = command("train", "train a model, test it and save it", _TRAIN_EXAMPLES)
+    _add_hydra_flags(train, "config")
+    train.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in seed=0,1")
+    compare = command("compare", "train several methods on one data set and compare them", _COMPARE_EXAMPLES)
+    _add_hydra_flags(compare, "compare")
+    compare.set_defaults(multirun=False)
 
     predict = command("predict", "code the rows of a file")
     _add_coding_flags(predict)
@@ -67,8 +68,25 @@ def parse(argv: Sequence[str]) -> Namespace:
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")
     export.add_argument("-o", "--output", type=_path, required=True, help="the .onnx file")
-    # argparse cannot take a flag in the midst of the overrides.
-    return parser.parse_args(sorted(argv, key="--show-config".__eq__))
+
+    arguments, rest = parser.parse_known_args(argv)  # the rest: any overrides that come after a flag
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    return arguments
+
+
+def _add_hydra_flags(parser: ArgumentParser, config: str) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    add("--show-config", action="store_true", help="check and print every setting, and stop")
+    add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
+    add("-p", "--package", help="with --cfg, only this part of it")
+    add("--resolve", action="store_true", help="with --cfg, resolve its interpolations")
+    add("-cd", "--config-dir", type=_path, metavar="FOLDER", help="a folder of your own configs")
+    add("-cn", "--config-name", default=config, metavar="NAME", help="a primary config in that folder")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    add("-i", "--info", nargs="?", const="all", choices=topics, help="print Hydra's information and stop")
 
 
 def _add_coding_flags(parser: ArgumentParser) -> None:

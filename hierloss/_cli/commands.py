@@ -3,54 +3,63 @@
 import json
 import logging
 import os
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hierloss import Classifier
+    from hierloss._data.rows import Rows
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+_ROWS_AT_ONCE = 4096
 
 
 def train(arguments: Namespace) -> None:
-    from hierloss._cli.config import compose_settings
+    from hierloss._cli.launch import launch
 
-    settings = compose_settings(arguments.overrides)
-    if arguments.show_config:
-        return _show(settings)
-    from hierloss.training._run import train
-
-    with _lightning():
-        return train(settings)
+    launch(arguments)
 
 
-def compare(arguments: Namespace) -> None:
-    from hierloss._cli.config import compose_comparison
-
-    runs = compose_comparison(arguments.overrides)
-    if arguments.show_config:
-        return _show(runs[0])
-    from hierloss.training._compare import compare
-
-    with _lightning():
-        return compare(runs)
+compare = train
 
 
 def predict(arguments: Namespace) -> None:
-    from hierloss._cli.coding import predict_file
+    from tqdm import tqdm
 
-    print(predict_file(arguments))
+    from hierloss.io._writers import check_output, write_table
+
+    check_output(output := arguments.output)
+    if output.exists() and arguments.file.exists() and output.samefile(arguments.file):
+        raise ValueError(f"{output} is the input; write to another file")
+    model, rows = _model_and_rows(arguments, labelled=False)
+    options, total, flagged = _options(arguments) | {"top_k": arguments.top_k}, len(rows.table), []
+    for name in model.predict(rows.inputs[:0], **options):
+        if (clash := rows.table.find(arguments.prefix + name)) is not None:
+            raise ValueError(
+                f"{rows.table.file} already has a column {clash!r}; add --prefix, as in --prefix model_"
+            )
+
+    def results() -> Iterator[Any]:
+        with tqdm(total=total, desc="Coding", unit=" rows", leave=False, disable=None) as bar:
+            for start in range(0, max(total, 1), _ROWS_AT_ONCE):
+                frame = model.predict(rows.inputs[start : start + _ROWS_AT_ONCE], **options)
+                flagged.append(int(frame["review"].sum()))
+                bar.update(len(frame))
+                yield frame.add_prefix(arguments.prefix)
+
+    write_table(output, rows.table, results())
+    print(f"Wrote {total:,} rows to {output}; {sum(flagged):,} flagged for review.")
 
 
 def evaluate(arguments: Namespace) -> None:
-    from hierloss._classifier.scoring import score, score_table
-    from hierloss._cli.coding import answer_labelled_file
+    from hierloss._classifier.answers import score_table
 
-    policy, answers, target = answer_labelled_file(arguments)
-    scores = score(policy.model.tree, answers, target, policy.acceptable)
+    model, rows = _model_and_rows(arguments, labelled=True)
+    scores = model.evaluate(rows, **_options(arguments))
     print(
-        json.dumps(scores, indent=2) if arguments.json else score_table(f"{len(target):,} rows", {"": scores})
+        json.dumps(scores, indent=2) if arguments.json else score_table(f"{len(rows.table):,} rows", scores)
     )
 
 
@@ -62,27 +71,35 @@ def taxonomy(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    from hierloss._classifier.export import export_onnx
-    from hierloss._classifier.model import Model
+    from hierloss import Classifier
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    export_onnx(Model.load(arguments.model), arguments.output)
+    Classifier.load(arguments.model, device="cpu").export(arguments.output)
     print(f"Wrote {arguments.output}.")
 
 
-def _show(settings: dict[str, Any]) -> None:
-    import yaml
+def _options(arguments: Namespace) -> dict[str, Any]:
+    return {
+        key: getattr(arguments, key) for key in ("precision", "confidence_level", "min_level", "leaves_only")
+    }
 
-    print(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False), end="")
 
+def _model_and_rows(arguments: Namespace, *, labelled: bool) -> tuple["Classifier", "Rows"]:
+    from hierloss import Classifier
+    from hierloss._data.rows import read_rows
 
-@contextmanager
-def _lightning() -> Iterator[None]:
-    """Without Lightning's advice."""
-    import lightning  # noqa: F401  (it sets its loggers' levels on import)
-
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning")
-        yield
+    model = Classifier.load(arguments.model, device=arguments.device)
+    model.calibrator.rule(**_options(arguments))  # so that a refusal comes before a long file is read
+    columns = model.columns._replace(label=(labelled and arguments.label) or model.columns.label)
+    if columns.kind == "text":
+        columns = columns._replace(inputs=arguments.text or columns.inputs)
+    try:
+        return model, read_rows(
+            arguments.file, columns, labelled=labelled, labels_file=getattr(arguments, "labels_file", None)
+        )
+    except ValueError as error:
+        if columns.kind == "text" and any(
+            f"no column {name!r}" in str(error) for name in columns.inputs or ()
+        ):
+            raise ValueError(f"{error}; name the text column with --text") from None
+        raise

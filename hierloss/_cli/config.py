@@ -1,135 +1,122 @@
-"""Hydra overrides, as people type them, into checked settings."""
+"""The dataclasses of the settings as Hydra's configs, and a composed config back into those dataclasses."""
 
-import math
-import re
-from collections.abc import Sequence
-from difflib import get_close_matches
+import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.core.config_store import ConfigStore
+from hydra.utils import instantiate
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_GROUPS = ("data", "encoder", "method", "trainer", "experiment")
-
-# Values that are the user's own words, and so reach Hydra in quotes.
-_COLUMNS = ("data.text", "data.label", "data.columns", "data.taxonomy_options.columns")
-_NAMES = re.compile(
-    r"output_dir|start_from|encoder\.name|data\.((train|val|test)(_labels)?|taxonomy(_options\.(sep|sheet))?)"
+from hierloss._cli.overrides import escaped
+from hierloss._settings import (
+    DATA,
+    ENCODERS,
+    METHODS,
+    ComparisonSettings,
+    RunSettings,
+    Settings,
+    TrainerSettings,
+    choose,
 )
-_COUNTS = ("seeds", "max_epochs", "batch_size", "num_nodes", "width", "depth", "components", "max_length")
-_PRECISIONS = ("auto", "32-true", 32, "bf16-mixed", "16-mixed")
+
+T = TypeVar("T")
 
 
-def compose_settings(overrides: Sequence[str], config: str = "config") -> dict[str, Any]:
-    """The settings of one run, as plain values."""
-    for override in overrides:
-        if "=" not in override and not override.startswith("~"):
-            raise ValueError(f"{override!r} is not KEY=VALUE; put a value with spaces in quotes")
-        if override.lstrip("+").startswith("hydra.") and _key(override) != "hydra.searchpath":
-            raise ValueError(f"{_key(override)} has no effect here; a run's folder is output_dir")
-    choices = [
-        override for override in overrides if _key(override) in _GROUPS or override.startswith("hydra.")
-    ]
-    defaults = _flatten(_compose(config, choices))
-    for override in overrides:
-        if override not in choices and not override.startswith(("+trainer.", "++trainer.")):
-            _check_known(_key(override), defaults)
-    settings = _compose(config, [_quoted(override) for override in overrides])
-    values = _flatten(settings)
-    for key, default in defaults.items():
-        if key not in values:
-            raise ValueError(f"{key} cannot be removed")
-        _check_value(key, values[key], default)
+def register() -> None:
+    """Store the dataclasses; as plain dictionaries where the user may add keys of their own."""
+    store = ConfigStore.instance().store
+    store("run", asdict(RunSettings()), "schema")
+    store("comparison", asdict(ComparisonSettings()), "schema")
+    store("default", asdict(TrainerSettings()), "trainer")
+    for name, data in DATA.items():
+        store(
+            name, data, "schema" if name == "features" else "data"
+        )  # conf/data/features.yaml adds its encoder
+    for name, encoder in ENCODERS.items():
+        store(name, {"_target_": "???", **asdict(encoder)} if name == "own" else encoder, "encoder")
+    for name, method in METHODS.items():
+        store(name, method, "method")
+
+
+def to_settings(config: DictConfig, *, build: bool = True) -> Settings:
+    """Typed and checked settings. With `build`, whatever has a `_target_` is instantiated too."""
+    record: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    kind = record["encoder"].get("kind", "own")
+    if (kind == "own") != ("_target_" in record["encoder"]):
+        raise ValueError("for an encoder of your own, write encoder=own encoder._target_=MODULE.CLASS")
+    settings = Settings(
+        **vars(typed(RunSettings(), record, others=True)),
+        data=typed(choose("data.kind", DATA, record["data"].get("kind")), record["data"], "data"),
+        encoder=typed(
+            choose("encoder.kind", ENCODERS, kind), record["encoder"], "encoder", others=kind == "own"
+        ),
+        method=typed(
+            choose("method.name", METHODS, record["method"].get("name")), record["method"], "method"
+        ),
+        trainer=typed(TrainerSettings(), record["trainer"], "trainer", others=True),
+        record=record,
+    )
+    if build:
+        _add_objects(settings)
     return settings
 
 
-def compose_comparison(overrides: Sequence[str]) -> list[dict[str, Any]]:
-    """The settings of a run for each of `methods`."""
-    if any(_key(override) == "method" for override in overrides):
-        raise ValueError("compare takes a list of methods, as in 'methods=[cascade,softmax]'")
-    methods = compose_settings(overrides, "compare")["methods"]
-    if not methods:
-        raise ValueError("methods is empty; write, for instance, 'methods=[cascade,softmax]'")
-    return [compose_settings([*overrides, f"method={method}"], "compare") for method in methods]
-
-
-def _compose(config: str, overrides: list[str]) -> dict[str, Any]:
+def typed(defaults: T, values: dict[str, Any], group: str = "run", *, others: bool = False) -> T:
+    """`defaults` with `values`, whose keys and types OmegaConf checks. With `others`, unknown keys pass."""
+    values = {key: value for key, value in values.items() if not others or hasattr(defaults, key)}
     try:
-        with initialize_config_dir(str(_CONF), version_base="1.3"):
-            return OmegaConf.to_container(compose(config, overrides), resolve=True)  # type: ignore[return-value]
-    except (HydraException, OmegaConfBaseException) as error:
-        message = re.split(r"Config search path|See https|\d\. To sweep", str(error.__cause__ or error))[0]
-        raise ValueError(" ".join(message.split())) from error
+        return OmegaConf.to_object(OmegaConf.merge(defaults, _as_written(values)))  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        key = f"{group}.{error.full_key}".removeprefix("run.")
+        raise ValueError(f"{key}: {str(error).splitlines()[0]}") from error
 
 
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
+def _add_objects(settings: Settings) -> None:
+    """Build the user's encoder, loggers and callbacks, and the trainer's other arguments."""
+    import torch
+
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # so that a `_target_` can be in a file of the working folder
+    record = settings.record
+    if settings.encoder.kind == "own":
+        torch.manual_seed(settings.seed)
+        settings.module = _built(
+            {k: v for k, v in record["encoder"].items() if not hasattr(settings.encoder, k)}
+        )
+    arguments = {k: v for k, v in record["trainer"].items() if not hasattr(settings.trainer, k)}
+    for key in ("logger", "callbacks"):
+        if configs := _each([record.get(key), arguments.get(key)]):
+            arguments[key] = configs
+    settings.trainer_arguments = _built(arguments)
+    settings.trainer.strategy = _built([settings.trainer.strategy])[0]
 
 
-def _quoted(override: str) -> str:
-    key, _, value = override.partition("=")
-    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if value == "null" or already_quoted:
-        return override
-    if _key(override) in _COLUMNS and value.startswith("[") and value.endswith("]"):
-        names = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*(?:,|$)""", value[1:-1])
-        return f"{key}=[{','.join(_literal(''.join(name).strip()) for name in names)}]"
+def _each(configs: Any) -> list[Any]:
+    """The configs with a `_target_` in any nesting of lists and named entries."""
+    if isinstance(configs, dict) and "_target_" not in configs:
+        configs = list(configs.values())
+    if isinstance(configs, list):
+        return [config for entry in configs for config in _each(entry)]
+    if isinstance(configs, dict | bool | None):  # `trainer.logger` may be true or false
+        return [configs] if isinstance(configs, dict) else []
+    raise ValueError(f"a logger or a callback needs a _target_, but there is none beside {configs!r}")
+
+
+def _built(config: Any) -> Any:
+    return instantiate(_as_written(config), _convert_="all")
+
+
+def _as_written(value: Any) -> Any:
+    """Values that are already resolved, kept from being resolved again."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items()}
     return (
-        f"{key}={_literal(value)}"
-        if _key(override) in _COLUMNS or _NAMES.fullmatch(_key(override))
-        else override
+        list(map(_as_written, value))
+        if isinstance(value, list)
+        else escaped(value)
+        if isinstance(value, str)
+        else value
     )
-
-
-def _literal(text: str) -> str:
-    without_interpolation = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(without_interpolation, Quote.single).with_quotes()
-
-
-def _flatten(settings: dict[str, Any], group: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flatten(value, f"{group}{key}.") if isinstance(value, dict) else {group + key: value}
-    return flat
-
-
-def _check_known(key: str, defaults: dict[str, Any]) -> None:
-    if any(known == key or known.startswith(f"{key}.") for known in defaults):
-        return
-    if key.startswith("data.") and defaults["data.kind"] == "demo":
-        hint = "for your own files, add data=text or data=features"
-    elif near := get_close_matches(key, defaults, 1, 0.8) or [k for k in defaults if k.endswith(f".{key}")]:
-        hint = f"did you mean {' or '.join(near)}?"
-    elif key.startswith("trainer."):
-        hint = f"write +{key}=… to pass it to Lightning's Trainer"
-    else:
-        of = f" those of method={defaults['method.name']}" if key.startswith("method.") else " them"
-        hint = f"--show-config lists{of}"
-    raise ValueError(f"there is no setting {key}; {hint}")
-
-
-def _check_value(key: str, value: Any, default: Any) -> None:
-    if key == "trainer.devices" or (value is None and default is None):  # Lightning checks the devices
-        return
-    if key == "trainer.precision":
-        wanted, right = "auto, 32-true, bf16-mixed or 16-mixed", value in _PRECISIONS
-    elif key.rpartition(".")[2] in _COUNTS:
-        wanted, right = "a whole number from 1 up", type(value) is int and value > 0
-    elif isinstance(default, bool):
-        wanted, right = "true or false", isinstance(value, bool)
-    elif isinstance(default, int) or key == "method.hidden":
-        wanted, right = "a whole number from 0 up", type(value) is int and 0 <= value < 2**63
-    elif isinstance(default, float):
-        wanted, right = "a number from 0 up", type(value) in (int, float) and 0 <= value < math.inf
-    elif isinstance(default, list):
-        wanted, right = "a list, as in [a,b]", isinstance(value, list)
-    else:
-        wanted, right = "a name", bool(value) and isinstance(value, (str, list) if key in _COLUMNS else str)
-    if not right:
-        raise ValueError(f"{key} must be {wanted}, got {value!r}")

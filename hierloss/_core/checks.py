@@ -9,7 +9,7 @@ _USE_ENCODE = "get node ids from tree.encode(labels); class indices are not node
 def require(ok: Tensor, values: Tensor, problem: str) -> None:
     """Refuse `values` unless all are `ok`. Only the CPU can quote the culprit without a wait."""
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(ok.all(), f"a value {problem}")
+        torch._assert_async(ok.all(), f"a value {problem}")  # noqa: SLF001  (it has no public name)
     elif not ok.all():
         raise ValueError(f"{values[~ok][0].item()} {problem}")
 

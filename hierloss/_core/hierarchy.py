@@ -274,7 +274,7 @@ def tables_of(tree: Hierarchy, device: torch.device | None = None) -> Tables:
 
     This is no method of `Hierarchy` because the tables' layout is not public.
     """
-    tables, moved = tree._tables, tree._moved_tables
+    tables, moved = tree._tables, tree._moved_tables  # noqa: SLF001
     if device is None or device.type == "cpu":
         return tables
     if torch.compiler.is_compiling():

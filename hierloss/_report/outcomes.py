@@ -34,6 +34,7 @@ class Findings:
     encoder: str
     split: str  # "test" or "validation"
     rows: dict[str, int]  # of every split
+    notes: Sequence[str] = ()  # what the user should know about them
     target: Tensor
     prediction: Tensor
     confidence: Tensor  # NaN where the prediction is the root

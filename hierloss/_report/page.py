@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._report.outcomes import Findings, OperatingPoint, Outcomes, likely_range
 from hierloss._report.plots import counts_plot, learning_plot, reliability_plot, tradeoff_plot
-from hierloss.io._atomic import atomic_file
+from hierloss.io._atomic import write_text
 
 
 def write_report(path: str | Path, findings: Findings) -> None:
@@ -32,8 +32,7 @@ def write_report(path: str | Path, findings: Findings) -> None:
         likely_range=likely_range,
         steps=partial(_steps, findings.tree),
     )
-    with atomic_file(Path(path)) as temporary:
-        temporary.write_text(page, encoding="utf-8", errors="replace")
+    write_text(path, page)
 
 
 def percent(share: float) -> str:

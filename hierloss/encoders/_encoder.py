@@ -1,104 +1,132 @@
-"""What training and a saved model need of an encoder."""
+"""The contract that every encoder keeps."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Self
+from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
+from scipy import sparse
 from torch import Tensor, nn
 from tqdm import tqdm
 
 FEATURE_LENGTH = 6.0  # the typical length of a feature vector, for which the learning rates are set
-CHUNK_ROWS = 4096  # rows that are prepared, and sorted by length, at a time
 
 
-class Encoder(nn.Module, ABC):
-    """Maps raw inputs, which can be sliced and indexed like an array, to features `[rows, out_features]`.
+class Encoder(nn.Module):
+    """Turns the inputs of some rows into features `[rows, out_features]`.
 
-    `_prepare` does the work that needs doing only once per row, and `forward` the rest.
+    To train with a model of your own, define `forward` and pass it to `hierloss.fit`. Override `prepare`,
+    `fit_statistics` and `reads_text` where the defaults do not suit. A plain `nn.Module` does as well, and
+    may have any of the three.
+
+    >>> class Lengths(Encoder):
+    ...     def prepare(self, inputs):
+    ...         return torch.tensor([[float(len(name))] for name in inputs])
+    ...
+    ...     def forward(self, batch):
+    ...         return batch.log1p()
+    >>> Lengths().embed(["a.wav", "bc.wav"]).shape
+    torch.Size([2, 1])
     """
 
-    out_features: int
+    out_features: int  # `fit` finds this out by itself
+    reads_text: bool = False  # whether the inputs are prose, whose case and spacing mean little
+
+    def prepare(self, inputs: Any) -> Any:
+        """A batch of inputs as the argument of `forward`: a tensor, or a tuple or dict of tensors.
+
+        `inputs` is a list of one column's cells, or an array or sparse matrix of several columns. By
+        default they are stacked into one tensor of floats.
+        """
+        try:
+            values = (
+                inputs.toarray() if sparse.issparse(inputs) else np.stack([np.asarray(x) for x in inputs])
+            )
+            batch = torch.from_numpy(values.astype(np.float32))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"inputs such as {inputs[0]!r:.80} are not numbers of one shape; "
+                "give the encoder a method prepare(inputs) that turns a list of them into a batch"
+            ) from error
+        return batch[:, None] if batch.ndim == 1 else batch
+
+    def fit_statistics(self, inputs: Any, target: Tensor) -> None:
+        """Learn from the training rows, once and before training, what gradients do not: a scaling, say.
+
+        Keep the result in buffers, so that it is saved. `target` holds the rows' node ids.
+        """
 
     @property
     def frozen(self) -> bool:
-        """Whether there is nothing to train, so that a row's features never change."""
+        """Whether there is nothing to train, so that each row needs embedding only once."""
         return not any(parameter.requires_grad for parameter in self.parameters())
 
-    @abstractmethod
-    def _prepare(self, inputs: Any) -> "Tensor | Tokens":
-        """The rows in a form that gives `forward`'s argument when indexed by a tensor."""
+    def prepare_all(self, inputs: Any) -> "Prepared":
+        """All rows, ready to be cut into batches. By default each batch is prepared when it is asked for."""
+        if isinstance(inputs, list):
+            return Prepared(len(inputs), lambda rows: self.prepare([inputs[row] for row in rows.tolist()]))
+        return Prepared(inputs.shape[0], lambda rows: self.prepare(inputs[rows.numpy()]))
 
-    @abstractmethod
-    def _describe(self) -> dict[str, Any]:
-        """Plain values from which `_rebuild` makes this encoder again, but for its weights."""
+    def embed(self, inputs: Any) -> Tensor:
+        """The features of all rows, in order and in evaluation mode, as float32 on the CPU."""
+        return self._apply_to_all(self, self.prepare_all(inputs))
 
-    @classmethod
-    @abstractmethod
-    def _rebuild(cls, description: dict[str, Any]) -> Self: ...
+    def _apply_to_all(self, function: Callable[[Any], Tensor], prepared: "Prepared") -> Tensor:
+        results = torch.empty(0, getattr(self, "out_features", 0))
+        for rows, batch in self._apply_in_batches(function, prepared, torch.arange(prepared.rows)):
+            results = results if len(results) else torch.empty(prepared.rows, batch.shape[1])
+            results[rows] = batch
+        return results
 
-    @abstractmethod
-    def _save(self, folder: Path) -> None: ...
-
-    @classmethod
-    @abstractmethod
-    def _load(cls, folder: Path) -> Self: ...
-
-    def _raw(self, batch: Tensor) -> Tensor:
-        """The costly part of `forward`, which does not depend on what `_finish` is fitted to."""
-        return self(batch)
-
-    def _finish(self, raw: Tensor) -> Tensor:
-        return raw
-
-    def _embed(self, inputs: Any) -> Tensor:
-        """The features of all rows, in order, in float32 on the CPU."""
-        return self._finish(self._embed_raw(inputs))
-
-    @torch.no_grad()
-    def _embed_raw(self, inputs: Any, *, progress: bool = False) -> Tensor:
-        rows = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
-        device = next(self.buffers()).device
-        raw = torch.empty(rows, self.out_features)
-        bar = tqdm(
-            total=rows, desc="Embedding", unit=" rows", leave=False, disable=None if progress else True
-        )
-        with bar, evaluating(self), torch.autocast(device.type, enabled=False):
-            for start in range(0, rows, CHUNK_ROWS):
-                prepared = self._prepare(inputs[start : start + CHUNK_ROWS])
-                groups: Iterable[Tensor] = [torch.arange(len(prepared))]
-                if isinstance(prepared, Tokens):
-                    groups = prepared.groups(2048 if device.type == "cpu" else 32768)
-                for index in groups:
-                    raw[start + index] = self._raw(prepared[index].to(device)).cpu()
-                    bar.update(len(index))
-        return raw
+    def _apply_in_batches(
+        self, function: Callable[[Any], Tensor], prepared: "Prepared", rows: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some of the `rows` at a time, and what `function` makes of them."""
+        device = device_of(self)
+        bar = tqdm(total=len(rows), desc="Embedding", unit=" rows", leave=False, delay=3, disable=None)
+        with bar, evaluating(self):
+            for batch in prepared.cut(rows, device):
+                with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                    result = function(to_device(prepared.batch(batch), device)).float().cpu()
+                bar.update(len(batch))
+                yield batch, result
 
 
-class Tokens:
-    """Rows of token ids, stored end to end. Indexing gives a batch padded with -1."""
+class Prepared:
+    """Rows from which `batch(row numbers)` makes an argument for `forward`.
 
-    def __init__(self, ids: Tensor, sizes: Tensor) -> None:
-        self.ids, self.sizes, self.starts = ids, sizes, sizes.cumsum(0) - sizes
+    Where rows differ in length, `lengths` lets those that are alike share a batch, which saves padding.
+    """
 
-    def __len__(self) -> int:
-        return len(self.sizes)
+    def __init__(
+        self, rows: int, batch: Callable[[Tensor], Any], *, lengths: Tensor | None = None, at_once: int = 64
+    ) -> None:
+        self.rows, self.batch, self.lengths, self._at_once = rows, batch, lengths, at_once
 
-    def __getitem__(self, index: Tensor) -> Tensor:
-        sizes = self.sizes[index]
-        steps = torch.arange(int(sizes.max()))
-        ids = self.ids[(self.starts[index, None] + steps).clamp_max(len(self.ids) - 1)]
-        return torch.where(steps < sizes[:, None], ids, -1).long()
+    def cut(self, rows: Tensor, device: torch.device) -> Sequence[Tensor]:
+        """`rows` in batches for embedding: the longest first, with as many tokens as suit the device."""
+        if self.lengths is None:
+            return rows.split(self._at_once) if len(rows) else []
+        tokens, batches = 2048 if device.type == "cpu" else 32768, []
+        rows = rows[self.lengths[rows].argsort(descending=True, stable=True)]
+        while len(rows):
+            size = max(1, tokens // int(self.lengths[rows[0]]))
+            batches.append(rows[:size])
+            rows = rows[size:]
+        return batches
 
-    def groups(self, tokens: int) -> Iterator[Tensor]:
-        """All rows, longest first, in batches of about `tokens` tokens."""
-        order = self.sizes.argsort(descending=True, stable=True)
-        while len(order):
-            rows = max(1, tokens // int(self.sizes[order[0]]))
-            yield order[:rows]
-            order = order[rows:]
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(
+        (tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu")
+    )
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return apply_to_collection(batch, Tensor, Tensor.to, device)
 
 
 @contextmanager

@@ -1,16 +1,14 @@
 """Encoders of numeric features, dense or sparse."""
 
-import json
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from scipy import sparse
 from torch import Tensor, nn
 
-from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder
+from hierloss._settings import MlpEncoderSettings as Defaults
+from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder, Prepared
 
 
 class LinearEncoder(Encoder):
@@ -27,9 +25,21 @@ class LinearEncoder(Encoder):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, *, in_features: int, used: int, components: int, dense: bool) -> None:
+    def __init__(
+        self,
+        *,
+        components: int = Defaults.components,
+        in_features: int = 0,
+        used: int = 0,
+        dense: bool = True,
+    ) -> None:
+        """`fit_statistics` finds all but `components`; a saved model gives them here."""
         super().__init__()
-        self._options = {"in_features": in_features, "used": used, "components": components, "dense": dense}
+        self.options: dict[str, Any] = {}
+        self._set_sizes(in_features=in_features, used=used, components=components, dense=dense)
+
+    def _set_sizes(self, *, in_features: int, used: int, components: int, dense: bool) -> None:
+        self.options |= {"in_features": in_features, "used": used, "components": components, "dense": dense}
         self.out_features = min(used, components)
         projected = used if used > components else 0
         self.register_buffer("columns", torch.arange(used))
@@ -38,40 +48,44 @@ class LinearEncoder(Encoder):
         self.register_buffer("mean", torch.zeros(self.out_features))
         self.register_buffer("scale", torch.ones(self.out_features))
 
-    @classmethod
-    def fit(cls, values: Any, *, components: int = 1024, **options: Any) -> Self:
-        """An encoder with the scaling of these training rows."""
-        rows, width = values.shape
-        if not sparse.issparse(values):
-            encoder = cls(in_features=width, used=width, components=width, dense=True, **options)
+    def fit_statistics(self, inputs: Any, target: Tensor) -> None:
+        if inputs.ndim != 2:
+            raise ValueError(f"features must have the shape [rows, features], got {list(inputs.shape)}")
+        rows, width = inputs.shape
+        if not sparse.issparse(inputs):
+            self._set_sizes(in_features=width, used=width, components=width, dense=True)
         else:
-            used, counts = np.unique(values.indices, return_counts=True)
-            components = min(components, rows) if len(used) > components else len(used)
-            encoder = cls(in_features=width, used=len(used), components=components, dense=False, **options)
-            encoder.columns.copy_(torch.from_numpy(used))
-            if len(encoder.idf):
+            used, counts = np.unique(inputs.indices, return_counts=True)
+            components = (
+                min(self.options["components"], rows) if len(used) > self.options["components"] else len(used)
+            )
+            self._set_sizes(in_features=width, used=len(used), components=components, dense=False)
+            self.columns.copy_(torch.from_numpy(used))
+            if len(self.idf):
                 from sklearn.utils.extmath import randomized_svd
 
-                encoder.idf.copy_(torch.from_numpy(1 + np.log((1 + rows) / (1 + counts))))
-                directions = randomized_svd(encoder._select(values), components, n_iter=2, random_state=0)[2]
-                encoder.projection.copy_(torch.from_numpy(directions.T))
-        dense = encoder._prepare(values)
-        variance, mean = torch.var_mean(dense, 0, correction=0)
+                self.idf.copy_(torch.from_numpy(1 + np.log((1 + rows) / (1 + counts))))
+                directions = randomized_svd(self._select(inputs), components, n_iter=2, random_state=0)[2]
+                self.projection.copy_(torch.from_numpy(directions.T))
+        variance, mean = torch.var_mean(self.prepare(inputs), 0, correction=0)
         if not variance.any():
             raise ValueError("every training row has the same features")
-        scale = torch.ones_like(mean) if len(encoder.idf) else torch.where(variance > 0, variance.rsqrt(), 0)
-        encoder.mean.copy_(mean)
-        encoder.scale.copy_(scale * FEATURE_LENGTH / (variance * scale.square()).sum().sqrt())
-        return encoder
+        scale = torch.ones_like(mean) if len(self.idf) else torch.where(variance > 0, variance.rsqrt(), 0)
+        self.mean.copy_(mean)
+        self.scale.copy_(scale * FEATURE_LENGTH / (variance * scale.square()).sum().sqrt())
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) * self.scale
 
-    def _prepare(self, inputs: Any) -> Tensor:
-        width = self._options["in_features"]
+    def prepare_all(self, inputs: Any) -> Prepared:
+        values = self.prepare(inputs)
+        return Prepared(len(values), values.__getitem__, at_once=4096)
+
+    def prepare(self, inputs: Any) -> Tensor:
+        width = self.options["in_features"]
         is_dense = not sparse.issparse(inputs)
         inputs = np.asarray(inputs, dtype=np.float32) if is_dense else inputs
-        if (is_dense or self._options["dense"]) and inputs.shape[1:] != (width,):
+        if (is_dense or self.options["dense"]) and inputs.shape[1:] != (width,):
             raise ValueError(
                 f"the model takes rows of {width} features, got shape {list(inputs.shape)}; "
                 "give it the kind of file that it was trained on"
@@ -95,33 +109,31 @@ class LinearEncoder(Encoder):
             data /= np.sqrt(np.bincount(row, data**2).clip(1e-30))[row]
         return sparse.csr_array((data, (row, place)), shape=(entries.shape[0], len(columns)))
 
-    def _describe(self) -> dict[str, Any]:
-        return self._options
-
-    @classmethod
-    def _rebuild(cls, description: dict[str, Any]) -> Self:
-        return cls(**description)
-
-    def _save(self, folder: Path) -> None:
-        (folder / "options.json").write_text(json.dumps(self._options))
-        save_file(self.state_dict(), folder / "model.safetensors")
-
-    @classmethod
-    def _load(cls, folder: Path) -> Self:
-        encoder = cls(**json.loads((folder / "options.json").read_bytes()))
-        encoder.load_state_dict(load_file(folder / "model.safetensors"))
-        return encoder
-
 
 class MlpEncoder(LinearEncoder):
     """The same scaling, then `depth` hidden layers of `width` units."""
 
-    def __init__(self, *, width: int = 512, depth: int = 2, dropout: float = 0.2, **scaling: Any) -> None:
+    def __init__(
+        self,
+        *,
+        width: int = Defaults.width,
+        depth: int = Defaults.depth,
+        dropout: float = Defaults.dropout,
+        **scaling: Any,
+    ) -> None:
         super().__init__(**scaling)
-        self._options |= {"width": width, "depth": depth, "dropout": dropout}  # type: ignore[dict-item]
-        self.layers = nn.Sequential()
-        for inputs in [self.out_features] + [width] * (depth - 1):
-            self.layers.extend([nn.Linear(inputs, width), nn.GELU(), nn.Dropout(dropout)])
+        self.options |= {"width": width, "depth": depth, "dropout": dropout}
+        if self.out_features:
+            self._add_layers()
+
+    def fit_statistics(self, inputs: Any, target: Tensor) -> None:
+        super().fit_statistics(inputs, target)
+        self._add_layers()
+
+    def _add_layers(self) -> None:
+        width, self.layers = self.options["width"], nn.Sequential()
+        for inputs in [self.out_features] + [width] * (self.options["depth"] - 1):
+            self.layers.extend([nn.Linear(inputs, width), nn.GELU(), nn.Dropout(self.options["dropout"])])
         self.out_features = width
 
     def forward(self, values: Tensor) -> Tensor:

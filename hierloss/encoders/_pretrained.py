@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def open_pretrained(name: str, *, weights: bool) -> tuple[Any, Any]:
         raise ValueError(
             f"cannot load the encoder {name!r}; give a model on huggingface.co or a folder ({reason})"
         ) from error
+    for tensor in chain(model.parameters(), model.buffers()):
+        tensor.data = tensor.data.clone()  # or it stays mapped to its file, which Windows then cannot replace
     return tokenizer, model
 
 

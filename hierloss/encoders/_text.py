@@ -2,31 +2,30 @@
 
 import json
 from collections.abc import Sequence
+from hashlib import blake2b
 from itertools import chain
 from os import PathLike
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss.encoders._encoder import CHUNK_ROWS, Encoder, Tokens
-from hierloss.encoders._pretrained import no_progress_bars, open_pretrained
-from hierloss.encoders._whitening import Whitening
+from hierloss._settings import TextEncoderSettings as Defaults
+from hierloss.encoders._cache import VectorCache
+from hierloss.encoders._encoder import Prepared
+from hierloss.encoders._pretrained import open_pretrained
+from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
-_OPTIONS_FILE, _STATISTICS_FILE = "options.json", "statistics.safetensors"
+_TOKENIZED_AT_ONCE = 4096
 _CHARACTERS_PER_TOKEN = 64  # at most; text beyond this many times max_length is not even tokenized
 
 
-class TextEncoder(Encoder):
+class TextEncoder(WhitenedEncoder):
     """A Hugging Face model's pooled output, beside the IDF-weighted mean of its input embeddings.
 
-    The first says what a text means and the second which words it uses, which pooling blurs and
-    taxonomies often turn on. Training with a `TextDataModule` fits the IDF weights, and a whitening of the
-    whole vector.
+    The first says what a text means. The second says which words it uses, which pooling blurs although
+    it often decides the label. Training fits the IDF weights, and a whitening of the whole vector.
 
     Args:
         name: A model on huggingface.co, or a folder with a model and its tokenizer. Its code is never run.
@@ -38,16 +37,17 @@ class TextEncoder(Encoder):
     """
 
     idf: Tensor
+    reads_text = True
 
     def __init__(
         self,
-        name: str | PathLike[str] = "sentence-transformers/all-MiniLM-L6-v2",
+        name: str | PathLike[str] = Defaults.name,
         *,
-        freeze: bool = False,
-        max_length: int = 256,
-        pooling: Literal["mean", "cls"] = "mean",
-        words: float = 0.7,
-        dropout: float = 0.2,
+        freeze: bool = Defaults.freeze,
+        max_length: int = Defaults.max_length,
+        pooling: str = Defaults.pooling,
+        words: float = Defaults.words,
+        dropout: float = Defaults.dropout,
         _weights: bool = True,
     ) -> None:
         super().__init__()
@@ -64,13 +64,19 @@ class TextEncoder(Encoder):
         self.out_features = self.model.config.hidden_size + (width if words else 0)
         self.register_buffer("idf", torch.ones(vocabulary))
         self.whitening = Whitening(self.out_features)
-        self._set_frozen(freeze)
+        self.requires_grad_(not freeze)
 
-    def _set_frozen(self, freeze: bool) -> None:
-        self.model.requires_grad_(not freeze)
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword options that would build it again."""
+        options = {"max_length": self.max_length, "pooling": self.pooling, "words": self.words}
+        return {"freeze": self.frozen, **options, "dropout": self.dropout.p}
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        super().requires_grad_(requires_grad)
         if getattr(self.model, "pooler", None) is not None:
             self.model.pooler.requires_grad_(False)  # unused, and DDP waits for every gradient
-        self.train()
+        return self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -79,82 +85,93 @@ class TextEncoder(Encoder):
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
         """Token ids `[rows, tokens]` for `forward`, padded with -1."""
-        return self._prepare(texts)[torch.arange(len(texts))]
+        return self.prepare_all(texts).batch(torch.arange(len(texts)))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.dropout(self.whitening(self._raw(tokens)))
+    def prepare(self, inputs: Sequence[str]) -> Tensor:
+        return self.tokenize(inputs)
 
-    def _raw(self, tokens: Tensor) -> Tensor:
-        mask = tokens >= 0
-        ids = torch.where(mask, tokens, self.tokenizer.pad_token_id or 0)
-        states = self.model(input_ids=ids, attention_mask=mask.long())[0].float()
-        parts = [F.normalize(states[:, 0] if self.pooling == "cls" else (states * mask[..., None]).sum(1))]
-        if self.words:
-            vectors = F.embedding(ids, self.model.get_input_embeddings().weight.detach())
-            weighted = F.normalize(vectors, dim=2) * (self.idf[ids] * mask)[..., None]
-            parts.append(self.words * F.normalize(weighted.sum(1)))
-        return torch.cat(parts, 1)
-
-    def _finish(self, raw: Tensor) -> Tensor:
-        return self.whitening(raw)
-
-    def _count_words(self, texts: Sequence[str]) -> None:
-        """Fit the IDF weights. A token that no training text has, or that is no word, weighs nothing."""
-        tokens, vocabulary = self._prepare(texts), len(self.idf)
-        pairs = torch.repeat_interleave(tokens.sizes) * vocabulary + tokens.ids
-        counts = (pairs.unique() % vocabulary).bincount(minlength=vocabulary)
-        counts[self.tokenizer.all_special_ids] = 0
-        self.idf.copy_(torch.where(counts > 0, 1 + ((1 + len(texts)) / (1 + counts)).log(), 0))
-
-    def _prepare(self, inputs: Sequence[str]) -> Tokens:
+    def prepare_all(self, inputs: Sequence[str]) -> "Tokens":
         ids = [torch.zeros(0, dtype=torch.int32)]
-        sizes: list[int] = []
-        for start in range(0, len(inputs), CHUNK_ROWS):
-            texts = [
-                text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in inputs[start : start + CHUNK_ROWS]
-            ]
-            options = {"return_attention_mask": False, "return_token_type_ids": False}
+        lengths: list[int] = []
+        options = {"return_attention_mask": False, "return_token_type_ids": False}
+        for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
+            texts = inputs[start : start + _TOKENIZED_AT_ONCE]
+            texts = [text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in texts]
             encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
             rows = [row or [0] for row in encoded["input_ids"]]  # a model needs at least one token
             ids.append(torch.tensor(list(chain.from_iterable(rows)), dtype=torch.int32))
-            sizes += map(len, rows)
-        return Tokens(torch.cat(ids), torch.tensor(sizes, dtype=torch.long))
+            lengths += map(len, rows)
+        return Tokens(torch.cat(ids), torch.tensor(lengths, dtype=torch.long))
 
-    def _save_all_but_weights(self, folder: Path) -> None:
-        self.model.config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        options = {
-            "freeze": self.frozen,
-            "max_length": self.max_length,
-            "pooling": self.pooling,
-            "words": self.words,
-            "dropout": self.dropout.p,
-        }
-        (folder / _OPTIONS_FILE).write_text(json.dumps(options))
+    def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
+        """Fit the IDF weights. A token that no training text has, or that is no word, weighs nothing."""
+        tokens, vocabulary = self.prepare_all(inputs), len(self.idf)
+        pairs = torch.repeat_interleave(tokens.lengths) * vocabulary + tokens.ids
+        counts = (pairs.unique() % vocabulary).bincount(minlength=vocabulary)
+        counts[self.tokenizer.all_special_ids] = 0
+        self.idf.copy_(torch.where(counts > 0, 1 + ((1 + len(inputs)) / (1 + counts)).log(), 0))
+        self.whitening.fitted.fill_(False)
 
-    def _describe(self) -> dict[str, Any]:
-        with TemporaryDirectory() as folder:
-            self._save_all_but_weights(Path(folder))
-            return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens)
 
-    @classmethod
-    def _rebuild(cls, description: dict[str, Any]) -> Self:
-        with TemporaryDirectory() as folder:
-            for name, content in description.items():
-                (Path(folder) / Path(name).name).write_bytes(content)
-            return cls._load(Path(folder), weights=False)
+    def raw(self, batch: Tensor) -> Tensor:
+        return (
+            torch.cat([self._pooled(batch), self._word_part(batch)], 1) if self.words else self._pooled(batch)
+        )
 
-    def _save(self, folder: Path) -> None:
-        with no_progress_bars():
-            self.model.save_pretrained(folder)
-        save_file({"idf": self.idf, **self.whitening.state_dict()}, folder / _STATISTICS_FILE)
-        self._save_all_but_weights(folder)
+    def embed_raw(self, inputs: Sequence[str], cache: VectorCache | None = None) -> Tensor:
+        """The model runs once for each distinct row of tokens that the cache does not hold."""
+        tokens = self.prepare_all(inputs)
+        keys, place = tokens.as_bytes(), dict[bytes, int]()
+        first = torch.tensor([place.setdefault(key, row) for row, key in enumerate(keys)], dtype=torch.long)
+        pooled = torch.empty(len(keys), self.model.config.hidden_size)
+        missing = first == torch.arange(len(keys))
+        if cache:
+            model = self._digest()
+            missing &= ~cache.read(model, keys, pooled)
+        for rows, vectors in self._apply_in_batches(self._pooled, tokens, missing.nonzero()[:, 0]):
+            pooled[rows] = vectors
+            if cache:
+                cache.write(model, [keys[row] for row in rows.tolist()], vectors)
+        words = [self._apply_to_all(self._word_part, tokens)] if self.words else []
+        return torch.cat([pooled[first], *words], 1) if keys else torch.empty(0, self.out_features)
 
-    @classmethod
-    def _load(cls, folder: Path, *, weights: bool = True) -> Self:
-        encoder = cls(folder, **json.loads((folder / _OPTIONS_FILE).read_bytes()), _weights=weights)
-        if weights:
-            statistics = load_file(folder / _STATISTICS_FILE)
-            encoder.idf.copy_(statistics.pop("idf"))
-            encoder.whitening.load_state_dict(statistics)
-        return encoder
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        mask = tokens >= 0
+        ids = torch.where(mask, tokens, self.tokenizer.pad_token_id or 0)
+        states = self.model(input_ids=ids, attention_mask=mask.long())[0].float()
+        return F.normalize(states[:, 0] if self.pooling == "cls" else (states * mask[..., None]).sum(1))
+
+    def _word_part(self, tokens: Tensor) -> Tensor:
+        ids = tokens.clamp_min(0)
+        vectors = F.normalize(F.embedding(ids, self.model.get_input_embeddings().weight.detach()), dim=2)
+        return self.words * F.normalize((vectors * (self.idf[ids] * (tokens >= 0))[..., None]).sum(1))
+
+    def _digest(self) -> bytes:
+        """A hash of the weights and settings, since one name can stand for other weights over time."""
+        config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": self.pooling}
+        digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        return digest.digest()
+
+
+class Tokens(Prepared):
+    """Rows of token ids, stored end to end. A batch is padded with -1."""
+
+    lengths: Tensor
+
+    def __init__(self, ids: Tensor, lengths: Tensor) -> None:
+        super().__init__(len(lengths), self._padded, lengths=lengths)
+        self.ids, self._starts = ids, lengths.cumsum(0) - lengths
+
+    def as_bytes(self) -> list[bytes]:
+        ids, spans = self.ids.numpy(), zip(self._starts.tolist(), self.lengths.tolist(), strict=True)
+        return [ids[start : start + length].tobytes() for start, length in spans]
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        lengths = self.lengths[rows]
+        steps = torch.arange(int(lengths.max()))
+        ids = self.ids[(self._starts[rows, None] + steps).clamp_max(len(self.ids) - 1)]
+        return torch.where(steps < lengths[:, None], ids, -1).long()

@@ -1,9 +1,35 @@
-"""Evening out the directions in which rows of one label differ."""
+"""Encoders whose features are whitened: centred, and evened out between directions."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hierloss.encoders._encoder import FEATURE_LENGTH
+from hierloss.encoders._cache import VectorCache
+from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder
+
+
+class WhitenedEncoder(Encoder):
+    """An encoder whose `raw` features go through a whitening, and in training through dropout.
+
+    The whitening is fitted to the training rows' raw features, which may first be cached or shared out.
+    """
+
+    whitening: "Whitening"
+    dropout: nn.Dropout
+
+    def raw(self, batch: Any) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.dropout(self.whitening(self.raw(batch)))
+
+    def embed(self, inputs: Any) -> Tensor:
+        return self.whitening(self.embed_raw(inputs))
+
+    def embed_raw(self, inputs: Any, cache: VectorCache | None = None) -> Tensor:
+        """`embed` without the whitening. Only an encoder that can tell its model from any other caches."""
+        return self._apply_to_all(self.raw, self.prepare_all(inputs))
 
 
 class Whitening(nn.Module):

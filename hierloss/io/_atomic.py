@@ -20,5 +20,20 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+    except OSError as error:
+        raise naming(path, error) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """As UTF-8, and with the same line ends on every system."""
+    with atomic_file(path) as draft:
+        draft.write_bytes(text.encode(errors="replace"))
+
+
+def naming(path: str | os.PathLike[str], error: BaseException) -> OSError:
+    """The error of a failed write, with the name that the user knows in place of a draft's or none."""
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, error.strerror, os.fspath(path))
+    return OSError(f"cannot write {path}: {error}")

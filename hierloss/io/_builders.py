@@ -5,10 +5,10 @@ from collections import Counter
 
 from hierloss._core.nodes import Nodes, _in_level_order, nodes_from_parents
 from hierloss._core.paths import join_path
+from hierloss._settings import TaxonomyOptions
 from hierloss.io._grid import is_number
 from hierloss.io._limits import MAX_DEPTH, MAX_NODES, too_deep, too_large
-from hierloss.io._options import Options, option
-from hierloss.io._spelling import commonest, fold, quote, quote_all
+from hierloss.io._spelling import commonest, fold, option, quote, quote_all
 
 
 def at(line: int) -> str:
@@ -19,7 +19,7 @@ def at(line: int) -> str:
 class Links:
     """Nodes that a name or a code identifies, each with its parent, or `None` at the top."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TaxonomyOptions) -> None:
         self.options = options
         self.parents: dict[str, str | None] = {}
         self.titles: dict[str, str] = {}
@@ -74,7 +74,7 @@ class Links:
 class Branches:
     """Nodes that their path identifies, numbered as they come. Some may have codes."""
 
-    def __init__(self, options: Options, *, root: str = "") -> None:
+    def __init__(self, options: TaxonomyOptions, *, root: str = "") -> None:
         self.options = options
         self.parents, self.names, self.lengths, self.depths = [0], [root], [0.0], [0]
         self.uses: Counter[int] = Counter()

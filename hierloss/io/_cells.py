@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from hierloss.io._source import Source
@@ -31,7 +32,9 @@ def cell_text(value: object) -> str:
             return ""
         case datetime.datetime() if value.time() == datetime.time() and value.tzinfo is None:
             return value.date().isoformat()
-        case list() | dict():
+        case np.ndarray() | np.generic():
+            return cell_text(value.tolist())
+        case list() | tuple() | dict():
             return json.dumps(value, ensure_ascii=False, default=_json_value)
     return str(_whole(value))
 

@@ -1,16 +1,17 @@
 """Which kind of taxonomy a grid of cells is."""
 
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._grid import Grid
-from hierloss.io._options import Kind, Options, option
 from hierloss.io._read_codes import nested_column
 from hierloss.io._read_edges import length_column, parent_columns
 from hierloss.io._read_levels import depth_column, has_coded_levels, is_outline, numbered_levels
 from hierloss.io._read_paths import path_column
+from hierloss.io._spelling import option
 from hierloss.io._words import are_codes, words
 
 
-def find_kind(grid: Grid, options: Options) -> Kind:
+def find_kind(grid: Grid, options: TaxonomyOptions) -> str:
     """What the header says if it is plain, and otherwise the structure that the cells have."""
     columns = grid.columns
     if len(columns) == 1:
@@ -31,7 +32,7 @@ def find_kind(grid: Grid, options: Options) -> Kind:
     return _kind_of_pairs(grid, options) if pair else _kind_of_wide_rows(grid, options)
 
 
-def _kind_of_pairs(grid: Grid, options: Options) -> Kind:
+def _kind_of_pairs(grid: Grid, options: TaxonomyOptions) -> str:
     if depth_column(grid):
         return "codes" if nested_column(grid) else "levels"
     a, b = grid.columns[:2]
@@ -48,7 +49,7 @@ def _kind_of_pairs(grid: Grid, options: Options) -> Kind:
     return "levels" if a.cells[0] and not a.full else "edges"
 
 
-def _kind_of_wide_rows(grid: Grid, options: Options) -> Kind:
+def _kind_of_wide_rows(grid: Grid, options: TaxonomyOptions) -> str:
     first = grid.columns[0]
     later = [cell for row in grid.rows for cell in row[1:]]
     linked = first.values.intersection(cell for row in grid.rows for cell in row[1:] if cell != row[0])

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hierloss._core.paths import split_path
+from hierloss._settings import TaxonomyOptions
 from hierloss.io._delimited import SEPARATORS, WHOLE_LINE, Misquoted, split_rows
 from hierloss.io._grid import is_number
-from hierloss.io._options import Options
 from hierloss.io._source import Row, Source
 from hierloss.io._words import are_codes, is_code
 
@@ -18,7 +18,7 @@ _CODE_FIRST = re.compile(r"(\S+?)(\s+[-–:=|]\s+|[:,;]\s+|\s+)(\S.*)", re.DOTAL
 _BULLET = re.compile(r"^[-*+•]\s+|:$")
 
 
-def text_rows(source: Source, options: Options) -> list[Row]:
+def text_rows(source: Source, options: TaxonomyOptions) -> list[Row]:
     """The rows of delimited text, or each line as one cell."""
     sep = _separator([line for line in source.head if line.strip() and not line.startswith("#")], options)
     try:
@@ -52,7 +52,7 @@ def path_mark(texts: Sequence[str], *, unusual: bool = False) -> str | None:
     return None
 
 
-def split_lines(rows: list[Row], options: Options) -> list[Row]:
+def split_lines(rows: list[Row], options: TaxonomyOptions) -> list[Row]:
     """Rows of one cell each into the cells that arrows, spaces or indentation set apart."""
     raw = ["".join(cells).rstrip() for _, cells in rows]
     texts = [text.lstrip() for text in raw]
@@ -87,7 +87,7 @@ def depths(indents: Sequence[int]) -> list[int]:
     return result
 
 
-def _separator(lines: list[str], options: Options) -> str:
+def _separator(lines: list[str], options: TaxonomyOptions) -> str:
     """A comma with a space after it is usually part of a name, and one without usually is not."""
     if 3 * sum("\t" in line.rstrip() for line in lines) > len(lines):
         return "\t"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from hierloss._core.nodes import Nodes
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Links
 from hierloss.io._grid import Column, Grid
-from hierloss.io._options import Options, option
-from hierloss.io._spelling import quote
+from hierloss.io._spelling import option, quote
 from hierloss.io._words import are_row_numbers, is_code
 
 Parents = dict[str, str | None]
@@ -27,7 +27,7 @@ def nested_column(grid: Grid) -> Column | None:
     return max((column for column in shares if shares[column] >= 0.3), key=shares.__getitem__, default=None)
 
 
-def read_codes(grid: Grid, options: Options) -> Nodes:
+def read_codes(grid: Grid, options: TaxonomyOptions) -> Nodes:
     """A code on each row, perhaps with a title. Its parent is the longest code that it extends."""
     codes = nested_column(grid) or max(grid.columns, key=lambda c: (c.says(_words.CODE), c.coded))
     if options.kind is None and (short := _without_its_zero(list(filter(None, codes.cells)))):

@@ -1,13 +1,12 @@
 """Taxonomies that name each node's parent: edge lists, and tables with an id and a parent column."""
 
 from hierloss._core.nodes import Nodes
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Links, edge_length
 from hierloss.io._grid import Column, Grid, is_number
-from hierloss.io._matching import lost_zero, same_number
-from hierloss.io._options import Options, option
 from hierloss.io._read_paths import code_column
-from hierloss.io._spelling import fold, nearest, quote
+from hierloss.io._spelling import fold, lost_zero, nearest, option, quote, same_number
 from hierloss.io._words import are_codes, are_row_numbers
 
 _NO_PARENT = {"", "0", "-1", "-", "null", "none", "nan", "na", "n/a", "\\n"}
@@ -24,7 +23,7 @@ def length_column(grid: Grid) -> Column | None:
     return last if a.coded == b.coded and not could_be_ids else None
 
 
-def read_edges(grid: Grid, options: Options) -> Nodes:
+def read_edges(grid: Grid, options: TaxonomyOptions) -> Nodes:
     """A parent and a child on each row, perhaps with a length; or a parent and all its children."""
     links, length = Links(options), length_column(grid)
     ends = [column for column in grid.columns if column is not length]
@@ -51,7 +50,7 @@ def read_edges(grid: Grid, options: Options) -> Nodes:
     return links.nodes()
 
 
-def _direction(a: Column, b: Column, options: Options) -> tuple[Column, Column]:
+def _direction(a: Column, b: Column, options: TaxonomyOptions) -> tuple[Column, Column]:
     """The parents and the children: as the header says, or the way that makes a tree."""
     for up, down in ((a, b), (b, a)):
         if up.says(_words.PARENT) and not down.says(_words.PARENT):
@@ -98,7 +97,7 @@ def parent_columns(grid: Grid) -> tuple[Column, Column] | None:
     return max(fits, key=fits.__getitem__, default=None)
 
 
-def read_parents(grid: Grid, options: Options) -> Nodes:
+def read_parents(grid: Grid, options: TaxonomyOptions) -> Nodes:
     """A node on each row, with its id, its parent's id and perhaps a name."""
     if len(grid.columns) - (length_column(grid) is not None) <= 2:
         return read_edges(grid, options)

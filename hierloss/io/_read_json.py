@@ -5,11 +5,11 @@ from typing import Any
 
 from hierloss._core.nodes import Nodes
 from hierloss._core.paths import join_path
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Branches, Links
 from hierloss.io._cells import cell_text
 from hierloss.io._grid import Grid, grid_of
-from hierloss.io._options import Options
 from hierloss.io._spelling import quote_all, tidy
 from hierloss.io._words import is_code, only_header_words, words
 
@@ -56,7 +56,7 @@ def json_grid(value: Any) -> Grid | None:
     return None
 
 
-def read_json(value: Any, options: Options) -> Nodes:
+def read_json(value: Any, options: TaxonomyOptions) -> Nodes:
     """A single node at the top is the root."""
     tops = list(_entries(value))
     if all(isinstance(below, list | None) and all(map(_is_plain, below or ())) for _, _, below in tops):

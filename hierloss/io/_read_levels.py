@@ -3,12 +3,12 @@
 from itertools import pairwise
 
 from hierloss._core.nodes import Nodes
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Branches
 from hierloss.io._delimited import filled
 from hierloss.io._grid import Column, Grid
 from hierloss.io._lines import depths
-from hierloss.io._options import Options
 from hierloss.io._read_paths import code_column
 from hierloss.io._spelling import quote_all
 from hierloss.io._words import are_codes, words
@@ -51,7 +51,7 @@ def depth_column(grid: Grid) -> Column | None:
     )
 
 
-def read_levels(grid: Grid, options: Options) -> Nodes:
+def read_levels(grid: Grid, options: TaxonomyOptions) -> Nodes:
     """Each row is a path from left to right. Empty cells on the left stand for those above them."""
     if is_outline(grid) or (depth_column(grid) and not numbered_levels(grid)):
         return _read_outline(grid, options)
@@ -73,7 +73,7 @@ def read_levels(grid: Grid, options: Options) -> Nodes:
     return tree.respelt().nodes()
 
 
-def _read_outline(grid: Grid, options: Options) -> Nodes:
+def _read_outline(grid: Grid, options: TaxonomyOptions) -> Nodes:
     if depth := depth_column(grid):
         title = grid.title_column(depth) or grid.columns[-1]
         indents = list(map(int, depth.cells))
@@ -90,7 +90,7 @@ def _read_outline(grid: Grid, options: Options) -> Nodes:
     return tree.nodes()
 
 
-def _find_levels(grid: Grid, options: Options) -> tuple[list[Level], Column | None]:
+def _find_levels(grid: Grid, options: TaxonomyOptions) -> tuple[list[Level], Column | None]:
     """The levels from the top down, and the column that holds the code of each row's last node."""
     aside = _words.NOTE | _words.DESCRIPTION
     numbered = [] if options.columns else numbered_levels(grid)

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 
 from hierloss._core.nodes import Nodes
+from hierloss._settings import TaxonomyOptions
 from hierloss.io._builders import Branches, edge_length
 from hierloss.io._grid import is_number
 from hierloss.io._limits import MAX_DEPTH, too_deep
-from hierloss.io._options import Options
 from hierloss.io._source import Source
 from hierloss.io._spelling import quote, tidy
 
@@ -23,7 +23,7 @@ def is_newick(source: Source) -> bool:
     return head.endswith(";") or first == head or first.count("(") > first.count(")")
 
 
-def read_newick(source: Source, options: Options) -> Nodes:
+def read_newick(source: Source, options: TaxonomyOptions) -> Nodes:
     """An unnamed inner node is named after the first leaf of each of its branches, as in `(A, C)`."""
     import newick
 
@@ -66,7 +66,7 @@ def read_newick(source: Source, options: Options) -> Nodes:
             if uses > 1:
                 raise ValueError(f"{uses} children of one node are named {quote(name)}; rename all but one")
         for child in node.descendants:
-            written = child._length
+            written = child._length  # noqa: SLF001  (its `length` is 0 where none is written)
             length = edge_length(written, names[child]) if options.lengths else 1.0
             ids[child] = tree.add(0, ids[node], names[child], length=length)
     return tree.nodes()

@@ -2,15 +2,15 @@
 
 from hierloss._core.nodes import Nodes
 from hierloss._core.paths import split_path
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Branches
 from hierloss.io._grid import Column, Grid
 from hierloss.io._lines import path_mark
-from hierloss.io._options import Options
 from hierloss.io._words import are_row_numbers, only_header_words
 
 
-def path_column(grid: Grid, options: Options, *, unusual: bool = False) -> tuple[Column, str] | None:
+def path_column(grid: Grid, options: TaxonomyOptions, *, unusual: bool = False) -> tuple[Column, str] | None:
     """The column of paths and the mark between their names, if there is one."""
     found = []
     for column in grid.columns:
@@ -37,7 +37,7 @@ def code_column(grid: Grid, *taken: Column) -> Column | None:
     return max(coded, key=lambda c: (c.says(_words.CODE), not are_row_numbers(c.values)), default=None)
 
 
-def read_paths(grid: Grid, options: Options) -> Nodes:
+def read_paths(grid: Grid, options: TaxonomyOptions) -> Nodes:
     """`A > B` on each row, with or without a code. Rows without any separator are a flat list."""
     column, mark = path_column(grid, options, unusual=options.kind is None) or (
         grid.title_column() or grid.columns[-1],
@@ -52,7 +52,7 @@ def read_paths(grid: Grid, options: Options) -> Nodes:
     return tree.respelt().nodes()
 
 
-def without_heading(grid: Grid, options: Options) -> Grid:
+def without_heading(grid: Grid, options: TaxonomyOptions) -> Grid:
     """A single column without its header, or a title that an empty line sets apart."""
     cells, lines = grid.columns[0].cells, grid.lines
     mark = options.sep or path_mark(cells, unusual=True) or ">"

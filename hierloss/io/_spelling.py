@@ -1,12 +1,14 @@
-"""When two pieces of text are the same, and how a message quotes them."""
+"""When two pieces of text are the same, and how a message names values and options."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from difflib import get_close_matches
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _TYPOGRAPHY = str.maketrans("‘’“”‐‑–—", "''\"\"----")
 
 
@@ -49,3 +51,29 @@ def nearest(text: str, choices: Iterable[str]) -> str | None:
     by_fold = {fold(choice): choice for choice in choices}
     matches = get_close_matches(fold(text)[:200], by_fold, n=1)
     return by_fold[matches[0]] if matches else None
+
+
+def same_number(text: str, codes: Sequence[str]) -> str | None:
+    """A code that a spreadsheet would take for the same number as `text`."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    return next((code for code in codes if _NUMBER.fullmatch(code) and Decimal(code) == Decimal(text)), None)
+
+
+def lost_zero(text: str, code: str) -> str:
+    """What happened to `code` for it to be written as `text`."""
+    if len(text) > len(code):
+        return "it seems to have been stored as a number, so store the codes as text"
+    end = "leading" if code.endswith(text) else "trailing"
+    return f"a spreadsheet seems to have dropped its {end} zero, so format the codes as text and restore it"
+
+
+def option(name: str, *values: str) -> str:
+    """An option as it is written in Python, on the command line and in a run.
+
+    >>> option("keep_parent", "first", "last")
+    'keep_parent to first or last (--keep-parent; in a run, data.taxonomy_options.keep_parent=)'
+    """
+    choices = f" to {' or '.join(values)}" if values else ""
+    flag = "no-" * (values == ("false",)) + name.replace("_", "-")
+    return f"{name}{choices} (--{flag}; in a run, data.taxonomy_options.{name}=)"

@@ -27,7 +27,7 @@ _CELLS_AT_ONCE = 200_000
 class Table:
     """The rows of a file. Every cell is text, as it was written."""
 
-    file: Path
+    file: Path | str  # or what to call a DataFrame
     cells: pa.Table
     lines: np.ndarray  # the line, or the row of the sheet, on which each row starts
     typed: Sequence[pa.ChunkedArray | list[Any]] | None = None  # each column's values, if they have types
@@ -92,6 +92,18 @@ def table_from(source: Source, expect: Sequence[str]) -> Table:
         if (row := pc.index(pc.greater(pc.utf8_length(column), MAX_CELL), True).as_py()) >= 0:
             raise _delimited.long_cell(source, table.lines[row])
     return _without_blanks(table, records=table.typed is not None and source.format != "workbook")
+
+
+def frame_table(frame: pd.DataFrame, name: str, lines: np.ndarray, wanted: Sequence[str]) -> Table:
+    """A DataFrame as a table. Only the `wanted` columns get their cells, since others may hold anything."""
+    header, folded = [str(column) for column in frame.columns], set(map(fold, wanted))
+    columns = [
+        pa.array(map(cell_text, cells.astype(object).where(cells.notna(), None)), pa.large_string())
+        if fold(column) in folded
+        else pa.nulls(len(frame))
+        for column, (_, cells) in zip(header, frame.items(), strict=True)
+    ]
+    return Table(name, pa.table(columns, names=header), lines)
 
 
 def _from_text(source: Source, expect: Sequence[str]) -> Table:

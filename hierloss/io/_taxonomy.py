@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from hierloss._core.display import outline, size_of
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes
+from hierloss._settings import TaxonomyOptions
 from hierloss.io import _cells
 from hierloss.io._delimited import MAX_CELL, filled, long_cell
 from hierloss.io._grid import Grid, find_header, grid_of
 from hierloss.io._kinds import find_kind
 from hierloss.io._limits import checked_hierarchy
 from hierloss.io._lines import split_lines, text_rows, without_comments
-from hierloss.io._options import Options, option
 from hierloss.io._read_codes import read_codes
 from hierloss.io._read_edges import read_edges, read_parents
 from hierloss.io._read_json import json_grid, read_json, unwrap
@@ -20,7 +20,7 @@ from hierloss.io._read_levels import read_levels
 from hierloss.io._read_newick import is_newick, read_newick
 from hierloss.io._read_paths import read_paths, without_heading
 from hierloss.io._source import File, Row, Source
-from hierloss.io._spelling import fold, quote_all, tidy
+from hierloss.io._spelling import fold, option, quote_all, tidy
 from hierloss.io._tables import table_from
 
 _READERS = {
@@ -72,13 +72,13 @@ def read_hierarchy(
         sheet: The sheet of a workbook to read.
         lengths: Whether to read edge lengths, or count every edge as 1.
     """
-    options = Options(kind, keep_parent, sep, columns, sheet, lengths)
+    options = TaxonomyOptions(kind, keep_parent, sep, columns, sheet, lengths)
     return _read(Source(file), options, internal_labels=internal_labels)[0]
 
 
 def describe_taxonomy(file: File, *, internal_labels: bool = False, **options: Any) -> str:
     """How a file is read, the size and the levels of its tree, and the top of it."""
-    tree, reading = _read(Source(file), Options(**options), internal_labels=internal_labels)
+    tree, reading = _read(Source(file), TaxonomyOptions(**options), internal_labels=internal_labels)
     how = f"{file}: read as {_MEANINGS[reading.kind]} (kind {reading.kind})"
     sizes, leaves = tree.levels.bincount().tolist(), tree.levels[tree.leaves].bincount().tolist()
     table = [f"{'level':>5} {'nodes':>10} {'leaves':>10}"]
@@ -86,7 +86,7 @@ def describe_taxonomy(file: File, *, internal_labels: bool = False, **options: A
     return "\n".join([how, *reading.remarks, "", size_of(tree), "", *table, "", outline(tree)])
 
 
-def _read(source: Source, options: Options, *, internal_labels: bool) -> tuple[Hierarchy, _Reading]:
+def _read(source: Source, options: TaxonomyOptions, *, internal_labels: bool) -> tuple[Hierarchy, _Reading]:
     try:
         reading = _read_nodes(source, options)
         return checked_hierarchy(reading.nodes, internal_labels=internal_labels), reading
@@ -97,7 +97,7 @@ def _read(source: Source, options: Options, *, internal_labels: bool) -> tuple[H
         raise ValueError(message) from None
 
 
-def _read_nodes(source: Source, options: Options) -> _Reading:
+def _read_nodes(source: Source, options: TaxonomyOptions) -> _Reading:
     remarks = []
     if source.format == "workbook":
         name, rows = _sheet(source, options)
@@ -131,7 +131,7 @@ def _read_nodes(source: Source, options: Options) -> _Reading:
     return _Reading(_READERS[kind](grid, options), kind, remarks)
 
 
-def _grid(source: Source, rows: list[Row], options: Options) -> Grid:
+def _grid(source: Source, rows: list[Row], options: TaxonomyOptions) -> Grid:
     if not (rows := without_comments(rows)):
         raise ValueError("there are no nodes in it")
     if len({at for _, cells in rows for at, cell in enumerate(cells) if cell.strip()}) == 1:
@@ -145,7 +145,7 @@ def _grid(source: Source, rows: list[Row], options: Options) -> Grid:
     return find_header(rows, options.columns or ())
 
 
-def _sheet(source: Source, options: Options) -> tuple[str, list[Row]]:
+def _sheet(source: Source, options: TaxonomyOptions) -> tuple[str, list[Row]]:
     """The sheet that was asked for, or the one that holds most of the workbook's cells."""
     sheets = {
         name: [(line, list(map(_cells.cell_text, cells))) for line, cells in rows]

@@ -12,7 +12,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
-Batches = Iterable[tuple[Tensor, Tensor]]
+Batches = Iterable[tuple[Tensor, ...]]  # of features and their target
 
 
 class Method(TreeModule, ABC):

@@ -8,79 +8,84 @@ import torch
 from torch import Tensor, distributed
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from hierloss.encoders._encoder import Tokens
+from hierloss.encoders._encoder import Prepared
 
 T = TypeVar("T")
 _BATCHES_SORTED_TOGETHER = 32
 
 
 class Embedded(NamedTuple):
-    """A batch that a frozen encoder has already turned into features."""
+    """A batch's inputs that a frozen encoder has already turned into features."""
 
     features: Tensor
-    target: Tensor
 
 
-class _Rows(Dataset):
-    """Indexed by a whole batch. Index -1 is a row to be ignored."""
-
-    def __init__(self, inputs: Tensor | Tokens, target: Tensor, embedded: bool) -> None:
-        self.inputs, self.embedded = inputs, embedded
-        self.target = torch.cat([target, torch.tensor([-100])])
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        batch = self.inputs[index], self.target[index]
-        return Embedded(*batch) if self.embedded else batch
-
-
-class _BatchSampler(DistributedSampler):
-    """Batches of texts of similar length, in an order that depends on the seed and the epoch alone.
-
-    Every process gets as many batches, the last perhaps of one ignored row, so none waits for another and
-    no row counts twice. Being a `DistributedSampler` keeps Lightning from replacing it.
-    """
-
-    def __init__(self, rows: _Rows, batch_size: int, seed: int | None) -> None:
-        rank, world = rank_and_world()
-        super().__init__(rows, world, rank, shuffle=seed is not None, seed=seed or 0)
-        self.sizes = rows.inputs.sizes if isinstance(rows.inputs, Tokens) else None
-        self.rows, self.batch_size = len(rows), batch_size
-
-    def __len__(self) -> int:
-        return math.ceil(math.ceil(self.rows / self.batch_size) / self.num_replicas)
-
-    def __iter__(self) -> Iterator[Any]:
-        generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)) % 2**32)
-        order = torch.randperm(self.rows, generator=generator) if self.shuffle else torch.arange(self.rows)
-        if self.sizes is not None and self.rows:
-            groups = order.split(self.batch_size * _BATCHES_SORTED_TOGETHER)
-            order = torch.cat([group[self.sizes[group].argsort(stable=True)] for group in groups])
-        batches = order.split(self.batch_size)
-        turns = (
-            torch.randperm(len(batches), generator=generator).tolist()
-            if self.shuffle
-            else range(len(batches))
-        )
-        for turn in range(self.rank, len(self) * self.num_replicas, self.num_replicas):
-            yield batches[turns[turn]] if turn < len(batches) else torch.tensor([-1])
-
-
-def loader(
-    inputs: Tensor | Tokens, target: Tensor, *, embedded: bool, batch_size: int, seed: int | None
-) -> DataLoader:
-    """This process's batches, shuffled if there is a `seed`."""
-    rows = _Rows(inputs, target, embedded)
+def loader(inputs: Prepared, target: Tensor, *, batch_size: int, seed: int | None) -> DataLoader:
+    """This process's batches of `(inputs, target)`, shuffled if there is a `seed`."""
+    batches = _Batches(inputs, target, batch_size, seed)
     return DataLoader(
-        rows,
+        batches,
         batch_size=None,
-        sampler=_BatchSampler(rows, batch_size, seed),
-        collate_fn=lambda batch: batch,
+        sampler=_Turns(batches),
+        collate_fn=_unchanged,
         generator=torch.Generator(),  # or it would draw from the random numbers that dropout uses
         pin_memory=torch.cuda.is_available(),
     )
+
+
+class _Batches(Dataset):
+    """Batches of rows of similar length, in an order that depends on the seed and the epoch alone.
+
+    Past the last one come batches that count for nothing, so that every process can take as many.
+    """
+
+    def __init__(self, inputs: Prepared, target: Tensor, batch_size: int, seed: int | None) -> None:
+        self.inputs, self.target, self.batch_size, self.seed = inputs, target, batch_size, seed
+        self.deal(0)
+
+    def deal(self, epoch: int) -> None:
+        generator = torch.Generator().manual_seed(hash((self.seed or 0, epoch)) % 2**32)
+
+        def order(size: int) -> Tensor:
+            return torch.arange(size) if self.seed is None else torch.randperm(size, generator=generator)
+
+        rows, lengths = order(len(self.target)), self.inputs.lengths
+        if lengths is not None:
+            groups = rows.split(self.batch_size * _BATCHES_SORTED_TOGETHER)
+            rows = torch.cat([group[lengths[group].argsort(stable=True)] for group in groups])
+        batches = list(rows.split(self.batch_size)) if len(rows) else []
+        if len(batches) > 1 and len(batches[-1]) == 1 < self.batch_size:  # BatchNorm cannot train on one row
+            batches[-2:] = [torch.cat(batches[-2:])]
+        self.batches = [batches[turn] for turn in order(len(batches)).tolist()]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, turn: int) -> tuple[Any, Tensor]:
+        rows = self.batches[turn if turn < len(self) else 0]
+        target = self.target[rows]
+        return self.inputs.batch(rows), target if turn < len(self) else torch.full_like(target, -100)
+
+
+class _Turns(DistributedSampler):
+    """Gives each process every n-th batch, and no row twice. Its base keeps Lightning from replacing it."""
+
+    dataset: _Batches
+
+    def __init__(self, batches: _Batches) -> None:
+        rank, world = rank_and_world()
+        super().__init__(batches, world, rank, shuffle=batches.seed is not None)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / self.num_replicas)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.dataset.deal(self.epoch)  # in a generator, since a resumed run sets the epoch after `iter`
+        yield from range(self.rank, len(self) * self.num_replicas, self.num_replicas)
+
+
+def _unchanged(batch: T) -> T:
+    return batch
 
 
 def rank_and_world() -> tuple[int, int]:

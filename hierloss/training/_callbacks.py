@@ -15,33 +15,52 @@ from hierloss.io._atomic import atomic_file
 
 
 class BestEpoch(L.Callback):
-    """Keeps each epoch's figures and the best epoch's weights, which it restores at the end.
+    """Keeps each epoch's figures, and the weights with the best validation, which it restores at the end.
 
-    Both are part of the checkpoint, so one file is enough to resume from.
+    Both are part of the checkpoint, so one file is enough to resume from. An epoch without a validation
+    has a distance of NaN, and is kept only if none has one.
     """
 
-    def __init__(self, *, verbose: bool) -> None:
-        self.verbose = verbose
+    def __init__(self) -> None:
+        self.verbose = False
         self.history: list[dict[str, float]] = []
         self.epoch = 0
         self.weights: dict[str, Tensor] = {}
+        self._distances: list[float] = []  # of the running epoch's validations
+
+    @property
+    def distance(self) -> float:
+        """The least validation tree distance so far; infinite before the first validation."""
+        distances = [*(epoch["val/tree_distance"] for epoch in self.history), *self._distances]
+        return min(filter(math.isfinite, distances), default=math.inf)
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if trainer.current_epoch == 0:
+            self.history, self.weights = [], {}
+
+    def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        if (distance := float(trainer.callback_metrics["val/tree_distance"])) <= self.distance:
+            frozen = getattr(module.encoder, "frozen", False)
+            changing = {
+                k: v for k, v in module.state_dict().items() if not (frozen and k.startswith("encoder."))
+            }
+            self.epoch = trainer.current_epoch + 1
+            self.weights = {k: v.to("cpu", copy=True) for k, v in changing.items() if isinstance(v, Tensor)}
+        self._distances.append(distance)
 
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         module.on_train_epoch_end()  # Lightning would call it, and so log the loss, only after this
-        loss = float(trainer.callback_metrics["train/loss"])
-        distance = float(trainer.callback_metrics.get("val/tree_distance", math.nan))
-        epoch = trainer.current_epoch + 1
+        epoch, loss = trainer.current_epoch + 1, float(trainer.callback_metrics["train/loss"])
         if not math.isfinite(loss):
             raise ValueError(f"the loss became {loss} in epoch {epoch}; lower method.lr or encoder.lr")
-        if not any(earlier["val/tree_distance"] < distance for earlier in self.history):
-            changing = module.method if module.encoder.frozen else module  # type: ignore[union-attr]
-            prefix = "" if changing is module else "method."
-            self.epoch = epoch
-            self.weights = {k: v.to("cpu", copy=True) for k, v in changing.state_dict(prefix=prefix).items()}  # type: ignore[union-attr]
+        distance, self._distances = min(self._distances, default=math.nan), []
         self.history.append({"epoch": epoch, "train/loss": loss, "val/tree_distance": distance})
+        self.epoch = self.epoch if self.weights else epoch
         if self.verbose:
-            figures = f"loss {loss:.3f}, validation tree distance {distance:.3f}"
-            module.print(f"Epoch {epoch}/{trainer.max_epochs}: {figures}")
+            validation = "" if math.isnan(distance) else f", validation tree distance {distance:.3f}"
+            module.print(f"Epoch {epoch}/{trainer.max_epochs}: loss {loss:.3f}{validation}")
             sys.stdout.flush()
 
     def on_fit_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
@@ -64,8 +83,8 @@ class SeedEachEpoch(L.Callback):
         torch.manual_seed(hash((self.seed, trainer.current_epoch, trainer.global_rank)) % 2**32)
 
 
-class AtomicCheckpoints(TorchCheckpointIO):
-    """Replaces a checkpoint in one step, within its own folder, and lets every error through."""
+class Checkpoints(TorchCheckpointIO):
+    """Replaces a checkpoint in one step, within its own folder, and names the file in every error."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -75,3 +94,14 @@ class AtomicCheckpoints(TorchCheckpointIO):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as draft:
             draft.write_bytes(content.getbuffer())
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        """It runs no code of the file's."""
+        with Path(path).open("rb") as file:
+            try:
+                return dict(torch.load(file, map_location="cpu", weights_only=True))
+            except Exception as error:  # which kind depends on where the file ends
+                raise ValueError(
+                    f"{path} is truncated, damaged or no checkpoint of hierloss's ({type(error).__name__}); "
+                    "restore it, or train afresh with overwrite=true"
+                ) from error

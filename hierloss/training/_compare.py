@@ -1,78 +1,80 @@
 """Several methods and seeds on one data set."""
 
-import copy
-import time
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import torch
+from lightning.pytorch.callbacks import Timer
 
-from hierloss._classifier.model import in_batches
+from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._report import write_comparison_plot
-from hierloss.encoders._encoder import Encoder
+from hierloss._settings import MethodSettings, Settings
+from hierloss.encoders import Encoder
+from hierloss.io._atomic import write_text
 from hierloss.metrics._summary import summarize
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._fit import Settings, build_encoder, build_method, fit_quietly, read_corpus
-from hierloss.training._outputs import choose_folder, write_text
-from hierloss.training._run import describe_corpus
+from hierloss.training._folder import locked
+from hierloss.training._recipe import (
+    RecipeModule,
+    build_encoder,
+    build_method,
+    build_trainer,
+    input_kind,
+    quietly,
+)
+from hierloss.training._results import Results
 
 _FILES = ("comparison.csv", "comparison.png")
 
 
-def compare(runs: Sequence[Settings]) -> None:
-    """Train once per seed with each of `runs`, which differ only in their method."""
-    common = runs[0]
-    if (
-        common["resume"]
-        or common["start_from"]
-        or (common["trainer"]["devices"], common["trainer"]["num_nodes"]) != (1, 1)
-    ):
+def compare(settings: Settings, methods: Sequence[MethodSettings], seeds: int) -> None:
+    """Train each method once per seed, and write and print a table of their test figures."""
+    if settings.resume or settings.start_from or not settings.trainer.one_process:
         raise ValueError(
             "compare trains afresh on one device; leave out resume, start_from and trainer.devices"
         )
-    folder, corpus = choose_folder(common, _FILES), read_corpus(common)
-    if not corpus.rows["test"]:
-        raise ValueError("compare needs test rows; give data.test or a data.test_fraction above 0")
-    for settings in runs:
-        build_method(settings, 1, corpus.tree)  # so that a refusal comes before any training
-    print(describe_corpus(corpus), flush=True)
-    data, encoder = (
-        CorpusDataModule(corpus, batch_size=common["data"]["batch_size"]),
-        build_encoder(common, corpus),
-    )
-    folder.mkdir(parents=True, exist_ok=True)
+    with quietly(), locked(folder := Path(settings.output_dir or "").expanduser()):
+        if (folder / _FILES[0]).exists() and not settings.overwrite:
+            raise FileExistsError(
+                f"{folder} already holds a comparison; name another output_dir, or add overwrite=true"
+            )
+        corpus = read_corpus(settings.data, input_kind(settings))
+        if not corpus.rows["test"]:
+            raise ValueError("compare needs test rows; give data.test or a larger data.test_fraction")
+        for method in methods:
+            build_method(method, corpus.tree)  # so that a refusal comes before any training
+        print(corpus.describe(), flush=True)
 
-    rows = []
-    for settings in runs:
-        seeds = range(common["seed"], common["seed"] + common["seeds"])
-        trials = [trial(settings | {"seed": seed}, data, encoder) for seed in seeds]
-        rows.append(_row(settings["method"]["name"], trials, data))
-        print(f"{rows[-1]['method']}: {rows[-1]['tree_distance']:.3f}", flush=True)
-    table = pd.DataFrame(rows).sort_values("tree_distance", kind="stable")
-    write_text(folder / _FILES[0], table.to_csv(index=False))
-    write_comparison_plot(folder / _FILES[1], table)
+        data = CorpusDataModule(corpus, settings.data.batch_size, settings)
+        encoder, rows = build_encoder(settings, data), []
+        for method in methods:
+            runs = (replace(settings, method=method, seed=settings.seed + at) for at in range(seeds))
+            trials = (trial(run, data, encoder if encoder.frozen else None) for run in runs)
+            rows.append(
+                _row(method.name, [(results.answers.nodes, time) for results, time in trials], corpus)
+            )
+            print(f"{method.name}: {rows[-1]['tree_distance']:.3f}", flush=True)
+
+        table = pd.DataFrame(rows).sort_values("tree_distance", kind="stable")
+        write_text(folder / _FILES[0], table.to_csv(index=False, lineterminator="\n"))
+        write_comparison_plot(folder / _FILES[1], table)
     print("\n" + table.round(3).round({"seconds": 1}).to_string(index=False))
-    print(f"\nMeans over {common['seeds']} seeds; the standard error covers test rows and seeds.")
-    print(f"Saved in {folder}.")
+    print(f"\nMeans over {seeds} seeds; the standard error covers test rows and seeds.\nSaved in {folder}.")
 
 
-def trial(settings: Settings, data: CorpusDataModule, encoder: Encoder) -> tuple[torch.Tensor, float]:
-    """One run's answers on the test rows, and its seconds, less a frozen encoder's shared work."""
-    if encoder.frozen:
-        encoder.to(
-            "cuda" if torch.cuda.is_available() and settings["trainer"]["accelerator"] != "cpu" else "cpu"
-        )
-        for split in ("train", "tuning", "test"):
-            data._rows(encoder, split)
-    else:
-        encoder = copy.deepcopy(encoder)
-    start = time.perf_counter()
-    method = fit_quietly(settings, data, encoder).method.eval()
-    seconds = time.perf_counter() - start
-    with torch.no_grad():
-        method.tune(in_batches(method, *data._rows(encoder, "tuning")))
-        answers = [method.predict(rows) for rows, _ in in_batches(method, *data._rows(encoder, "test"))]
-    return torch.cat(answers).cpu(), seconds
+def trial(settings: Settings, data: CorpusDataModule, shared: Encoder | None) -> tuple[Results, float]:
+    """One run as `train` makes it, and the seconds of its epochs. A `shared` encoder must be frozen."""
+    settings = replace(settings, trainer_arguments=deepcopy(settings.trainer_arguments))  # fresh callbacks
+    encoder, data.seed = shared or build_encoder(settings, data), settings.seed
+    module, timer = RecipeModule(settings, data, encoder), Timer()
+    trainer = build_trainer(settings, data, encoder, checkpoint=None, verbose=True)
+    trainer.callbacks.append(timer)  # type: ignore[attr-defined]
+    trainer.fit(module, data)
+    model = module.to(trainer.strategy.root_device).classifier(data)
+    return Results(model, data, module.best), timer.time_elapsed()
 
 
 def standard_error(distances: torch.Tensor) -> float:
@@ -81,8 +83,8 @@ def standard_error(distances: torch.Tensor) -> float:
     return float(sum(mean.var() / len(mean) for mean in means if len(mean) > 1)) ** 0.5
 
 
-def _row(name: str, trials: list[tuple[torch.Tensor, float]], data: CorpusDataModule) -> dict[str, object]:
-    tree, target = data.tree, data._corpus.splits["test"].target
+def _row(name: str, trials: list[tuple[torch.Tensor, float]], corpus: Corpus) -> dict[str, object]:
+    tree, target = corpus.tree, corpus.splits["test"].target
     answers = torch.stack([answers for answers, _ in trials])
     scores = summarize(tree, answers, target.expand_as(answers))
     return {

@@ -2,38 +2,79 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import lightning as L
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss.encoders import TextEncoder
-from hierloss.encoders._encoder import Encoder
-from hierloss.training._batches import from_every_process, loader, rank_and_world
-from hierloss.training._corpus import Corpus, Splitting
-from hierloss.training._reading import File, read_text_corpus
+from hierloss._data.corpus import Corpus, read_corpus
+from hierloss._settings import RunSettings, TextData, taxonomy_settings
+from hierloss.encoders import Encoder
+from hierloss.encoders._cache import VectorCache
+from hierloss.encoders._encoder import Prepared
+from hierloss.encoders._numeric import LinearEncoder
+from hierloss.encoders._whitening import WhitenedEncoder
+from hierloss.training._batches import Embedded, from_every_process, loader, rank_and_world
 
 
 class CorpusDataModule(L.LightningDataModule):
-    """Batches for the encoder of the module in training: features if it is frozen, else its own inputs."""
+    """Batches for the encoder of the module in training. A frozen encoder embeds each row only once."""
 
-    def __init__(self, corpus: Corpus, *, batch_size: int | None = None, seed: int = 0) -> None:
+    def __init__(self, corpus: Corpus, batch_size: int | None, run: RunSettings) -> None:
         super().__init__()
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-        self._corpus, self._batch_size, self._seed = corpus, batch_size, seed
-        self._embeddings: dict[tuple[Encoder, str], Tensor] = {}
+        self.corpus, self.seed, self._batch_size = corpus, run.seed, batch_size
+        self._cache = VectorCache(run.cache_dir, run.cache_gb) if run.cache_gb else None
+        self._features: dict[Encoder, dict[str, Tensor]] = {}  # of frozen encoders, by split
+        self._fitted: Encoder | None = None
 
     @property
     def tree(self) -> Hierarchy:
         """The labels; it has internal labels if a row has one."""
-        return self._corpus.tree
+        return self.corpus.tree
+
+    def fit_statistics(self, encoder: Encoder) -> None:
+        """The first step in fitting an encoder, which sees only the inputs and may settle its width."""
+        inputs, target, _ = self.corpus.splits["train"]
+        encoder.fit_statistics(inputs, target)
+        self._features.pop(encoder, None)
+        self._fitted = encoder
+
+    def start(self, encoder: Encoder) -> tuple[Tensor, Tensor]:
+        """The second step: fit its whitening, unless that is done. Gives the training rows' features.
+
+        This is the costly step, so every process must call it, on its own device, and embeds a share.
+        """
+        target = self.corpus.splits["train"].target
+        if isinstance(encoder, WhitenedEncoder) and not encoder.whitening.fitted:
+            if encoder is not self._fitted:
+                self.fit_statistics(encoder)
+            raw = self._raw_features(encoder, "train", shared=True)
+            encoder.whitening.fit(raw, target)
+            if not encoder.frozen:
+                return encoder.whitening(raw), target
+            self._features[encoder] = {"train": encoder.whitening(raw)}
+        return self.features(encoder, "train", shared=True), target
+
+    def features(self, encoder: Encoder, split: str, *, shared: bool = False) -> Tensor:
+        """A split's features. With `shared` every process must call this, and each embeds a share."""
+        if not encoder.frozen:
+            self._features.pop(encoder, None)
+        known = self._features.setdefault(encoder, {}) if encoder.frozen else {}
+        if split not in known:
+            raw = self._raw_features(encoder, split, shared=shared)
+            known[split] = encoder.whitening(raw) if isinstance(encoder, WhitenedEncoder) else raw
+        return known[split]
+
+    def rows_per_batch(self, encoder: nn.Module) -> int:
+        cheap = isinstance(encoder, LinearEncoder) or getattr(encoder, "frozen", False)
+        return self._batch_size or (256 if cheap else 64)
 
     def train_dataloader(self) -> DataLoader:
-        return self._loader("train", self._seed)
+        return self._loader("train", self.seed)
 
     def val_dataloader(self) -> DataLoader:
         """Half of the validation rows. The other half is kept back for the promise of precision."""
@@ -43,54 +84,46 @@ class CorpusDataModule(L.LightningDataModule):
         return self._loader("test", None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"digest": self._corpus.digest()}
+        return dict(self.corpus.digests)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer and self.trainer.state.fn == "fit" and state_dict != self.state_dict():
+        resuming = self.trainer and self.trainer.state.fn == "fit"
+        if resuming and not state_dict.items() <= self.corpus.digests.items():
             raise ValueError(
                 "cannot resume: the rows or the tree have changed since the checkpoint was saved"
             )
 
-    def _rows_per_batch(self, encoder: Encoder) -> int:
-        fine_tuning = not encoder.frozen and isinstance(self._corpus.splits["train"].inputs, list)
-        return self._batch_size or (64 if fine_tuning else 256)
-
     def _loader(self, split: str, seed: int | None) -> DataLoader:
         encoder = self.trainer and self.trainer.lightning_module.encoder
         if not isinstance(encoder, Encoder):
-            raise ValueError("these loaders need a Trainer that runs a HierarchicalModule with a TextEncoder")
-        inputs, target = self._corpus.splits[split]
-        rows = self._rows(encoder, split, together=True)[0] if encoder.frozen else encoder._prepare(inputs)
-        return loader(
-            rows, target, embedded=encoder.frozen, batch_size=self._rows_per_batch(encoder), seed=seed
-        )
+            raise ValueError(
+                "these loaders need a Trainer that runs a HierarchicalModule with an Encoder; "
+                "hierloss.training.build_module makes one from any module"
+            )
+        inputs, target, _ = self.corpus.splits[split]
+        if encoder.frozen:  # Lightning asks for loaders before `start`, so the features are looked up late
+            rows = Prepared(len(target), lambda rows: Embedded(self.features(encoder, split)[rows]))
+        else:
+            rows = encoder.prepare_all(inputs)
+        return loader(rows, target, batch_size=self.rows_per_batch(encoder), seed=seed)
 
-    def _rows(self, encoder: Encoder, split: str, *, together: bool = False) -> tuple[Tensor, Tensor]:
-        """A split's features and target. `together` shares the work, so every process must call it."""
-        if isinstance(encoder, TextEncoder) and not encoder.whitening.fitted:
-            texts, target = self._corpus.splits["train"]
-            encoder._count_words(texts)
-            self._embeddings[encoder, "train"] = self._embed(encoder, "train", together)
-            encoder.whitening.fit(self._embeddings[encoder, "train"], target)
-        raw = self._embeddings.pop((encoder, split), None)
-        raw = self._embed(encoder, split, together) if raw is None else raw
-        if encoder.frozen:
-            self._embeddings[encoder, split] = raw
-        return encoder._finish(raw), self._corpus.splits[split].target
-
-    def _embed(self, encoder: Encoder, split: str, together: bool) -> Tensor:
-        inputs, target = self._corpus.splits[split]
-        rank, world = rank_and_world() if together else (0, 1)
+    def _raw_features(self, encoder: Encoder, split: str, *, shared: bool) -> Tensor:
+        inputs, target, _ = self.corpus.splits[split]
+        rank, world = rank_and_world() if shared else (0, 1)
         share = math.ceil(len(target) / world)
-        mine = encoder._embed_raw(inputs[rank * share : (rank + 1) * share], progress=rank == 0)
+        inputs = inputs[rank * share : (rank + 1) * share]
+        if isinstance(encoder, WhitenedEncoder):
+            mine = encoder.embed_raw(inputs, self._cache if encoder.frozen else None)
+        else:
+            mine = encoder.embed(inputs)
         return torch.cat(from_every_process(mine)) if world > 1 else mine
 
 
 class TextDataModule(CorpusDataModule):
-    """Tables of texts and labels, read and checked at once.
+    """Tables of texts and labels, read, checked and split at once, as `hierloss.fit` does it.
 
     Args:
-        train: The training table.
+        train: The training table: a file, a DataFrame, or a list of them.
         val: The validation table; by default `val_fraction` of the training rows.
         test: The test table; by default `test_fraction` of the training rows.
         text: The text column, or several to be joined.
@@ -101,33 +134,42 @@ class TextDataModule(CorpusDataModule):
         batch_size: Rows per process; by default 64 for fine-tuning and 256 for a frozen encoder.
         split_seed: Picks the rows that are split off.
         seed: Picks the order of the batches.
+        cache_dir: Where a frozen encoder's vectors are kept; by default in the user's cache folder.
+        cache_gb: The most that they may take; 0 turns the cache off.
     """
 
     def __init__(
         self,
-        train: File,
-        val: File | None = None,
-        test: File | None = None,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
         *,
-        text: str | Sequence[str] = "text",
-        label: str | Sequence[str] = "label",
-        taxonomy: File | Hierarchy | None = None,
+        text: str | Sequence[str] = TextData.text,
+        label: str | Sequence[str] = TextData.label,
+        taxonomy: str | PathLike[str] | Hierarchy | None = None,
         taxonomy_options: Mapping[str, Any] | None = None,
-        label_names: bool = True,
-        val_fraction: float = 0.1,
-        test_fraction: float = 0.1,
+        label_names: bool = TextData.label_names,
+        val_fraction: float = TextData.val_fraction,
+        test_fraction: float = TextData.test_fraction,
         batch_size: int | None = None,
-        split_seed: int = 0,
-        seed: int = 0,
+        split_seed: int = TextData.split_seed,
+        seed: int = RunSettings.seed,
+        cache_dir: str | PathLike[str] | None = None,
+        cache_gb: float = RunSettings.cache_gb,
     ) -> None:
-        corpus = read_text_corpus(
-            {"train": train, "val": val, "test": test},
+        data = TextData(
+            train=train,
+            val=val,
+            test=test,
             text=text,
             label=label,
             taxonomy=taxonomy,
-            taxonomy_options=taxonomy_options,
-            splitting=Splitting(val_fraction, test_fraction, split_seed),
+            taxonomy_options=taxonomy_settings(taxonomy_options),
+            label_names=label_names,
+            val_fraction=val_fraction,
+            test_fraction=test_fraction,
+            batch_size=batch_size,
+            split_seed=split_seed,
         )
-        super().__init__(
-            corpus.with_label_names() if label_names else corpus, batch_size=batch_size, seed=seed
-        )
+        run = RunSettings(seed=seed, cache_dir=str(cache_dir) if cache_dir else None, cache_gb=cache_gb)
+        super().__init__(read_corpus(data, "text"), batch_size, run)

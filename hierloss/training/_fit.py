@@ -1,164 +1,179 @@
-"""A run's settings into data, an encoder, a method and a fitted module.
+"""Training from Python: keywords into the settings that the command line has."""
 
-Settings are plain dictionaries with the keys of `conf/`.
-"""
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from os import PathLike, fspath
+from typing import Any
 
-import inspect
-import math
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+import numpy as np
+from scipy import sparse
+from torch import nn
 
-import lightning as L
-import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
-from lightning.pytorch.strategies import DDPStrategy
-
-from hierloss._classifier.model import Model
-from hierloss._classifier.parts import class_of
+from hierloss._classifier.classifier import Classifier
 from hierloss._core.hierarchy import Hierarchy
-from hierloss.encoders import _ENCODERS, TextEncoder
-from hierloss.encoders._encoder import Encoder
-from hierloss.methods import _METHODS, Method
-from hierloss.training._callbacks import AtomicCheckpoints, BestEpoch, SeedEachEpoch
-from hierloss.training._corpus import Corpus, Splitting
+from hierloss._settings import (
+    ENCODERS,
+    METHODS,
+    DataSettings,
+    EncoderSettings,
+    FeatureData,
+    RunSettings,
+    Settings,
+    TextData,
+    TrainerSettings,
+    changed,
+    choose,
+    taxonomy_settings,
+)
+from hierloss.encoders import TextEncoder
+from hierloss.training import _run
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._demo import demo_corpus
-from hierloss.training._module import HierarchicalModule
-from hierloss.training._reading import read_feature_corpus, read_text_corpus
+from hierloss.training._recipe import RecipeModule, build_encoder, input_kind
 
-Settings = dict[str, Any]
-T = TypeVar("T")
-_OPTIMIZER_KEYS = ("lr", "weight_decay")
+Options = Mapping[str, Any] | None
 
 
-def read_corpus(settings: Settings) -> Corpus:
-    data, encoder = settings["data"], settings["encoder"]["kind"]
-    if (data["kind"] == "features") == (encoder == "text"):
-        fitting = "linear or encoder=mlp" if data["kind"] == "features" else "text"
-        raise ValueError(f"encoder={encoder} cannot read data={data['kind']}; use encoder={fitting}")
-    trained_on = (
-        Model.read_trained_on(Path(settings["start_from"]).expanduser()) if settings["start_from"] else None
-    )
-    splitting = Splitting(data["val_fraction"], data["test_fraction"], data["split_seed"], trained_on)
-    if data["kind"] == "demo":
-        corpus = demo_corpus(splitting)
-    else:
-        files = {split: data[split] for split in ("train", "val", "test")}
-        options = {key: value for key, value in data["taxonomy_options"].items() if value is not None}
-        common = {"label": data["label"], "taxonomy": data["taxonomy"], "taxonomy_options": options}
-        if data["kind"] == "features":
-            label_files = {split: data[f"{split}_labels"] for split in files}
-            return read_feature_corpus(
-                files, label_files, columns=data["columns"], splitting=splitting, **common
-            )
-        corpus = read_text_corpus(files, text=data["text"], splitting=splitting, **common)
-    return corpus.with_label_names() if data["label_names"] else corpus
-
-
-def build_encoder(settings: Settings, corpus: Corpus) -> Encoder:
-    torch.manual_seed(settings["seed"])
-    options = _without(settings["encoder"], "kind", *_OPTIMIZER_KEYS)
-    cls: Any = class_of(settings["encoder"]["kind"], _ENCODERS)
-    if cls is TextEncoder:
-        return _call("encoder", cls, **options)
-    if "freeze" in options:
-        raise ValueError("encoder.freeze, which experiment=quick sets too, is for text encoders")
-    return _call("encoder", cls.fit, corpus.splits["train"].inputs, **options)
-
-
-def build_method(settings: Settings, in_features: int, tree: Hierarchy) -> Method:
-    torch.manual_seed(settings["seed"])
-    options = _without(settings["method"], "name", *_OPTIMIZER_KEYS)
-    if options.get("hidden", 0) is None:
-        options["hidden"] = 512 if settings["encoder"].get("freeze") else 0
-    return _call("method", class_of(settings["method"]["name"], _METHODS), in_features, tree, **options)
-
-
-def build_module(settings: Settings, encoder: Encoder, method: Method) -> HierarchicalModule:
-    rates = {key: settings["method"][key] for key in _OPTIMIZER_KEYS}
-    rates |= {
-        f"encoder_{key}": settings["encoder"][key] for key in _OPTIMIZER_KEYS if key in settings["encoder"]
-    }
-    return HierarchicalModule(encoder, method, **rates)
-
-
-def build_trainer(
-    settings: Settings,
-    data: CorpusDataModule,
-    encoder: Encoder,
-    callbacks: Sequence[L.Callback],
+def fit(
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    text: str | Sequence[str] = TextData.text,
+    label: str | Sequence[str] = TextData.label,
+    taxonomy: str | PathLike[str] | Hierarchy | None = None,
+    encoder: str | nn.Module | None = None,
+    method: str = "cascade",
+    seed: int = RunSettings.seed,
     *,
-    checkpoint: Path | None,
-) -> L.Trainer:
-    """A trainer that saves `checkpoint` after each epoch; `callbacks` include a `BestEpoch`."""
-    options = dict(settings["trainer"])
-    if options["accelerator"] == "auto":
-        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-    on_gpu = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
-    if options["precision"] == "auto":
-        half = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "16"
-        options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
-    if options["strategy"] == "ddp" or (
-        options["strategy"] == "auto" and (options["devices"], options["num_nodes"]) != (1, 1)
-    ):
-        options["strategy"] = DDPStrategy(broadcast_buffers=False)  # the tree's tables never change
-    options["max_epochs"] = options["max_epochs"] or _default_epochs(data, encoder, options)
-    callbacks = [*callbacks, SeedEachEpoch(settings["seed"])]
-    if bar := sys.stdout.isatty():
-        callbacks.append(TQDMProgressBar())
-    if checkpoint:
-        when = {"save_on_train_epoch_end": True, "enable_version_counter": False}
-        callbacks.append(ModelCheckpoint(checkpoint.parent, checkpoint.stem, **when))  # type: ignore[arg-type]
-    defaults = {
-        "logger": False,
-        "enable_checkpointing": bool(checkpoint),
-        "enable_progress_bar": bar,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-        "deterministic": "warn" if on_gpu else None,
-    }
-    try:
-        return _call(
-            "trainer", L.Trainer, callbacks=callbacks, plugins=[AtomicCheckpoints()], **defaults | options
-        )
-    except MisconfigurationException as error:
-        raise ValueError(f"trainer: {error}") from error
+    max_epochs: int | None = None,
+    encoder_options: Options = None,
+    method_options: Options = None,
+    trainer_options: Options = None,
+    verbose: bool = True,
+    **options: Any,
+) -> Classifier:
+    """Train, calibrate and test a model, as `hierloss train` does. Without `output_dir` no run is written.
 
+    Args:
+        train: A file, a DataFrame, a pair `(inputs, labels)`, or a list of these.
+        val: The same; by default a tenth of the training rows.
+        test: The same; by default another tenth.
+        text: The text column, or several to be joined.
+        label: The label column, or one for each level.
+        taxonomy: A taxonomy file or a tree; by default the tree of the labels of all splits.
+        encoder: `"text"`, `"linear"` or `"mlp"`; a `TextEncoder`; or a module of your own, as
+            `hierloss.encoders.Encoder` describes it. A module is copied, and the copy is trained. The
+            default is `"text"`, or `"linear"` for `columns` or an array of numbers.
+        method: The key of a method.
+        seed: Picks the starting weights, the order of the batches and the dropout.
+        max_epochs: By default the recipe's.
+        encoder_options: The command's `encoder.*` settings, such as `{"freeze": True}` or `{"lr": 1e-4}`.
+        method_options: Its `method.*` settings.
+        trainer_options: Any arguments of Lightning's `Trainer`, such as `callbacks` or `logger`.
+        verbose: Whether to print what the command prints, its notes on the rows included.
+        **options: The command's other `data.*` settings, such as `columns`, `val_fraction`, `batch_size`
+            or `taxonomy_options`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
+            `cache_gb`.
+    """
+    run = _take(RunSettings, options)
+    trainer_arguments = {"max_epochs": max_epochs, **(trainer_options or {})}
+    trainer = TrainerSettings(**_take(TrainerSettings, trainer_arguments))
+    if encoder is None:
+        encoder = "linear" if "columns" in options or _is_numbers(train) else "text"
+    parts = _parts(encoder, encoder_options, method, method_options)
 
-def fit_quietly(settings: Settings, data: CorpusDataModule, encoder: Encoder) -> HierarchicalModule:
-    """A module at its best epoch, on the device it was trained on. Nothing is written."""
-    module = build_module(settings, encoder, build_method(settings, encoder.out_features, data.tree))
-    data._seed = settings["seed"]
-    trainer = build_trainer(settings, data, encoder, [BestEpoch(verbose=False)], checkpoint=None)
-    trainer.fit(module, data)
-    return module.to(trainer.strategy.root_device)
+    options |= {"train": train, "val": val, "test": test, "label": label, "taxonomy": taxonomy}
+    options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
+    if encoder == "text" or getattr(encoder, "reads_text", False):
+        data: DataSettings = changed("hierloss.fit for texts", TextData(text=text), options)
+    else:
+        data = changed("hierloss.fit", FeatureData(columns=None if text == TextData.text else text), options)
 
-
-def _default_epochs(data: CorpusDataModule, encoder: Encoder, trainer: Settings) -> int:
-    """The recipe's epochs, or more where so few rows would give too few steps."""
-    if not isinstance(encoder, TextEncoder):
-        return 40
-    least, steps, most = (10, 200, 30) if encoder.frozen else (3, 160, 10)
-    devices = trainer["devices"]
-    if not isinstance(devices, int) or devices < 1:
-        devices = len(devices) if isinstance(devices, list) else max(torch.cuda.device_count(), 1)
-    batches_per_step = devices * trainer["num_nodes"] * trainer.get("accumulate_grad_batches", 1)
-    steps_per_epoch = len(data._corpus.splits["train"].target) / (
-        data._rows_per_batch(encoder) * batches_per_step
+    settings = Settings(
+        seed=seed,
+        **{key: fspath(value) if isinstance(value, PathLike) else value for key, value in run.items()},
+        data=data,
+        **parts,
+        trainer=trainer,
+        trainer_arguments=trainer_arguments,
     )
-    return min(max(least, math.ceil(steps / steps_per_epoch)), most)
+    settings.record = _record(settings)
+    return _run.train(settings, verbose=verbose)
 
 
-def _without(options: Settings, *keys: str) -> Settings:
-    return {key: value for key, value in options.items() if key not in keys}
+def build_module(
+    data: CorpusDataModule,
+    encoder: str | nn.Module | None = None,
+    method: str = "cascade",
+    *,
+    encoder_options: Options = None,
+    method_options: Options = None,
+) -> RecipeModule:
+    """The `HierarchicalModule` that `hierloss.fit` would train, for a Trainer of your own.
+
+    It has the recipe's method and rates, keeps its best epoch, and gives the recipe's `max_epochs` as
+    `.epochs`. `data` is a `TextDataModule`, whose seed it takes; the other arguments are as for `fit`.
+    """
+    parts = _parts("text" if encoder is None else encoder, encoder_options, method, method_options)
+    settings = Settings(seed=data.seed, data=TextData(), **parts)
+    input_kind(settings)
+    return RecipeModule(settings, data, build_encoder(settings, data))
 
 
-def _call(group: str, factory: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    try:
-        inspect.signature(factory).bind(*arguments, **options)
-    except TypeError as error:
-        raise ValueError(f"{group} {error}") from error
-    return factory(*arguments, **options)
+def _parts(
+    encoder: str | nn.Module, encoder_options: Options, method: str, method_options: Options
+) -> dict[str, Any]:
+    """The fields `encoder`, `module` and `method` of the settings."""
+    module = encoder if isinstance(encoder, nn.Module) else None
+    if module is None and encoder not in ("text", "linear", "mlp"):
+        raise ValueError(
+            f"encoder is {encoder!r:.80}; give 'text', 'linear', 'mlp' or a module, "
+            "such as hierloss.encoders.TextEncoder(name)"
+        )
+    defaults: EncoderSettings = ENCODERS["own" if module is not None else str(encoder)]
+    if isinstance(module, TextEncoder):
+        if built_in := set(encoder_options or ()) - {"lr", "weight_decay", "freeze"}:
+            raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
+        defaults = replace(ENCODERS["text"], name=module.model.name_or_path, **module.options)
+    return {
+        "encoder": changed("encoder_options", defaults, encoder_options),
+        "module": module,
+        "method": changed("method_options", choose("method", METHODS, method), method_options),
+    }
+
+
+def _take(settings: type, options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the fields of a class of settings from `options`, and return them."""
+    return {field.name: options.pop(field.name) for field in fields(settings) if field.name in options}
+
+
+def _is_numbers(train: Any) -> bool:
+    """Whether `train` is a pair whose inputs are rows of numbers."""
+    inputs: Any = train[0] if isinstance(train, tuple) else None
+    return sparse.issparse(inputs) or (np.ndim(inputs) > 1 and np.asarray(inputs).dtype.kind in "biuf")
+
+
+def _record(settings: Settings) -> dict[str, Any]:
+    """The settings in the shape of the command's, with a class's name in place of each object."""
+
+    def plain(value: Any) -> Any:
+        if is_dataclass(value) or isinstance(value, dict):
+            return {
+                key: plain(item) for key, item in (value if isinstance(value, dict) else vars(value)).items()
+            }
+        if isinstance(value, list):
+            return list(map(plain, value))
+        value = (
+            value.item()
+            if isinstance(value, np.generic)
+            else fspath(value)
+            if isinstance(value, PathLike)
+            else value
+        )
+        return value if type(value) in (str, int, float, bool, type(None)) else f"<{type(value).__name__}>"
+
+    record = {
+        key: value
+        for key, value in vars(settings).items()
+        if key not in ("module", "trainer_arguments", "record")
+    }
+    return plain(record | {"trainer": vars(settings.trainer) | settings.trainer_arguments})

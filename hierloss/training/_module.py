@@ -7,15 +7,21 @@ from typing import Any, Self
 import lightning as L
 import torch
 from torch import Tensor, distributed, nn
+from transformers.optimization import get_linear_schedule_with_warmup
 
-from hierloss._classifier.model import Model, in_batches
-from hierloss._classifier.parts import FORMAT, check_format, class_of, describe_method, key_of, rebuild_method
+from hierloss._calibration.calibrator import Calibrator
+from hierloss._classifier import parts
+from hierloss._classifier.answers import in_batches
+from hierloss._classifier.classifier import Classifier
 from hierloss._core.hierarchy import Hierarchy
-from hierloss.encoders import _ENCODERS, TextEncoder
-from hierloss.encoders._encoder import Encoder
+from hierloss._settings import MethodSettings, TextEncoderSettings
+from hierloss.encoders import Encoder
+from hierloss.encoders._encoder import device_of
+from hierloss.encoders._whitening import WhitenedEncoder
 from hierloss.methods import Method
 from hierloss.metrics._summary import summarize
 from hierloss.training._batches import Embedded, from_every_process, rank_and_world
+from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
 
 _WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls to zero
@@ -25,7 +31,8 @@ class HierarchicalModule(L.LightningModule):
     """Trains an encoder and a method with AdamW, on batches of `(inputs, target)`.
 
     Each validation within `fit` tunes the method on the validation rows of all processes, and logs
-    `val/tree_distance`. With a `TextDataModule`, training starts from the class means.
+    `val/tree_distance`. With a `TextDataModule`, training starts from the class means. `build_module`
+    makes one with the whole recipe of `hierloss.fit`.
 
     Args:
         encoder: A `TextEncoder`, or any module from inputs to features `[rows, method.in_features]`.
@@ -41,17 +48,16 @@ class HierarchicalModule(L.LightningModule):
         encoder: nn.Module,
         method: Method,
         *,
-        lr: float = 3e-3,
-        encoder_lr: float = 1e-4,
-        weight_decay: float = 0.0,
-        encoder_weight_decay: float = 0.01,
+        lr: float = MethodSettings.lr,
+        encoder_lr: float = TextEncoderSettings.lr,
+        weight_decay: float = MethodSettings.weight_decay,
+        encoder_weight_decay: float = TextEncoderSettings.weight_decay,
     ) -> None:
         super().__init__()
         self.encoder, self.method = encoder, method
         rates = {"lr": lr, "encoder_lr": encoder_lr}
         decays = {"weight_decay": weight_decay, "encoder_weight_decay": encoder_weight_decay}
         self.save_hyperparameters({name: float(value) for name, value in (rates | decays).items()})
-        self.automatic_optimization = any(parameter.requires_grad for parameter in method.parameters())
         self._started = False
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
@@ -61,20 +67,45 @@ class HierarchicalModule(L.LightningModule):
         """The node id of each row."""
         return self.method.predict(self.encoder(inputs))
 
+    @torch.no_grad()
+    def classifier(self, data: CorpusDataModule) -> Classifier:
+        """The model, tuned and calibrated on `data`'s validation rows. It shares this module's weights."""
+        self._check_tree(data)
+        if not isinstance(self.encoder, Encoder):
+            raise ValueError(
+                f"a {type(self.encoder).__name__} is no hierloss.encoders.Encoder; use build_module"
+            )
+        method, splits = self.method.eval(), data.corpus.splits
+        tuning, held_out = (
+            in_batches(method, data.features(self.encoder, half), splits[half].target)
+            for half in ("tuning", "held_out")
+        )
+        method.tune(tuning)
+        calibrator = Calibrator(method.tree).to(device_of(method))
+        calibrator.fit(method.label_logits, method.predict, tuning, held_out)
+        return Classifier(self.encoder, method, calibrator, data.corpus.columns, data.corpus.trained_on)
+
     def save_model(self, folder: str | PathLike[str], data: CorpusDataModule) -> None:
-        """Calibrate on `data`'s validation rows, and write a new folder for `hierloss.Classifier.load`."""
+        """Write `classifier(data)` to a new folder, in the first process alone."""
         if rank_and_world()[0] == 0:
             if Path(folder).exists() and any(Path(folder).iterdir()):
                 raise FileExistsError(f"{folder} is not empty; remove it or name another folder")
-            self._model(data).save(Path(folder))
+            self.classifier(data).save(folder)
 
-    def _model(self, data: CorpusDataModule) -> Model:
-        if not isinstance(self.encoder, Encoder) or not key_of(self.encoder, _ENCODERS):
-            raise ValueError(f"a model folder cannot hold a {type(self.encoder).__name__}; save a checkpoint")
-        tuning, held_out = (data._rows(self.encoder, half) for half in ("tuning", "held_out"))
-        return Model.fit(
-            self.encoder, self.method, tuning, held_out, data._corpus.columns, data._corpus.trained_on
+    def setup(self, stage: str) -> None:
+        self.automatic_optimization = _is_trained(self)
+        if isinstance(data := self.trainer.datamodule, CorpusDataModule):  # type: ignore[attr-defined]
+            self._check_tree(data)
+
+    def _check_tree(self, data: CorpusDataModule) -> None:
+        ours, theirs = (
+            (tree.parents.tolist(), (tree.codes or tree.names)[1:]) for tree in (self.method.tree, data.tree)
         )
+        if ours != theirs:
+            raise ValueError(
+                f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
+                "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
+            )
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:
@@ -87,33 +118,37 @@ class HierarchicalModule(L.LightningModule):
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
         # Lightning cannot clip the scaled gradients of a fused optimizer.
         optimizer = torch.optim.AdamW(groups, fused=not self.trainer.gradient_clip_val)
-        steps = max(self.trainer.estimated_stepping_batches, 1)
-
-        def rate(step: int) -> float:
-            return max(0, min(1, (step + 1) / (_WARM_UP * steps), (1 - step / steps) / (1 - _WARM_UP)))
-
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, rate), "interval": "step"}
-        ]
+        steps = max(int(self.trainer.estimated_stepping_batches), 1)
+        schedule = get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_fit_start(self) -> None:
         self.train()
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not self._started and isinstance(data, CorpusDataModule) and isinstance(self.encoder, Encoder):
-            features, target = data._rows(self.encoder, "train", together=True)
-            self.method.initialize(features.to(self.device), target.to(self.device))
-            if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
-                for tensor in self.method.state_dict().values():
-                    distributed.broadcast(tensor, 0)
-        if isinstance(self.encoder, TextEncoder):
-            self.encoder.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
+        data, encoder = self.trainer.datamodule, self.encoder  # type: ignore[attr-defined]
+        if isinstance(data, CorpusDataModule) and isinstance(encoder, Encoder):
+            if not self._started:
+                self._start_from(*data.start(encoder))
+            for split in ("train", "tuning") if encoder.frozen else ():
+                data.features(encoder, split, shared=True)
+        if isinstance(encoder, WhitenedEncoder):
+            encoder.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
         self._started = True
 
+    def _start_from(self, features: Tensor, target: Tensor) -> None:
+        """Start the method from the class means, unless it is frozen and the encoder is to fit it."""
+        if _is_trained(self.method) or not _is_trained(self.encoder):
+            self.method.initialize(features.to(self.device), target.to(self.device))
+        if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
+            for tensor in self.method.state_dict().values():
+                distributed.broadcast(tensor, 0)
+
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
-        if not isinstance(batch, Embedded):
-            return self.encoder(batch[0])
+        if not isinstance(inputs := batch[0], Embedded):
+            return self.encoder(inputs)
         return (
-            self.encoder.dropout(batch.features) if isinstance(self.encoder, TextEncoder) else batch.features
+            self.encoder.dropout(inputs.features)
+            if isinstance(self.encoder, WhitenedEncoder)
+            else inputs.features
         )
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
@@ -155,18 +190,16 @@ class HierarchicalModule(L.LightningModule):
             self.log(f"{split}/{name}", value, prog_bar=name == "tree_distance", sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        key = key_of(self.encoder, _ENCODERS)
-        if key and isinstance(self.encoder, Encoder) and self._encoder_description is None:
-            self._encoder_description = self.encoder._describe()
+        self._encoder_description = self._encoder_description or parts.describe_encoder(self.encoder)
         checkpoint["hierloss"] = {
-            "format": FORMAT,
+            "format": parts.FORMAT,
             "tree": self.method.tree.to_dict(),
-            "method": describe_method(self.method),
-            "encoder": {"name": key, "description": self._encoder_description},
+            "method": parts.describe_method(self.method),
+            "encoder": {"name": parts.encoder_key(self.encoder), "description": self._encoder_description},
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
+        parts.check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
         self._started = True
 
     @classmethod
@@ -174,14 +207,19 @@ class HierarchicalModule(L.LightningModule):
         cls, checkpoint_path: str | PathLike[str], map_location: Any = "cpu", **arguments: Any
     ) -> Self:
         """Open a checkpoint. An `encoder` or a `method` of a class of your own must be passed in."""
-        checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
+        checkpoint = Checkpoints().load_checkpoint(checkpoint_path)
         saved = checkpoint.get("hierloss", {})
-        check_format(saved.get("format"), checkpoint_path)
+        parts.check_format(saved.get("format"), checkpoint_path)
         if "method" not in arguments and saved["method"]["name"]:
-            arguments["method"] = rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
-        if "encoder" not in arguments and (key := saved["encoder"]["name"]):
-            arguments["encoder"] = class_of(key, _ENCODERS)._rebuild(saved["encoder"]["description"])
+            arguments["method"] = parts.rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
+        key, description = saved["encoder"]["name"], saved["encoder"]["description"]
+        if key == "own" or (key and "encoder" not in arguments):  # format 1 has no key for the user's own
+            arguments["encoder"] = parts.rebuild_encoder(key, description, arguments.get("encoder"))
         module = cls(**checkpoint["hyper_parameters"] | arguments)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location)
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

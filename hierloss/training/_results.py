@@ -1,22 +1,21 @@
-"""A trained model on the test rows: figures, a table for the terminal, and the report's findings."""
+"""A trained model on the test rows: figures, a summary for the terminal, and the report's findings."""
 
 import copy
+import math
 import re
-from dataclasses import replace
-from functools import cached_property
+from contextlib import suppress
 from textwrap import shorten
 
 import torch
 from torch import Tensor
 
 from hierloss._calibration.calibrator import is_correct
-from hierloss._calibration.promise import CUTS, Chains, acceptable_nodes, promised_cut
-from hierloss._classifier.model import Model, observe
-from hierloss._classifier.scoring import score, score_table
+from hierloss._calibration.promise import CUTS, Chains
+from hierloss._classifier.answers import answer, in_batches, score, score_table
+from hierloss._classifier.classifier import Classifier
 from hierloss._core.decoder import CascadeDecoder
-from hierloss._core.hierarchy import tables_of
-from hierloss._core.thresholds import theorem6_thresholds
 from hierloss._report import Findings, OperatingPoint
+from hierloss._settings import Settings
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._datamodule import CorpusDataModule
 
@@ -26,36 +25,35 @@ _PRECISIONS = (0.8, 0.9, 0.95, 0.98, 0.99)
 class Results:
     """On the test rows or, where there are none, on the validation rows that fitted nothing."""
 
-    def __init__(self, model: Model, data: CorpusDataModule) -> None:
-        self.model, self.corpus, self.acceptable = model, data._corpus, acceptable_nodes(model.tree)
+    def __init__(self, model: Classifier, data: CorpusDataModule, best: BestEpoch) -> None:
+        self.model, self.corpus, self.best, self.rule = model, data.corpus, best, model.calibrator.rule()
         self.split = "test" if self.corpus.rows["test"] else "held_out"
-        self.features, self.target = data._rows(model.encoder, self.split)
-        self.answers = model.answer(self.features)
-        inputs = self.corpus.splits[self.split].inputs
-        self.texts: list[str] | None = inputs if isinstance(inputs, list) else None
-
-    @cached_property
-    def scores(self) -> dict[str, dict[str, float]]:
-        """The figures with tuned thresholds and, for the methods that have them, with Theorem 6's."""
-        answers = {"tuned": self.answers}
-        if isinstance(getattr(self.model.method, "decoder", None), CascadeDecoder):
-            method = copy.deepcopy(self.model.method)
-            method.get_buffer("decoder.thresholds").copy_(theorem6_thresholds(method.tree))
-            answers["Theorem 6"] = replace(self.model, method=method).answer(self.features)
-        return {
-            name: score(self.model.tree, found, self.target, self.acceptable)
-            for name, found in answers.items()
-        }
+        inputs, self.target, _ = self.corpus.splits[self.split]
+        self.texts: list[str] | None = (
+            inputs if isinstance(inputs, list) and isinstance(inputs[0], str) else None
+        )
+        self.features = data.features(model.encoder, self.split)
+        self.answers = answer(model.method, model.calibrator, self.features, self.rule)
+        self.scores = score(model.tree, self.answers, self.target, self.rule)
 
     def metrics(self) -> dict[str, float]:
-        prefixes = {"tuned": self.split, "Theorem 6": f"{self.split}_theorem6"}
-        return {f"{prefixes[name]}/{k}": v for name, scores in self.scores.items() for k, v in scores.items()}
+        """The content of metrics.json."""
+        figures = {f"{self.split}/{name}": value for name, value in self.scores.items()}
+        if isinstance(getattr(self.model.method, "decoder", None), CascadeDecoder):
+            untuned = copy.deepcopy(self.model.method)
+            untuned.decoder = CascadeDecoder(untuned.tree)
+            answers = answer(untuned, self.model.calibrator, self.features, self.rule)
+            scores = score(untuned.tree, answers, self.target, self.rule)
+            figures |= {f"{self.split}_theorem6/{name}": value for name, value in scores.items()}
+        if math.isfinite(self.best.distance):
+            figures["val/tree_distance"] = self.best.distance
+        return figures | {"best_epoch": self.best.epoch}
 
     def summary(self) -> str:
-        rows = "test rows" if self.split == "test" else "held-out validation rows"
-        lines = [score_table(f"{len(self.target):,} {rows}", self.scores)]
+        """The epoch that was kept, the headline figures and five of the answers."""
+        title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
+        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores)]
         if self.texts:
-            tree = self.model.tree
             for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
                 node, truth = int(self.answers.nodes[row]), int(self.target[row])
                 sure = f" ({self.answers.confidence[row]:.0%} sure)" if node else ""
@@ -65,49 +63,48 @@ class Results:
                     f"  answer: {self._brief(node)}{sure}",
                 ]
                 if node != truth:
-                    verdict = (
-                        "within it" if node and is_correct(tree, *torch.tensor([node, truth])) else "truth"
-                    )
-                    lines.append(f"  {verdict}: {self._brief(truth)}")
+                    within = node and is_correct(self.model.tree, *torch.tensor([node, truth]))
+                    lines.append(f"  {'within it' if within else 'truth'}: {self._brief(truth)}")
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", "\n".join(lines))  # no text steers the terminal
 
-    def _brief(self, node: int) -> str:
-        path, codes = self.model.tree._lookup.path(node), self.model.tree.codes
-        if not path:
-            return "none"
-        return (
-            f"{codes[node]} {path[-1]}" if codes else " > ".join(path if len(path) < 3 else ["…", *path[-2:]])
+    def findings(self, settings: Settings) -> Findings:
+        method, calibrator = self.model.method, self.model.calibrator
+        chains = Chains(
+            *calibrator.observe(method.label_logits, in_batches(method, self.features, self.target))[:2]
         )
-
-    def findings(self, best: BestEpoch, method: str, encoder: str) -> Findings:
-        model = self.model
-        chains = Chains(*observe(model.method, model.calibrator, (self.features, self.target))[:2])
-        tallies = model.guide.tally(self.acceptable), model.held_out.tally(self.acceptable)
-        promises: dict[float, OperatingPoint | None] = {}
+        promises: dict[float, OperatingPoint | None] = dict.fromkeys(_PRECISIONS)
         for precision in _PRECISIONS:
-            try:
-                promises[precision] = self._point(chains.answer(promised_cut(*tallies, precision, 0.9)))
-            except ValueError:
-                promises[precision] = None
+            with suppress(ValueError):  # which is a refusal
+                promises[precision] = self._point(chains.answer(calibrator.rule(precision).cut or 0.0))
+        encoder = type(settings.module).__name__ if settings.encoder.kind == "own" else settings.encoder.kind
         return Findings(
-            tree=model.tree,
-            method=method,
-            encoder=encoder,
+            tree=self.model.tree,
+            method=settings.method.name,
+            encoder=settings.start_from or getattr(settings.encoder, "name", encoder),
             split="test" if self.split == "test" else "validation",
             rows=self.corpus.rows,
+            notes=self.corpus.notes,
             target=self.target,
             prediction=self.answers.nodes,
             confidence=self.answers.confidence,
             texts=self.texts,
-            history=best.history,
-            best_epoch=best.epoch,
+            history=self.best.history,
+            best_epoch=self.best.epoch,
             tradeoff=[self._point(chains.answer(cut)) for cut in CUTS[::4].tolist()],
             promises=promises,
+        )
+
+    def _brief(self, node: int) -> str:
+        tree = self.model.tree
+        if not (path := tree.paths[node]):
+            return "none"
+        return (
+            f"{tree.codes[node]} {path[-1]}"
+            if tree.codes
+            else " > ".join(path if len(path) < 3 else ["…", *path[-2:]])
         )
 
     def _point(self, nodes: Tensor) -> OperatingPoint:
         tree, answered = self.model.tree, nodes > 0
         correct = is_correct(tree, nodes, self.target)[answered]
-        return OperatingPoint(
-            *(float(x.double().mean()) for x in (answered, correct, tables_of(tree).levels[nodes]))
-        )
+        return OperatingPoint(*(float(x.double().mean()) for x in (answered, correct, tree.levels[nodes])))

@@ -1,106 +1,82 @@
-"""One training run, from files to a model folder."""
+"""One training run, from rows to a saved model."""
 
-import math
 import shlex
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from hierloss._classifier.model import Model
-from hierloss._classifier.parts import key_of
-from hierloss._report import write_report
-from hierloss.encoders import _ENCODERS, TextEncoder
-from hierloss.encoders._encoder import Encoder
-from hierloss.methods import _METHODS
-from hierloss.training._callbacks import BestEpoch
-from hierloss.training._corpus import Corpus
+from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.parts import encoder_key
+from hierloss._data.corpus import read_corpus
+from hierloss._settings import Settings
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._fit import (
-    Settings,
+from hierloss.training._folder import RunFolder
+from hierloss.training._recipe import (
+    RecipeModule,
     build_encoder,
     build_method,
-    build_module,
     build_trainer,
-    read_corpus,
+    input_kind,
+    quietly,
 )
-from hierloss.training._outputs import checkpoint_of, choose_folder, start_folder, write_json
 from hierloss.training._results import Results
-from hierloss.training._warm_start import WarmStart
-
-say = rank_zero_only(print)
 
 
-def train(settings: Settings) -> None:
-    """Check everything, train, calibrate, test and save. Only the first process writes."""
-    first = rank_zero_only.rank == 0  # type: ignore[attr-defined]
-    folder = choose_folder(settings) if first else Path(settings["output_dir"] or "runs").expanduser()
-    corpus = read_corpus(settings)
-    data = CorpusDataModule(corpus, batch_size=settings["data"]["batch_size"], seed=settings["seed"])
-    build_method(settings, 1, corpus.tree)  # so that its errors come before the encoder loads
-    say(describe_corpus(corpus), flush=True)
-
-    earlier = settings["start_from"] and Model.load(Path(settings["start_from"]).expanduser())
-    encoder = _earlier_encoder(earlier, settings, corpus) if earlier else build_encoder(settings, corpus)
-    method = build_method(
-        _like(earlier, settings) if earlier else settings, encoder.out_features, corpus.tree
-    )
-    module, best = build_module(settings, encoder, method), BestEpoch(verbose=True)
-    warm_start = [WarmStart(earlier.method, method)] if earlier else []
-    for change in warm_start:
-        say(change.describe())
-    checkpoint = checkpoint_of(folder)
-    trainer = build_trainer(settings, data, encoder, [best, *warm_start], checkpoint=checkpoint)
-
-    if first:
-        start_folder(folder, settings | {"output_dir": str(folder)})
-        print(f"Training in {folder}.", flush=True)
-    resume_from = checkpoint if settings["resume"] and checkpoint.exists() else None
-    trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
-    if not trainer.is_global_zero:
-        return
-
-    model = module.to(trainer.strategy.root_device)._model(data)
-    model.save(folder / "model")
-    results = Results(model, data)
-    validation = {
-        "val/tree_distance": best.history[best.epoch - 1]["val/tree_distance"],
-        "best_epoch": best.epoch,
-    }
-    write_json(
-        folder / "metrics.json",
-        results.metrics() | {k: v for k, v in validation.items() if not math.isnan(v)},
-    )
-    source = settings["start_from"] or settings["encoder"].get("name", settings["encoder"]["kind"])
-    write_report(folder / "report.html", results.findings(best, settings["method"]["name"], source))
-    print(f"Kept epoch {best.epoch}.\n\n{results.summary()}\n\nReport: {folder / 'report.html'}")
-    print(f"To code a file: hierloss predict {shlex.quote(str(folder / 'model'))} new.csv -o coded.csv")
-
-
-def describe_corpus(corpus: Corpus) -> str:
-    tree, rows = corpus.tree, ", ".join(f"{count:,} {split}" for split, count in corpus.rows.items())
-    labels = f"{len(tree.labels):,} labels" + (" (internal nodes too)" if tree.internal_labels else "")
-    lines = [f"Rows: {rows}. Tree: {len(tree):,} nodes, {labels}, height {tree.height}.", *corpus.notes]
-    if tree.height == 1:
-        lines.append(
-            "The tree is flat. If the labels are codes, add data.taxonomy=FILE; "
-            "if they are paths such as A/B, add data.taxonomy_options.sep=/."
+def train(settings: Settings, *, verbose: bool = True) -> Classifier:
+    """Read and check the rows, train, calibrate, test and save. Only the first process prints and writes."""
+    first = settings.trainer.one_process or rank_zero_only.rank == 0  # type: ignore[attr-defined]
+    say = partial(print, flush=True) if verbose and first else lambda text: None
+    with quietly(), RunFolder(settings, first=first).claimed() as folder:
+        earlier = _earlier_model(settings)
+        seen = earlier.trained_on if earlier else None
+        corpus = read_corpus(
+            settings.data, input_kind(settings), earlier=seen, by_position=folder.resumes_format_1
         )
-    return "\n".join(lines)
+        build_method(settings.method, corpus.tree)  # so that a refusal comes before the encoder loads
+        say(corpus.describe())
+
+        data = CorpusDataModule(corpus, settings.data.batch_size, settings)
+        encoder = build_encoder(settings, data, earlier)
+        module = RecipeModule(settings, data, encoder, earlier)
+        module.best.verbose = verbose
+        if module.warm_start:
+            say(module.warm_start.describe())
+
+        trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
+        folder.begin()
+        say(f"Training in {folder.path}." if settings.output_dir else "Training.")
+        trainer.fit(module, data, ckpt_path=folder.resume_from, weights_only=True)
+
+        model = module.to(trainer.strategy.root_device).classifier(data)
+        results = Results(model, data, module.best)
+        model.metrics = results.metrics()
+        say(results.summary())
+        for logger in trainer.loggers:
+            logger.log_metrics(model.metrics, trainer.global_step)
+            logger.finalize("success")
+        if first and settings.output_dir:
+            folder.finish(model, results.findings(settings))
+            say(_next_steps(folder.path, model))
+    return model
 
 
-def _like(earlier: Model, settings: Settings) -> Settings:
-    """The settings with the earlier model's method options, which its weights depend on."""
-    if (name := key_of(earlier.method, _METHODS)) != settings["method"]["name"]:
-        raise ValueError(f"start_from holds a model with method={name}; set the same")
-    return settings | {"method": settings["method"] | earlier.method.options}
+def _earlier_model(settings: Settings) -> Classifier | None:
+    if settings.start_from is None:
+        return None
+    own = settings.module if settings.encoder.kind == "own" else None
+    return Classifier.load(settings.start_from, device="cpu", encoder=own)
 
 
-def _earlier_encoder(earlier: Model, settings: Settings, corpus: Corpus) -> Encoder:
-    encoder, kind = earlier.encoder, key_of(earlier.encoder, _ENCODERS)
-    if kind != settings["encoder"]["kind"]:
-        raise ValueError(f"start_from holds a model with encoder={kind}; set the same")
-    if isinstance(encoder, TextEncoder):
-        encoder._set_frozen(settings["encoder"]["freeze"])
-    elif earlier.columns.inputs != corpus.columns.inputs:
-        raise ValueError(f"start_from was trained on other feature columns: {earlier.columns.inputs}")
-    return encoder
+def _next_steps(folder: Path, model: Classifier) -> str:
+    report = f"\nReport: {folder / 'report.html'}\n"
+    if encoder_key(model.encoder) == "own":
+        return report + f"To use it again: hierloss.Classifier.load({str(folder / 'model')!r}, encoder=…)"
+    command = ["hierloss", "predict", str(folder / "model"), "new.csv", "-o", "coded.csv"]
+    return (
+        report
+        + "To code a file: "
+        + (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(command)
+    )

@@ -35,7 +35,7 @@ class WarmStart(L.Callback):
     def describe(self) -> str:
         """What was added, moved and dropped."""
         old, new, sources = self.old.tree, self.new.tree, self.sources
-        parents, old_parents = new._nodes.parents, old._nodes.parents
+        parents, old_parents = new.parents.tolist(), old.parents.tolist()
         kept = [node for node in range(1, len(new)) if sources[node] >= 0]
         changes = {
             "added": new.decode([node for node, source in enumerate(sources) if source < 0]),
@@ -61,10 +61,14 @@ def match_nodes(old: Hierarchy, new: Hierarchy) -> list[int]:
     if old.codes and new.codes:
         by_code = {code: node for node, code in enumerate(old.codes)}
         return [0, *(by_code.get(code, -1) for code in new.codes[1:])]
-    uses, names = Counter(new.names), new.names
+    children = {
+        place: node for node, place in enumerate(zip(old.parents.tolist(), old.names, strict=True)) if node
+    }
+    old_uses, new_uses = Counter(old.names), Counter(new.names)
+    unique = {
+        name: node for node, name in enumerate(old.names) if node and old_uses[name] == new_uses[name] == 1
+    }
     sources = [0]
-    for parent, name in zip(new._nodes.parents[1:], names[1:], strict=True):
-        namesakes = old._lookup._by_name.get(name, [])
-        elsewhere = namesakes[0] if len(namesakes) == uses[name] == 1 and namesakes[0] else -1
-        sources.append(old._lookup._children.get((sources[parent], name), elsewhere))
+    for parent, name in zip(new.parents.tolist()[1:], new.names[1:], strict=True):
+        sources.append(children.get((sources[parent], name), unique.get(name, -1)))
     return sources

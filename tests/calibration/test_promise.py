@@ -10,7 +10,6 @@ from hierloss import Hierarchy
 from hierloss._calibration.calibrator import Calibrator, is_correct
 from hierloss._calibration.promise import CUTS, Evidence, acceptable_nodes, promised_cut
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss.methods import Softmax
 from hierloss.metrics._summary import calibration_error
 from tests.reference import seeds, trees
 
@@ -88,11 +87,17 @@ def test_the_temperature_is_finite_where_every_row_is_right_or_the_logits_say_no
     assert fit_logit_scale(TREE, lambda x: 0 * x, [(logits, TREE.labels)]) == 1
 
 
-def test_confidence_is_calibrated():
-    method, calibrator = Softmax(12, TREE), Calibrator(TREE)
-    method.label_logits = lambda logits: logits
-    calibrator.fit(method.label_logits, method.predict, [simulate(2000, 3)])
-    logits, target = simulate(20_000, 3)
-    answers = method.predict(logits)
-    confidence = calibrator.confidence(calibrator(logits)[1].gather(1, answers[:, None])[:, 0])
-    assert calibration_error(confidence, is_correct(TREE, answers, target)) < 0.025
+def test_confidence_is_calibrated_even_where_no_temperature_would_do():
+    def distorted(rows):
+        """The likeliest label is overstated and the others understated."""
+        logits, target = simulate(rows, 1)
+        return 0.4 * logits + 3 * (logits == logits.amax(1, keepdim=True)), target
+
+    def predict(logits):
+        return TREE.labels[logits.argmax(1)]
+
+    calibrator = Calibrator(TREE).fit(lambda x: x, predict, [distorted(3000)], [distorted(1)])
+    logits, target = distorted(20_000)
+    correct, stated = predict(logits) == target, calibrator(logits)[0].amax(1)
+    assert calibration_error(stated, correct) > 0.04
+    assert calibration_error(calibrator.confidence(stated), correct) < 0.025

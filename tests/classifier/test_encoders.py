@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from scipy import sparse
 
+from hierloss._classifier.parts import load_encoder, save_encoder
 from hierloss.encoders import TextEncoder
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._whitening import Whitening
@@ -27,21 +28,22 @@ def test_other_architectures_ignore_padding_and_survive_saving(tiny_encoder, tmp
     hf.AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path)
     encoder = TextEncoder(tmp_path)
     assert {parameter.dtype for parameter in encoder.parameters()} == {torch.float32}
-    features = encoder._embed(TEXTS)
-    torch.testing.assert_close(features, torch.cat([encoder._embed([text]) for text in TEXTS]))
-    encoder._save(tmp_path / "saved")
-    torch.testing.assert_close(TextEncoder._load(tmp_path / "saved")._embed(TEXTS), features)
+    features = encoder.embed(TEXTS)
+    torch.testing.assert_close(features, torch.cat([encoder.embed([text]) for text in TEXTS]))
+    save_encoder(encoder, tmp_path / "saved")
+    torch.testing.assert_close(load_encoder("text", tmp_path / "saved", None).embed(TEXTS), features)
 
 
 def test_features_are_the_mean_state_beside_the_weighted_words(tiny_encoder):
     encoder = TextEncoder(tiny_encoder, freeze=True).eval()
-    encoder._count_words(["owl owl", "owl night", "rose"])
+    encoder.fit_statistics(["owl owl", "owl night", "rose"], torch.ones(3))
     state = encoder.model(**encoder.tokenizer(TEXTS[1], return_tensors="pt")).last_hidden_state[0].mean(0)
     owl, night = encoder.model.get_input_embeddings().weight[encoder.tokenize(["owl night"])[0, 1:3]]
     words = (1 + np.log(4 / 3)) * owl / owl.norm() + (1 + np.log(4 / 2)) * night / night.norm()
     expected = 6 * torch.cat([state / state.norm(), 0.7 * words / words.norm()])
     torch.testing.assert_close(encoder(encoder.tokenize([*TEXTS, "dog " * 9]))[1], expected)
-    assert TextEncoder(tiny_encoder, words=0)._embed(TEXTS).shape == (3, 24)
+    torch.testing.assert_close(encoder.embed([*TEXTS, TEXTS[1]])[[1, 3]], expected.expand(2, -1))
+    assert TextEncoder(tiny_encoder, words=0).embed(TEXTS).shape == (3, 24)
 
 
 def test_whitening_plays_down_what_varies_within_a_label():
@@ -76,13 +78,19 @@ def test_an_encoders_own_code_is_never_run(tiny_encoder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def fitted(values):
+    encoder = LinearEncoder()
+    encoder.fit_statistics(values, torch.ones(values.shape[0]))
+    return encoder
+
+
 def test_numeric_scaling_is_the_same_dense_or_sparse():
     values = np.random.default_rng(0).poisson(0.5, (50, 4)).astype("float32") * [1, 1000, 0, 3]
-    dense = LinearEncoder.fit(values)._embed(values)
+    dense = fitted(values).embed(values)
     assert dense.square().sum(1).mean().sqrt() == pytest.approx(6)
     assert dense.std(0)[[1, 3]].tolist() == pytest.approx([float(dense.std(0)[0])] * 2)
     rows = sparse.csr_array(values)
     wider = sparse.hstack([rows, np.ones((50, 1))], format="csr")  # a feature unseen in training
-    torch.testing.assert_close(LinearEncoder.fit(rows)._embed(wider), dense[:, [0, 1, 3]])
+    torch.testing.assert_close(fitted(rows).embed(wider), dense[:, [0, 1, 3]])
     with pytest.raises(ValueError, match="rows of 4 features"):
-        LinearEncoder.fit(values)._embed(wider)
+        fitted(values).embed(wider)

@@ -1,4 +1,4 @@
-"""What a release saved opens in every later one. Never regenerate `format_1/`; add a folder beside it."""
+"""What a release saved opens in every later one. Never regenerate a `format_N/`; add one beside it."""
 
 import json
 import shutil
@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from hierloss import Classifier
+from hierloss._data.corpus import read_corpus
+from hierloss._data.rows import given_inputs
+from hierloss._settings import FeatureData
 from hierloss.training import HierarchicalModule
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -70,7 +73,7 @@ def test_a_truncated_or_missing_file_is_refused_by_name(folder, name):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "format 2.*upgrade"), ({"encoder": "os.system"}, "'os.system' is unknown")],
+    [({"format": 3}, "format 3.*upgrade"), ({"encoder": "os.system"}, "'os.system' is unknown")],
 )
 def test_a_newer_model_and_an_unknown_part_are_refused(folder, change, message):
     (folder / "model.json").write_text(json.dumps(json.loads((folder / "model.json").read_text()) | change))
@@ -80,9 +83,9 @@ def test_a_newer_model_and_an_unknown_part_are_refused(folder, change, message):
 
 def test_a_newer_checkpoint_is_refused(tmp_path):
     checkpoint = torch.load(FORMAT_1 / "last.ckpt")
-    checkpoint["hierloss"]["format"] = 2
+    checkpoint["hierloss"]["format"] = 3
     torch.save(checkpoint, tmp_path / "new.ckpt")
-    with pytest.raises(ValueError, match=r"new\.ckpt has format 2"):
+    with pytest.raises(ValueError, match=r"new\.ckpt has format 3"):
         HierarchicalModule.load_from_checkpoint(tmp_path / "new.ckpt")
 
 
@@ -95,3 +98,38 @@ def test_a_run_that_a_release_began_is_resumed_on_the_same_split(cli, tmp_path, 
     resumed, finished = (json.loads(Path(run, "metrics.json").read_text()) for run in ("killed", "finished"))
     assert resumed == pytest.approx(finished, abs=0.005)
     assert "Epoch" not in cli(*command, "output_dir=killed", "resume=true")
+
+
+def test_rows_that_a_released_model_trained_on_stay_in_training(tmp_path):
+    shutil.unpack_archive(FORMAT_1 / "runs.zip", tmp_path)
+    data, earlier = FeatureData(train=tmp_path / "rows.csv"), Classifier.load(tmp_path / "finished/model")
+    seen = read_corpus(data, "numbers", by_position=True).splits["train"].keys
+    for trained_on, expected in ((None, False), (earlier.trained_on, True)):
+        train = read_corpus(data, "numbers", earlier=trained_on).splits["train"]
+        assert torch.isin(seen, train.keys).all() == expected
+
+
+def test_format_2_gives_the_answers_that_it_gave(tmp_path):
+    shutil.unpack_archive(FORMAT_1.with_name("format_2") / "models.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
+    for name, module in (("frozen", None), ("mlp", None), ("own", torch.nn.Linear(18, 4))):
+        model = Classifier.load(tmp_path / name / "model", encoder=module)
+        found = model.predict(rows)
+        assert list(found.prediction) == list(rows[name])
+        assert list(found.confidence.fillna(0)) == pytest.approx(list(rows[f"{name}_confidence"]), abs=1e-3)
+        assert model.evaluate(rows)["tree_distance"] == pytest.approx(rows[f"{name}_distance"][0])
+        checkpoint = tmp_path / name / "checkpoints/last.ckpt"
+        loaded = HierarchicalModule.load_from_checkpoint(
+            checkpoint, **{"encoder": module} if module else {}
+        ).eval()
+        nodes = loaded(loaded.encoder.prepare(given_inputs(rows, model.columns)))
+        assert model.tree.decode(nodes) == list(rows[name])
+
+
+@pytest.mark.parametrize("key", ["method", "encoder", "columns", "files", "method.options", "columns.label"])
+def test_a_key_that_is_missing_from_the_manifest_is_named(folder, key):
+    manifest, (*outer, inner) = json.loads((folder / "model.json").read_text()), key.split(".")
+    del (manifest[outer[0]] if outer else manifest)[inner]
+    (folder / "model.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=rf"model\.json is damaged.*lacks '{inner}'"):
+        Classifier.load(folder)

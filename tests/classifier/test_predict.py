@@ -1,8 +1,10 @@
 """`Classifier.predict`, `hierloss predict` and `hierloss evaluate`."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -75,7 +77,7 @@ def test_precision_backs_off_and_shallow_answers_are_flagged(classifier):
     ("suffix", "read"), [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel)]
 )
 def test_a_file_keeps_its_rows_and_columns(cli, run, classifier, tmp_path, monkeypatch, suffix, read):
-    monkeypatch.setattr("hierloss._classifier.classifier.CHUNK_ROWS", 2)
+    monkeypatch.setattr("hierloss._cli.commands._ROWS_AT_ONCE", 2)
     (tmp_path / "new.csv").write_text("Id;TEXT\n01;dog bone\nNA;\n1.10;=owl hoot\n")
     output = tmp_path / f"coded.{suffix}"
     assert "1 flagged" in cli("predict", run / "model", tmp_path / "new.csv", "-o", output)
@@ -135,3 +137,63 @@ assert not {"lightning", "pytorch_lightning", "hydra", "torchmetrics"} & set(sys
     command = ["predict", run / "model", toy / "test.csv", "-o", tmp_path / "coded.csv"]
     done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_python_evaluates_a_file_or_a_frame_as_the_command_does(cli, run, classifier, toy):
+    file = toy / "test.csv"
+    scores = json.loads(
+        cli("evaluate", run / "model", file, "--json", "--precision", "0.9", "--min-level", "2")
+    )
+    rows, options = pd.read_csv(file), {"precision": 0.9, "min_level": 2}
+    assert (
+        classifier.evaluate(file, **options)
+        == classifier.evaluate((rows.text, rows.label), **options)
+        == scores
+    )
+    assert classifier.evaluate(rows.set_axis(["a", "b"], axis=1), text="a", label="b", **options) == scores
+    assert classifier.metrics == json.loads((run / "metrics.json").read_text())
+
+
+def test_a_frame_with_the_training_columns_keeps_every_row(classifier, monkeypatch):
+    monkeypatch.setattr("hierloss._classifier.classifier.CHUNK_ROWS", 2)
+    table = pd.DataFrame({"Text ": ["dog bone", None, "owl"], 7: [{}, None, object()]}, index=[5, 5, 2])
+    pd.testing.assert_frame_equal(classifier.predict(table), classifier.predict(table["Text "]))
+    assert list(classifier.predict(table).level > 0) == [True, False, True]
+    with pytest.raises(ValueError, match="no column 'text'"):
+        classifier.predict(table[[7]])
+
+
+def test_probabilities_add_up_the_tree_and_are_as_often_right_as_they_say(classifier):
+    rows, tree = toy_rows(3000, 7), classifier.tree
+    p = classifier.probabilities([*rows.text, ""])
+    assert p.shape == (3001, len(tree))
+    assert p[-1, 0] == 1 and np.isnan(p[-1, 1:]).all()
+    for node in set(tree.parents.tolist()):
+        np.testing.assert_allclose(p[:-1, node], p[:-1, tree.children(node)].sum(1), atol=1e-5)
+    within = tree.multi_hot(tree.encode(rows.label)).numpy()
+    for low in (0.0, 0.25, 0.5, 0.75):
+        stated = (low < p[:-1, 1:]) & (p[:-1, 1:] <= low + 0.25)
+        assert within[stated].mean() == pytest.approx(p[:-1, 1:][stated].mean(), abs=0.08)
+    assert classifier.probabilities([]).shape == (0, len(tree))
+
+
+def test_saving_replaces_a_model_and_nothing_else(run, tmp_path):
+    folder, neighbours = (
+        shutil.copytree(run / "model", tmp_path / "model"),
+        ["model.partial", "model.previous"],
+    )
+    for name in neighbours:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine.txt").touch()
+    model = Classifier.load(folder)
+    if (maps := Path("/proc/self/maps")).exists():  # on Windows, a mapped file would block the renaming
+        assert str(folder) not in maps.read_text()
+    model.save(folder)
+    assert sorted(path.parent.name for path in tmp_path.glob("*/mine.txt")) == neighbours
+    assert len(list(tmp_path.iterdir())) == 3
+    texts = toy_rows(50).text
+    assert Classifier.load(folder).predict(texts, precision=0.9).equals(model.predict(texts, precision=0.9))
+    (folder / "mine.txt").touch()
+    for taken in (folder, tmp_path / "model.previous"):
+        with pytest.raises(FileExistsError, match=r"holds 'mine\.txt'"):
+            model.save(taken)

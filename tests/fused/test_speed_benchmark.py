@@ -22,9 +22,9 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 
 @pytest.mark.parametrize(
-    ("of_memory", "cells"), [(False, "2 ms | 8 ms | 0.250 | ≤ 0.3, met"), (True, "0.500 | ≤ 0.3, **missed**")]
+    ("of_memory", "cells"), [(False, "2 ms | 8 ms | 0.250 | ≤ 0.3 |"), (True, "0.500 | ≤ 0.3 |")]
 )
-def test_a_row_is_judged_by_its_ratio(of_memory, cells):
+def test_a_row_gives_its_ratio_of_time_or_memory(of_memory, cells):
     assert cells in Row("a", "b", Cost(0.002, 10**6), Cost(0.008, 2 * 10**6), 0.3, "", of_memory).markdown()
 
 
@@ -35,11 +35,20 @@ def test_active_scores_are_those_with_a_gradient():
     assert fused._activity(head) == "37.5% in 50.0% of columns; 50% of rows wrong"
 
 
-def test_the_gpu_comparison_runs_on_a_small_trained_head(tmp_path, monkeypatch):
+def test_the_gpu_comparison_runs_calls_that_give_the_plain_gradients(tmp_path, monkeypatch):
+    def race(calls, setting):
+        results.update({name: call() for name, call in calls.items()})
+        return {name: Cost(1 + ("compile" not in name), 1) for name in calls}
+
     monkeypatch.setattr(torch, "compile", lambda function: function)
     monkeypatch.setattr(fused, "find_spec", lambda name: None)
+    monkeypatch.setattr(fused, "race", race)
     monkeypatch.setattr(heads, "BATCH", 8)
     monkeypatch.setattr("hierloss._core.fused.linear._CPU_BLOCK", 2**20)
-    setting = Setting(CPU, tmp_path, tmp_path, rounds=1)
-    rows = list(fused._on_gpu(fused._batch(heads.generated(1, setting), 8), setting))
-    assert sorted(row.target for row in rows if row.target) == [0.1, 1 / 3, 1.5]
+    setting, results = Setting(CPU, tmp_path, tmp_path, rounds=1), {}
+    head = fused._batch(heads.generated(1, setting), 8)
+    rows = list(fused._on_gpu(head, setting))
+    expected = fused._calls(head)[fused._PLAIN]()
+    assert all(gradient.any() for gradient in expected)
+    torch.testing.assert_close([gradient.to_dense() for gradient in results[fused._SPARSE]], list(expected))
+    assert ["compile" in row.rival for row in rows if row.target == 1 / 3] == [True]  # the faster rival

@@ -1,19 +1,17 @@
 """What every method promises to the code that trains, saves and calibrates it."""
 
 import json
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from omegaconf import OmegaConf
 
 import hierloss.methods
 from hierloss import Hierarchy
+from hierloss._settings import METHODS
 from hierloss.methods import _METHODS
 from tests.reference import random_tree
 
-CONF = Path(__file__).parents[2] / "conf" / "method"
 WIDTH = 12
 UNEVEN = ["a", "b > c", "b > d > e", "b > d > f", "g > h > i"]
 TREES = {
@@ -172,8 +170,8 @@ def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
 
 def test_it_is_public_and_its_config_builds_it(key):
     assert _METHODS[key].__name__ in hierloss.methods.__all__
-    assert {file.stem for file in CONF.glob("*.yaml")} == set(_METHODS)
-    options = OmegaConf.to_container(OmegaConf.load(CONF / f"{key}.yaml"))
+    assert set(METHODS) == set(_METHODS)
+    options = dict(vars(METHODS[key]))
     assert options.pop("name") == key
     assert options.pop("lr") >= 0 and options.pop("weight_decay") >= 0
     options = {name: 4 if value is None else value for name, value in options.items()}  # a run fills these in

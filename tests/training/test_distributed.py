@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hierloss._classifier.model import Model
+from hierloss import Classifier
 from hierloss.training import HierarchicalModule, TextDataModule
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -34,12 +34,12 @@ def test_two_processes_agree_with_one_on_the_same_model(cli, overrides, toy, tmp
     together = HierarchicalModule.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt")
     thresholds = together.method.decoder.thresholds.clone()
     data = TextDataModule(*(toy / f"{split}.csv" for split in ("train", "val", "test")))
-    alone = together._model(data)
-    for model in (alone, Model.load(tmp_path / "model")):
+    alone = together.classifier(data)
+    for model in (alone, Classifier.load(tmp_path / "model")):
         torch.testing.assert_close(model.method.decoder.thresholds, thresholds, atol=1e-4, rtol=0)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    features, target = data._rows(alone.encoder, "tuning")
-    assert data.tree.distance(alone.answer(features).nodes, target).mean() == pytest.approx(
+    texts, target, _ = data.corpus.splits["tuning"]
+    assert alone.evaluate((texts, data.tree.decode(target)))["tree_distance"] == pytest.approx(
         metrics["val/tree_distance"]
     )
     scores = json.loads(cli("evaluate", tmp_path / "model", toy / "test.csv", "--json"))

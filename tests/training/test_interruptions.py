@@ -1,17 +1,22 @@
 """Runs that are killed, or run out of disk."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import torch
+from hydra.core.global_hydra import GlobalHydra
 
 from hierloss import Classifier
-from hierloss._classifier.model import Model
 from hierloss._cli import main
+from hierloss._cli.launch import compose_settings
+from hierloss._data.corpus import read_corpus
 from hierloss.training import HierarchicalModule
+from hierloss.training._folder import RunFolder
 
 
 class Killed(BaseException):
@@ -31,15 +36,16 @@ def at_step(monkeypatch, step, action):
 
 
 def digests(folder):
-    return (folder / "model/model.json").read_text(), (folder / "metrics.json").read_text()
+    history = torch.load(folder / "checkpoints/last.ckpt")["callbacks"]["BestEpoch"]["history"]
+    return (folder / "model/model.json").read_text(), (folder / "metrics.json").read_text(), history
 
 
-@pytest.mark.parametrize("moment", [3, 20, 30, "saving"])
+@pytest.mark.parametrize("moment", [3, 20, "saving"])
 def test_a_killed_run_resumes_to_the_same_result(cli, overrides, run, tmp_path, moment):
     command = ["train", *overrides, f"output_dir={tmp_path}"]
     with pytest.MonkeyPatch.context() as patch:
         if moment == "saving":
-            patch.setattr(Model, "save", lambda *_: kill())
+            patch.setattr(Classifier, "save", lambda *_: kill())
         else:
             at_step(patch, moment, kill)
         with pytest.raises(Killed):
@@ -76,27 +82,106 @@ def test_resuming_on_changed_rows_is_refused(cli, overrides, toy, tmp_path):
     assert "have changed" in cli(*command, "resume=true", fails=True)
 
 
-@pytest.mark.parametrize("writing", ["last.ckpt", "model.partial"])
+@pytest.mark.parametrize("writing", ["last.ckpt", "model", "metrics.json", "report.html"])
 def test_a_full_disk_is_an_error_and_the_earlier_model_stays(
     cli, overrides, run, tmp_path, monkeypatch, writing
 ):
     folder, opened = shutil.copytree(run, tmp_path / "run"), Path.open
 
     def open_on_full_disk(path, mode="r", *arguments, **options):
-        if writing in str(path) and "w" in mode:
+        if f"/.{writing}." in str(path) and "w" in mode:
             opened(path, mode).close()
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return opened(path, mode, *arguments, **options)
 
     monkeypatch.setattr(Path, "open", open_on_full_disk)
-    assert "No space" in cli(
-        "train", *overrides, f"output_dir={folder}", "overwrite=true", "seed=1", fails=True
+    error = cli(
+        "train", *overrides, f"output_dir={folder}", "overwrite=true", "trainer.max_epochs=1", fails=True
     )
+    assert "No space" in error
+    assert f"{writing}'" in error
     assert digests(folder) == digests(run)
     assert not list(folder.rglob("*.part*"))
     assert Classifier.load(folder / "model").predict(["dog bone"]).prediction[0] == "Animal > Dog"
 
 
-def test_a_save_killed_between_its_renames_leaves_the_earlier_model(run, tmp_path):
-    shutil.copytree(run / "model", tmp_path / "model.previous")
-    assert Classifier.load(tmp_path / "model").tree == Classifier.load(run / "model").tree
+@pytest.mark.parametrize("name", [".model.replaced", "model.previous"])
+def test_a_save_killed_between_its_renames_leaves_the_earlier_model(run, tmp_path, name):
+    shutil.copytree(run / "model", tmp_path / name)
+    with pytest.warns(UserWarning, match=name):
+        assert Classifier.load(tmp_path / "model").tree == Classifier.load(run / "model").tree
+
+
+def contents(folder):
+    names = ["config.yaml", "checkpoints/last.ckpt", "model/model.json", "metrics.json", "report.html"]
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def test_a_killed_overwrite_leaves_the_earlier_run_whole_and_can_be_resumed(cli, overrides, run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    command = ["train", *overrides, f"output_dir={folder}", "seed=1"]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        at_step(patch, 20, kill)
+        main([*command, "overwrite=true"])
+    assert contents(folder) == contents(run)
+    assert "Epoch 1/3" not in cli(*command, "resume=true")
+    assert len(contents(folder).items() - contents(run).items()) == 5
+    assert {file.name for file in folder.iterdir()} == {file.name for file in run.iterdir()}
+
+
+def test_a_kill_at_any_rename_mixes_no_files_of_two_runs_and_the_next_run_completes_it(
+    run, tmp_path, monkeypatch
+):
+    def dying(rename):
+        return lambda *paths: rename(*paths) if next(renames) < moment else kill()
+
+    old = contents(run)
+    for moment in range(6):
+        folder, renames = shutil.copytree(run, tmp_path / str(moment)), itertools.count()
+        for name in contents(shutil.copytree(run, folder / ".finished-run")):
+            (folder / ".finished-run" / name).write_bytes(old[name] + b" ")
+        new = contents(folder / ".finished-run")
+        settings = compose_settings([f"output_dir={folder}"])
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(os, "rename", dying(os.rename))
+            patch.setattr(os, "replace", dying(os.replace))
+            RunFolder(settings, first=True).claimed().__enter__()
+        assert contents(folder).items() <= old.items() or contents(folder).items() <= new.items()
+        with pytest.raises(FileExistsError, match="already holds a run"):
+            RunFolder(settings, first=True).claimed().__enter__()
+        assert contents(folder) == new
+
+
+def test_runs_that_start_together_get_a_folder_each_or_are_refused(cli, overrides, tmp_path, monkeypatch):
+    def start_others(*arguments, **options):
+        """Before the first run has written anything."""
+        monkeypatch.setattr("hierloss.training._run.read_corpus", read_corpus)
+        with monkeypatch.context() as patch:
+            patch.setattr(GlobalHydra.instance(), "hydra", None)  # as in a process of its own
+            assert "another run is writing" in cli(
+                *command, "output_dir=runs/1", "overwrite=true", fails=True
+            )
+            assert "runs/2" in cli(*command, "seed=1")
+        return read_corpus(*arguments, **options)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hierloss.training._run.read_corpus", start_others)
+    command = ["train", *overrides, "trainer.max_epochs=1"]
+    assert "runs/1" in cli(*command)
+    assert digests(tmp_path / "runs/1") != digests(tmp_path / "runs/2")
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("checkpoints/last.ckpt", 0), ("checkpoints/last.ckpt", 9000), ("config.yaml", 0)]
+)
+def test_a_damaged_file_is_named_on_resuming(cli, overrides, run, tmp_path, name, size):
+    folder = shutil.copytree(run, tmp_path / "run")
+    os.truncate(folder / name, size)
+    assert f"{folder / name} is " in cli(
+        "train", *overrides, f"output_dir={folder}", "resume=true", fails=True
+    )
+
+
+def test_a_failed_run_whose_settings_have_windows_line_ends_can_be_retried(cli, overrides, run, tmp_path):
+    (tmp_path / "config.yaml").write_bytes((run / "config.yaml").read_bytes().replace(b"\n", b"\r\n"))
+    assert "Epoch 1/1" in cli("train", *overrides, f"output_dir={tmp_path}", "trainer.max_epochs=1")

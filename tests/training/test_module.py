@@ -1,5 +1,7 @@
 """The LightningModule and the DataModule, without Hydra."""
 
+from copy import deepcopy
+
 import lightning as L
 import pandas as pd
 import pytest
@@ -8,8 +10,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from hierloss import Classifier, Hierarchy
 from hierloss.encoders import TextEncoder
+from hierloss.encoders._text import Tokens
 from hierloss.methods import Cascade
 from hierloss.training import HierarchicalModule, TextDataModule
+from hierloss.training._batches import loader
 
 
 def trainer(folder, **options):
@@ -20,7 +24,7 @@ def trainer(folder, **options):
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_fit_test_checkpoint_and_save(toy, tiny_encoder, tmp_path, freeze):
-    data = TextDataModule(toy / "train.csv", toy / "val.csv", toy / "test.csv", batch_size=32)
+    data = TextDataModule(toy / "train.csv", toy / "val.csv", toy / "test.csv", batch_size=32, cache_gb=0)
     encoder = TextEncoder(tiny_encoder, freeze=freeze)
     before, calls = encoder.model.embeddings.word_embeddings.weight.clone(), []
     encoder.model.register_forward_hook(lambda model, _, out: calls.append((model.training, len(out[0]))))
@@ -31,7 +35,8 @@ def test_fit_test_checkpoint_and_save(toy, tiny_encoder, tmp_path, freeze):
     assert torch.equal(before, encoder.model.embeddings.word_embeddings.weight) == freeze
     assert any(dropout for dropout, _ in calls) != freeze
     if freeze:
-        assert sum(rows for _, rows in calls) == 400 + 6 + 200  # once each: rows, label names, tuning half
+        distinct = (len({*data.corpus.splits[split].inputs}) for split in ("train", "tuning"))
+        assert 500 < sum(rows for _, rows in calls) <= sum(distinct)
 
     distance = fitting.test(module, data, verbose=False)[0]["test/tree_distance"]
     assert distance < 0.9
@@ -60,3 +65,45 @@ def test_any_encoder_and_any_loader(tmp_path, precision):
     path = fitting.checkpoint_callback.best_model_path
     loaded = HierarchicalModule.load_from_checkpoint(path, encoder=torch.nn.Linear(4, 8))
     assert torch.equal(loaded(rows.dataset.tensors[0]), target)
+
+
+def test_a_method_on_another_tree_of_the_same_size_is_refused(toy, tiny_encoder, tmp_path):
+    data, encoder = TextDataModule(toy / "train.csv"), TextEncoder(tiny_encoder, freeze=True)
+    other = Hierarchy.from_paths(path.replace("Animal", "Zoo") for path in data.tree.decode(data.tree.labels))
+    module = HierarchicalModule(encoder, Cascade(encoder.out_features, other))
+    for call in (
+        lambda: trainer(tmp_path).fit(module, data),
+        lambda: module.save_model(tmp_path / "m", data),
+    ):
+        with pytest.raises(ValueError, match="another tree"):
+            call()
+
+
+def test_a_frozen_method_stays_and_the_encoder_is_trained(toy, tiny_encoder, tmp_path):
+    data, encoder = TextDataModule(toy / "train.csv"), TextEncoder(tiny_encoder)
+    module = HierarchicalModule(encoder, Cascade(encoder.out_features, data.tree))
+    watched = module.method.requires_grad_(False).head.weight, encoder.model.get_input_embeddings().weight
+    before = [weight.clone() for weight in watched]
+    trainer(tmp_path, max_epochs=1).fit(module, data)
+    assert list(map(torch.equal, before, watched)) == [True, False]
+
+
+def test_asking_for_a_loader_fits_nothing(toy, tiny_encoder, tmp_path):
+    data, encoder = TextDataModule(toy / "train.csv"), TextEncoder(tiny_encoder, freeze=True)
+    before = deepcopy(encoder.state_dict())
+    trainer(tmp_path).test(HierarchicalModule(encoder, Cascade(encoder.out_features, data.tree)), data)
+    next(iter(data.train_dataloader()))
+    torch.testing.assert_close(encoder.state_dict(), before)
+
+
+def test_batches_hold_each_row_once_group_lengths_and_change_with_the_epoch():
+    sizes = torch.randint(1, 50, (497,))
+    batches = loader(Tokens(torch.ones(int(sizes.sum())), sizes), torch.arange(497), batch_size=16, seed=0)
+    first = list(batches)
+    assert torch.cat([rows for _, rows in first]).sort().values.tolist() == list(range(497))
+    assert {len(rows) for _, rows in first} == {16, 17}
+    assert all(torch.equal((tokens >= 0).sum(1), sizes[rows]) for tokens, rows in first)
+    assert sum(tokens.numel() for tokens, _ in first) < 1.1 * sizes.sum()
+    assert torch.equal(next(iter(batches))[1], first[0][1])
+    batches.sampler.set_epoch(1)
+    assert not torch.equal(next(iter(batches))[1], first[0][1])

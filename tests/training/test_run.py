@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import lightning as L
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +12,11 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from hierloss import Classifier
+from hierloss import Classifier, fit
+from hierloss._cli.launch import compose_settings
 from hierloss.methods import _METHODS
 from hierloss.training import HierarchicalModule
+from hierloss.training._run import _next_steps, train
 from tests.toy import LABELS, WORDS, toy_features, toy_rows
 
 
@@ -21,6 +25,7 @@ def metrics(folder):
 
 
 def test_a_run_leaves_its_outputs_and_keeps_its_best_epoch(run):
+    assert "validation rows repeat a training row" in (run / "report.html").read_text()
     assert {file.name for file in run.iterdir()} == {
         "checkpoints",
         "config.yaml",
@@ -42,7 +47,8 @@ def test_a_run_leaves_its_outputs_and_keeps_its_best_epoch(run):
 def test_the_same_seed_gives_the_same_run(cli, overrides, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     out = cli("train", *overrides, "seed=0")
-    assert all(part in out for part in ("Epoch 3/3", "Theorem 6", "tree distance", "answer:"))
+    assert all(part in out for part in ("Epoch 3/3", "tree distance", "answer:"))
+    assert "Theorem" not in out
     cli("train", *overrides, "seed=1")
     manifests = [
         (folder / "model/model.json").read_text() for folder in (run, *sorted(tmp_path.glob("runs/*")))
@@ -73,9 +79,17 @@ def test_an_earlier_run_is_replaced_only_when_asked(cli, overrides, run, tmp_pat
         ("data.train=nowhere.csv", "nowhere.csv"),
         ("data.train=null", "data.train="),
         ("data.text=txet", "'text'"),
-        ("method.lr=abc", "method.lr must be a number"),
+        ("method.lr=abc", "method.lr=abc"),
+        ("method.lr=-1", "method.lr must be a number from 0 up"),
+        ("data.batch_size=1.5", "batch_size"),
+        ("method.hidden=x", "method.hidden"),
+        ("seed=null", "seed"),
+        ("+encoder._target_=a.B", "encoder=own"),
+        ("logger=cvs", "tensorboard"),
+        ("+logger.name=x", "_target_"),
+        ("trainer.max_epoch=1", "trainer.max_epochs"),
         ("trainer.max_epochs=0", "from 1 up"),
-        ("encoder.freeze=yes", "true or false"),
+        ("encoder.freeze=maybe", "freeze=maybe"),
         ("encoder.frezee=true", "encoder.freeze"),
         ("method=cascades", "softmax"),
         ("method.margin=0", "margin"),
@@ -169,27 +183,28 @@ def test_features_train_predict_and_evaluate(cli, features, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("method", _METHODS)
-def test_every_method_runs_and_its_saved_model_scores_the_same(cli, features, tmp_path, method):
+def test_every_method_runs_and_its_saved_model_scores_the_same(features, tmp_path, method):
     rows = features / "rows.csv"
-    files = [f"data.train={rows}", f"data.test={rows}"]
-    cli(
-        "train", "data=features", *files, f"method={method}", "trainer.max_epochs=1", f"output_dir={tmp_path}"
-    )
-    scores = json.loads(cli("evaluate", tmp_path / "model", rows, "--json"))
-    assert scores == pytest.approx({key: metrics(tmp_path)[f"test/{key}"] for key in scores})
+    fit(rows, test=rows, encoder="linear", method=method, max_epochs=1).save(tmp_path / "model")
+    model = Classifier.load(tmp_path / "model")
+    scores = model.evaluate(rows)
+    assert scores == pytest.approx({key: model.metrics[f"test/{key}"] for key in scores})
 
 
-def test_compare(cli, overrides, tmp_path):
-    settings = [*overrides, "encoder.freeze=true"]
+@pytest.mark.parametrize("encoder", ["encoder.freeze=true", "encoder.freeze=false"])
+def test_compare_gives_the_figures_of_single_runs(cli, overrides, tmp_path, encoder):
+    settings = [*overrides, encoder, "trainer.max_epochs=1"]
     out = cli("compare", *settings, "methods=[root,cascade]", "seeds=2", f"output_dir={tmp_path}")
+    assert b"\r" not in (tmp_path / "comparison.csv").read_bytes()
     table = pd.read_csv(tmp_path / "comparison.csv")
     assert list(table.method) == ["cascade", "root"]
     assert "standard_error" in out
     assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
-    for seed in range(2):
-        cli("train", *settings, f"seed={seed}", f"output_dir={tmp_path / str(seed)}")
-    alone = [metrics(tmp_path / str(seed))["test/tree_distance"] for seed in range(2)]
+    runs = [train(compose_settings([*settings, f"seed={seed}"])) for seed in range(2)]
+    alone = [run.metrics["test/tree_distance"] for run in runs]
+    assert alone[0] != alone[1]
     assert table.tree_distance[0] == pytest.approx(np.mean(alone))
+    assert table.standard_error[0] > abs(alone[0] - alone[1]) / 2  # which is the seeds' share of it
     assert "overwrite=true" in cli("compare", *settings, f"output_dir={tmp_path}", fails=True)
 
 
@@ -199,3 +214,44 @@ def test_fine_tuning_on_a_gpu_with_mixed_precision(cli, overrides, toy, tmp_path
     on_cpu = json.loads(cli("evaluate", tmp_path / "model", toy / "test.csv", "--json", "--device", "cpu"))
     assert on_cpu["tree_distance"] == pytest.approx(metrics(tmp_path)["test/tree_distance"], abs=0.03)
     assert on_cpu["tree_distance"] < 0.9
+
+
+def test_a_separator_in_the_labels_is_saved_with_the_model(tmp_path):
+    rows = toy_features(200).replace({"label": {"/": "-", " > ": "#"}}, regex=True)
+    fit(rows, test=rows, encoder="linear", taxonomy_options={"sep": "#"}, max_epochs=2).save(
+        tmp_path / "model"
+    )
+    model = Classifier.load(tmp_path / "model")
+    assert model.tree.height == 3
+    assert model.evaluate(rows)["tree_distance"] == model.metrics["test/tree_distance"]
+
+
+@pytest.mark.parametrize(("every", "epochs", "kept"), [(2, 5, (2, 4)), (9, 2, (2,))])
+def test_only_validated_epochs_compete(capsys, every, epochs, kept):
+    options = {"trainer_options": {"check_val_every_n_epoch": every}, "method_options": {"lr": 0}}
+    model = fit(toy_features(200), encoder="linear", max_epochs=epochs, **options)  # so every epoch ties
+    assert model.metrics["best_epoch"] == max(kept)
+    assert capsys.readouterr().out.count("validation tree distance") == epochs // every
+
+
+def test_overfitting_repeats_the_same_batches():
+    class Seen(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batches.append(batch[1].tolist())
+
+    batches, options = [], {"overfit_batches": 2, "callbacks": Seen()}
+    fit(toy_features(200), encoder="mlp", batch_size=8, max_epochs=2, trainer_options=options)
+    assert batches[:2] == batches[2:] != batches[1:3]
+
+
+def test_one_device_trains_in_a_slurm_job_of_several_tasks(monkeypatch):
+    for name, value in {"NTASKS": 4, "JOB_NAME": "run", "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert fit(toy_features(200), encoder="linear", max_epochs=1).metrics["best_epoch"] == 1
+
+
+@pytest.mark.parametrize(("system", "quote"), [("linux", "'"), ("win32", '"')])
+def test_the_printed_command_suits_the_shell(run, monkeypatch, system, quote):
+    model = Classifier.load(run / "model")
+    monkeypatch.setattr("sys.platform", system)
+    assert f"predict {quote}my run/model{quote} new.csv" in _next_steps(Path("my run"), model)

@@ -1,11 +1,9 @@
 import pytest
 import torch
 
-from hierloss import Classifier, Hierarchy
-from hierloss._cli.config import compose_settings
+from hierloss import Classifier, Hierarchy, fit
 from hierloss._core.nodes import nodes_from_parents
 from hierloss.methods import Cascade, OvaCascade, Softmax
-from hierloss.training._fit import read_corpus
 from hierloss.training._warm_start import WarmStart, match_nodes
 from tests.toy import toy_features, toy_rows
 
@@ -57,13 +55,14 @@ def test_a_run_from_an_earlier_model(cli, overrides, run, tmp_path):
     assert list(after.top1.str.replace("Mammal > ", "")) == list(before.top1)
 
 
-def test_rows_that_the_earlier_model_trained_on_are_never_split_off(cli, tmp_path):
-    rows = toy_features(301).assign(row=range(301))
-    rows[:300].to_csv(tmp_path / "old.csv", index=False)
-    rows[::-1].to_csv(tmp_path / "new.csv", index=False)
-    old = ["data=features", f"data.train={tmp_path / 'old.csv'}", "trainer.max_epochs=1"]
-    cli("train", *old, f"output_dir={tmp_path}")
-    new = [*old, f"data.train={tmp_path / 'new.csv'}", f"start_from={tmp_path / 'model'}"]
-    before, after = (read_corpus(compose_settings(overrides)) for overrides in (old, new))
-    assert after.rows == {"train": 241, "validation": 30, "test": 30}
-    assert set(before.splits["train"].inputs[:, -1]) < set(after.splits["train"].inputs[:, -1])
+def test_rows_that_any_earlier_model_trained_on_are_never_split_off(tmp_path, capsys):
+    rows, start_from, trained_on = toy_features(300).assign(row=range(300)), None, []
+    for split_seed in range(3):
+        options = {"split_seed": split_seed, "val_fraction": 0.4, "start_from": start_from}
+        model = fit(rows, encoder="linear", max_epochs=1, **options)
+        model.save(start_from := tmp_path / str(split_seed))
+        trained_on.append(set(model.trained_on.tolist()))
+        out = capsys.readouterr().out
+        assert f"Rows: {len(trained_on[-1])} train" in out
+        assert ("was trained on them" in out) == (split_seed > 0)
+    assert trained_on[0] < trained_on[1] < trained_on[2]

@@ -1,0 +1,1 @@
+"""Rows and a tree into a `Corpus`: labels matched, repeats grouped, rows split."""

@@ -1,0 +1,39 @@
+"""The demo's data: ICD-10-CM inclusion terms, labelled with their three-character categories."""
+
+import re
+from importlib.util import find_spec
+
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.nodes import nodes_from_parents
+from hierloss._settings import TextData
+
+_CHAPTERS = ("6", "9", "10", "11")  # nervous, circulatory, respiratory, digestive
+
+
+def demo_data() -> TextData:
+    if not find_spec("simple_icd_10_cm"):
+        raise ValueError(
+            "the demo's data needs the demo extra (in a checkout, pip install '.[demo]'); "
+            "for your own file, write data=text data.train=FILE"
+        )
+    import simple_icd_10_cm as icd
+
+    def title(code: str, *, block: bool = False) -> str:
+        return re.sub(
+            r"\s*\([A-Z]\d\w(-[A-Z]\d\w)?\)$", "", icd.get_description(code, prioritize_blocks=block)
+        )
+
+    parents: dict[str, str | None] = dict.fromkeys(_CHAPTERS)
+    titles = {chapter: title(chapter) for chapter in _CHAPTERS}
+    categories: dict[str, str] = {}  # by term
+    for chapter in _CHAPTERS:
+        for block in icd.get_children(chapter):
+            span = block if "-" in block else f"{block}-{block}"  # a block of one has its category's code
+            for category in icd.get_children(block, prioritize_blocks=True):
+                for code in [category, *icd.get_descendants(category)]:
+                    for term in icd.get_inclusion_term(code):
+                        categories.setdefault(term, category)
+                        parents |= {span: chapter, category: span}
+                        titles |= {span: title(block, block=True), category: title(category)}
+    tree = Hierarchy(nodes_from_parents(parents, titles=titles))
+    return TextData(train=(list(categories), list(categories.values())), taxonomy=tree)

@@ -1,0 +1,201 @@
+"""A file, a DataFrame or a pair of arrays into inputs and labels, for training and prediction alike."""
+
+from os import PathLike
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from torch import Tensor
+
+from hierloss._data.labels import Labels, read_labels
+from hierloss.io._arrays import is_svmlight, numbered, read_array, read_svmlight
+from hierloss.io._numbers import read_numbers
+from hierloss.io._source import File, Source
+from hierloss.io._spelling import tidy
+from hierloss.io._tables import Table, frame_table, read_table, table_from
+
+# Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
+Kind = Literal["text", "numbers", "own"]
+
+
+class Columns(NamedTuple):
+    """Where a table has its inputs and labels. A model keeps those of its training rows."""
+
+    inputs: list[str] | None  # None: all but the label's, or a file without column names
+    label: list[str]  # one column, or one for each level
+    kind: Kind
+    sep: str | None = None  # what separates the names in a label, if not `>`
+
+
+class Rows(NamedTuple):
+    """What was read."""
+
+    inputs: Any  # a list, an array or a sparse matrix
+    names: list[str] | None  # the columns that the inputs came from
+    labels: Labels | None
+    table: Table  # the source's own cells and line numbers
+
+
+def read_rows(
+    source: Any, columns: Columns, *, labelled: bool, labels_file: File | None = None, name: str = "the table"
+) -> Rows:
+    """Read a file, a DataFrame or a pair `(inputs, labels)`.
+
+    Args:
+        source: A file's content tells its format. Rows that have been read pass through.
+        columns: What to read.
+        labelled: Whether to read the labels. If not, they may be missing.
+        labels_file: A table with the label columns, row for row, for a file that has none.
+        name: What messages call a source that is no file.
+    """
+    if isinstance(source, Rows):
+        return source
+    if isinstance(source, tuple) and len(source) == 2:
+        rows, label = _from_pair(*source, columns, name)
+    elif isinstance(source, pd.DataFrame):
+        rows, label = _from_frame(source, columns, name, drop_empty=True), columns.label
+    elif isinstance(source, str | PathLike):
+        rows, label = _from_file(Source(source), columns, labelled and labels_file is None)
+    else:
+        raise TypeError(
+            f"expected a file, a DataFrame or a pair (inputs, labels), got a {type(source).__name__}"
+        )
+    if not labelled:
+        return rows
+    table = rows.table
+    if labels_file is not None:
+        table, label = read_table(labels_file, expect=columns.label), columns.label
+    if len(table) != count(rows.inputs):
+        raise ValueError(
+            f"{table.file} has {len(table):,} rows of labels and {rows.table.file} has "
+            f"{count(rows.inputs):,} of inputs; give one label for each row, in the same order"
+        )
+    if not len(table):
+        raise ValueError(f"{table.file} has no rows")
+    return rows._replace(labels=read_labels(table, label, columns.sep))
+
+
+def given_labels(labels: Any, name: str, sep: str | None) -> Labels:
+    """Labels from Python: one for each row, or a column for each level."""
+    table = _label_table(labels, name)
+    return read_labels(table, table.header, sep)
+
+
+def given_inputs(inputs: Any, columns: Columns) -> Any:
+    """Inputs from Python, in the form that `read_rows` gives them."""
+    if isinstance(inputs, pd.DataFrame):
+        return _from_frame(inputs, columns, "the table", drop_empty=False).inputs
+    if isinstance(inputs, str | PathLike):
+        raise TypeError(f"expected a list, a column or a DataFrame, got the one text or path {inputs!r}")
+    if columns.kind == "text":
+        return [_checked_text(text) for text in inputs]
+    if sparse.issparse(inputs):
+        return sparse.csr_array(inputs, dtype=np.float32)
+    if isinstance(inputs, Tensor):
+        inputs = inputs.detach().cpu().numpy()
+    if columns.kind == "numbers":
+        return np.asarray(inputs, np.float32)
+    return inputs if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf" else list(inputs)
+
+
+def count(inputs: Any) -> int:
+    """The number of rows, which a sparse matrix does not give as its length."""
+    return inputs.shape[0] if sparse.issparse(inputs) else len(inputs)
+
+
+def as_names(columns: Any) -> list[str]:
+    """One column's name, or several, as a list."""
+    names = [columns] if isinstance(columns, str | int) else list(() if columns is None else columns)
+    if not names or "" in names:
+        raise ValueError(f"name at least one column, got {columns!r}")
+    return [str(name) for name in names]
+
+
+def _from_file(source: Source, columns: Columns, own_labels: bool) -> tuple[Rows, list[str]]:
+    """The rows without their labels, and the columns of their table that hold those."""
+    if columns.kind != "text" and source.format == "npy":
+        values = read_array(source, any_shape=columns.kind == "own")
+        if own_labels:
+            raise ValueError(f"{source.file} is an array and holds no labels; give a labels file with it")
+        return Rows(values, None, None, numbered(source, np.arange(1, len(values) + 1), {})), []
+    if columns.kind != "text" and source.format == "text" and is_svmlight(source):
+        matrix, lines, written = read_svmlight(source)
+        if own_labels and not any(written):
+            raise ValueError(f"{source.file} holds no labels; start each line with one")
+        label = columns.label[0] if len(columns.label) == 1 else "label"
+        table = numbered(source, lines, {label: written} if any(written) else {})
+        return Rows(matrix, None, None, table), [label]
+
+    expected = columns.label if own_labels or columns.kind != "text" else []
+    table = table_from(source, [*(columns.inputs or ()), *expected])
+    names = _input_names(table, columns, own_labels)
+    if columns.kind == "text":
+        inputs: Any = table.texts(names)
+    elif columns.kind == "own" and len(names) == 1:
+        inputs = table.cells[names[0]].to_pylist()
+    else:
+        inputs = read_numbers(table, names)
+    return Rows(inputs, columns.inputs or names, None, table), columns.label
+
+
+def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty: bool) -> Rows:
+    """With `drop_empty`, rows without any value are skipped, as they are in a file."""
+    kept = np.flatnonzero(frame.notna().any(axis=1)) if drop_empty else np.arange(len(frame))
+    frame = frame.iloc[kept] if len(kept) < len(frame) else frame
+    texts = columns.inputs if columns.kind == "text" else None
+    table = frame_table(frame, name, kept + 1, [*columns.label, *(texts or ())])
+    names = _input_names(table, columns, False)
+    cells = frame.iloc[:, [table.header.index(column) for column in names]]
+    if columns.kind == "text":
+        inputs: Any = table.texts(names)
+    elif columns.kind == "own" and len(names) == 1:
+        inputs = list(cells.iloc[:, 0])
+    elif (inputs := _plain_numbers(cells)) is None:
+        inputs = read_numbers(frame_table(cells, name, table.lines, names), names)  # or names the bad cell
+    return Rows(inputs, columns.inputs or names, None, table)
+
+
+def _from_pair(inputs: Any, labels: Any, columns: Columns, name: str) -> tuple[Rows, list[str]]:
+    table = _label_table(labels, name)
+    if isinstance(inputs, pd.DataFrame):
+        return _from_frame(inputs, columns, name, drop_empty=False)._replace(table=table), table.header
+    return Rows(given_inputs(inputs, columns), columns.inputs, None, table), table.header
+
+
+def _label_table(labels: Any, name: str) -> Table:
+    if isinstance(labels, Tensor):
+        raise TypeError(
+            "labels are paths, codes or names, not a tensor; tree.decode turns node ids into paths"
+        )
+    levels = pd.DataFrame(labels if getattr(labels, "ndim", 1) == 2 else {"label": list(labels)})
+    header = [f"level {j + 1}" for j in range(levels.shape[1])]
+    return frame_table(levels.set_axis(header, axis=1), name, np.arange(1, len(levels) + 1), header)
+
+
+def _input_names(table: Table, columns: Columns, has_labels: bool) -> list[str]:
+    if columns.inputs:
+        return [table.column(name) for name in columns.inputs]
+    if columns.kind == "own" and (text := table.find("text")):
+        return [text]
+    taken = {table.column(name) if has_labels else table.find(name) for name in columns.label}
+    if not (names := [table.column(name) for name in table.header if name.strip() and name not in taken]):
+        raise ValueError(f"{table.file} has no feature columns beside its label")
+    return names
+
+
+def _plain_numbers(cells: pd.DataFrame) -> np.ndarray | None:
+    """The cells as they are, if all are finite numbers and need no reading."""
+    if all(map(pd.api.types.is_numeric_dtype, cells.dtypes)):
+        with np.errstate(over="ignore"):
+            values = np.ascontiguousarray(cells.to_numpy(np.float32, na_value=np.nan, copy=True))
+        return values if np.isfinite(values).all() else None
+    return None
+
+
+def _checked_text(text: object) -> str:
+    if isinstance(text, str):
+        return tidy(text)
+    if pd.isna(text) is True:
+        return ""
+    raise TypeError(f"expected a text, got {text!r}")

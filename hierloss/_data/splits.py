@@ -1,0 +1,206 @@
+"""Which rows train, validate and test.
+
+A row's key is a hash of its normalised input. Rows with one key are a group of repeats, and a group's
+split follows from its key and the split seed. So repeats stay together, and new rows move no old ones.
+"""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from hashlib import blake2b
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from hierloss._data.rows import count
+from hierloss._settings import DataSettings
+
+_TRAIN, _TUNING, _HELD_OUT, _TEST = range(4)
+
+
+class Split(NamedTuple):
+    """Rows: their inputs, node ids and keys."""
+
+    inputs: Any  # a list, an array or a sparse matrix
+    target: Tensor
+    keys: Tensor
+
+    def take(self, index: Tensor | np.ndarray) -> "Split":
+        rows = np.asarray(index)
+        inputs = [self.inputs[row] for row in rows] if isinstance(self.inputs, list) else self.inputs[rows]
+        return Split(inputs, self.target[rows], self.keys[rows])
+
+    def distinct(self) -> "Split":
+        """The first row of each group of repeats."""
+        return self.take(np.sort(np.unique(self.keys.numpy(), return_index=True)[1]))
+
+
+def joined(parts: list[Split]) -> Split:
+    """The rows of all parts, in order."""
+    if len(parts) == 1:
+        return parts[0]
+    inputs, targets, keys = zip(*parts, strict=True)
+    if sparse.issparse(inputs[0]):
+        width = max(x.shape[1] for x in inputs)
+        widened = [sparse.csr_array((x.data, x.indices, x.indptr), shape=(count(x), width)) for x in inputs]
+        rows = sparse.vstack(widened, format="csr")
+    else:
+        rows = list(chain(*inputs)) if isinstance(inputs[0], list) else np.concatenate(inputs)
+    return Split(rows, torch.cat(targets), torch.cat(keys))
+
+
+def row_keys(inputs: Any, *, as_text: bool) -> Tensor:
+    """A 63-bit hash of each input, always negative. Saved models hold these, so they must never change.
+
+    A text's case, spacing and punctuation do not count.
+    """
+    if isinstance(inputs, np.ndarray):
+        inputs = inputs + inputs.dtype.type(0)  # which turns −0 into 0
+    elif sparse.issparse(inputs):
+        inputs = inputs.sorted_indices()
+        inputs.eliminate_zeros()
+    rows = (plain_text(text).encode(errors="replace") for text in inputs) if as_text else row_bytes(inputs)
+    digests = b"".join(blake2b(row, digest_size=8).digest() for row in rows)
+    return torch.from_numpy(np.frombuffer(digests, "<i8") | np.int64(-(2**63)))
+
+
+class _WithoutPunctuation(dict[int, int | None]):
+    """For `str.translate`. Letters, digits, accents and symbols outside ASCII stay."""
+
+    def __missing__(self, code: int) -> int | None:
+        kind = unicodedata.category(chr(code))
+        dropped = kind[0] in "PZ" or kind in ("Cc", "Cf") or (kind[0] == "S" and code < 128)
+        return self.setdefault(code, None if dropped else code)
+
+
+_WITHOUT_PUNCTUATION = _WithoutPunctuation()
+
+
+def plain_text(text: str) -> str:
+    """What all repeats of a text have in common.
+
+    >>> plain_text("Fish & Chips, Take-Away.")
+    'fishchipstakeaway'
+    """
+    return unicodedata.normalize("NFKC", text).casefold().translate(_WITHOUT_PUNCTUATION)
+
+
+def row_bytes(inputs: Any) -> Iterator[bytes]:
+    """Each input's exact content."""
+    if sparse.issparse(inputs):
+        for start, end in pairwise(inputs.indptr):
+            yield inputs.indices[start:end].astype("<i8").tobytes() + inputs.data[start:end].tobytes()
+        return
+    for row in inputs:
+        if isinstance(row, bytes):
+            yield row
+        elif isinstance(row, str | os.PathLike):
+            yield str(row).encode(errors="replace")
+        elif (values := np.asarray(row)).dtype.kind in "biuf":
+            yield values.tobytes()
+        else:
+            raise ValueError(f"an input must be a text, a path, bytes or an array, got {row!r:.80}")
+
+
+def split_rows(
+    given: dict[str, Split], data: DataSettings, seen: Tensor
+) -> tuple[dict[str, Split], list[str]]:
+    """`train`, `tuning`, `held_out` and `test`, and notes on any row that had to be placed otherwise.
+
+    Args:
+        given: `train`, and perhaps `val` and `test`. What is missing is split off the training rows.
+        data: The fractions and the split seed.
+        seen: A mask of the training rows that the model to start from was trained on.
+    """
+    val_share, test_share = (0 if s in given else getattr(data, f"{s}_fraction") for s in ("val", "test"))
+    if ("val" not in given and not val_share) or val_share + test_share >= 1:
+        raise ValueError(
+            "the fractions must leave rows to train and to validate on, "
+            f"got val_fraction={data.val_fraction} and test_fraction={data.test_fraction}"
+        )
+    groups = _Groups(given["train"], data.split_seed)
+    groups.part[groups.place < test_share] = _TEST
+    validating = (
+        groups.place >= 1 - val_share
+    )  # from the other end, so neither fraction moves the other's rows
+    groups.part[validating] = np.where(groups.coin[validating], _TUNING, _HELD_OUT)
+    moved = {
+        "kept in training because the model to start from was trained on them": groups.keep_seen(
+            seen.numpy()
+        ),
+        "kept in training because their label would have had none": groups.give_each_label_one(),
+        "moved to validation, which would have had too few": 0
+        if "val" in given
+        else groups.fill_validation(),
+    }
+
+    names = {"train": _TRAIN, "tuning": _TUNING, "held_out": _HELD_OUT, "test": _TEST}
+    parts = groups.part[groups.of_row]
+    splits = {name: given["train"].take(np.flatnonzero(parts == part)) for name, part in names.items()}
+    splits["test"] = given.get("test", splits["test"])
+    if "val" in given:  # a sample of the user's is halved row by row, so that each half is a sample too
+        order = np.random.RandomState(data.split_seed % 2**32).permutation(len(given["val"].target))
+        splits["tuning"], splits["held_out"] = (given["val"].take(np.sort(order[at::2])) for at in (0, 1))
+
+    train, tuning, held_out = (count(splits[name].inputs) for name in ("train", "tuning", "held_out"))
+    if train < 2 or not tuning or not held_out:
+        raise ValueError(
+            f"too few rows: {train} to train on and {tuning + held_out} to validate on, and each needs 2. "
+            "Rows with the same input stay together"
+            + (", and those that the model to start from has seen stay in training" if seen.any() else "")
+        )
+    return splits, [f"Rows {why}: {rows:,}." for why, rows in moved.items() if rows]
+
+
+class _Groups:
+    """The groups of repeats among some rows, and the part of the run that each is in.
+
+    Each method makes one exception to the rule of the hash, and returns the number of rows that it moved.
+    """
+
+    def __init__(self, rows: Split, seed: int) -> None:
+        keys, self.of_row, self.sizes = np.unique(rows.keys.numpy(), return_inverse=True, return_counts=True)
+        draws = b"".join(blake2b(b"%d %d" % (seed, key), digest_size=8).digest() for key in keys.tolist())
+        numbers = np.frombuffer(draws, "<u8")
+        self.place, self.coin = (numbers >> 11) / 2**53, numbers % 2 == 1  # in [0, 1); which half
+        self.target, self.part = rows.target.numpy(), np.full(len(keys), _TRAIN)
+        self.seen = np.zeros(len(keys), bool)
+
+    def keep_seen(self, seen_rows: np.ndarray) -> int:
+        self.seen[self.of_row[seen_rows]] = True
+        return self._move(np.flatnonzero(self.seen & (self.part != _TRAIN)), _TRAIN)
+
+    def give_each_label_one(self) -> int:
+        """A label without a training row gets the first of its groups."""
+        lacking = np.flatnonzero(~np.isin(self.target, self.target[self.part[self.of_row] == _TRAIN]))
+        labels: dict[int, set[int]] = {}
+        for group, label in zip(self.of_row[lacking].tolist(), self.target[lacking].tolist(), strict=True):
+            labels.setdefault(group, set()).add(label)
+        chosen, covered = [], set[int]()
+        for group in sorted(labels):
+            if not labels[group] <= covered:
+                chosen.append(group)
+                covered |= labels[group]
+        return self._move(chosen, _TRAIN)
+
+    def fill_validation(self) -> int:
+        """An empty half of the validation rows gets one group, if possible one that no label depends on."""
+        moved = 0
+        for half in (_TUNING, _HELD_OUT):
+            if half in self.part:
+                continue
+            pairs = np.unique([self.of_row, self.target], axis=1)
+            groups, labels = pairs[:, self.part[pairs[0]] == _TRAIN]
+            needed = np.isin(np.arange(len(self.part)), groups[np.bincount(labels)[labels] == 1])
+            free = ~self.seen & (self.part != half)
+            free &= (np.bincount(self.part)[self.part] > 1) | (self.part == _TEST)
+            moved += self._move([g for g in np.lexsort([-self.place, needed]) if free[g]][:1], half)
+        return moved
+
+    def _move(self, groups: Any, part: int) -> int:
+        self.part[groups] = part
+        return int(self.sizes[groups].sum())

@@ -1,0 +1,297 @@
+"""Every setting of a run, with its type and its default.
+
+Hydra takes these classes as its structured configs and `hierloss.fit` fills them from its keywords, so
+both have the same defaults. Nothing heavy is imported here.
+"""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
+
+
+def _at_least(least: int, group: str, settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name, None)
+        if value is not None and not (isinstance(value, Real) and least <= float(value) < math.inf):
+            raise ValueError(f"{group}{name} must be a number from {least} up, got {value!r}")
+
+
+def _one_of(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose from {', '.join(map(repr, filter(None, choices)))}")
+
+
+@dataclass
+class TaxonomyOptions:
+    """How to read a taxonomy file; see `hierloss.io.read_hierarchy`."""
+
+    kind: str | None = None
+    keep_parent: str | None = None
+    sep: str | None = None
+    columns: Any = None
+    sheet: str | None = None
+    lengths: bool = True
+
+    def __post_init__(self) -> None:
+        _one_of("kind", self.kind, None, *TAXONOMY_KINDS)
+        _one_of("keep_parent", self.keep_parent, None, "first", "last")
+        if self.sep is not None and not (isinstance(self.sep, str) and self.sep.strip()):
+            raise ValueError(f"sep is {self.sep!r}; give the mark between the names of a path, such as '/'")
+
+
+@dataclass
+class DataSettings:
+    """What every kind of data has."""
+
+    kind: str
+    val_fraction: float = 0.1  # the share of the training rows that stands in for a missing `val`
+    test_fraction: float = 0.1  # and for a missing `test`
+    split_seed: int = 0
+    batch_size: int | None = None  # per process; None: 64 for fine-tuning, else 256
+
+    def __post_init__(self) -> None:
+        _at_least(0, "data.", self, "val_fraction", "test_fraction", "split_seed")
+        _at_least(1, "data.", self, "batch_size")
+
+
+@dataclass
+class DemoData(DataSettings):
+    """ICD-10-CM inclusion terms of four chapters, labelled with their categories."""
+
+    kind: str = "demo"
+    label_names: bool = True
+
+
+@dataclass
+class FileData(DataSettings):
+    """Rows of the user's. A split is one file or a list of them; from Python, also a DataFrame."""
+
+    train: Any = None
+    val: Any = None
+    test: Any = None
+    label: Any = "label"  # a column of paths, codes or names, or a list of one for each level
+    taxonomy: Any = None  # None: the tree of the labels of all splits
+    taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
+
+
+@dataclass
+class TextData(FileData):
+    """Tables of texts."""
+
+    kind: str = "text"
+    text: Any = "text"  # a column, or a list of columns to join
+    label_names: bool = True  # whether each label's own name is a training row too
+
+
+@dataclass
+class FeatureData(FileData):
+    """Numeric tables, .npy arrays or svmlight files."""
+
+    kind: str = "features"
+    columns: Any = None  # None: all but the label's
+    train_labels: Any = None  # for .npy: a table with the label column, row for row
+    val_labels: Any = None
+    test_labels: Any = None
+
+
+@dataclass
+class EncoderSettings:
+    """What every kind of encoder has."""
+
+    kind: str
+
+    def __post_init__(self) -> None:
+        _at_least(0, "encoder.", self, "lr", "weight_decay", "words", "dropout")
+        _at_least(1, "encoder.", self, "components", "width", "depth")
+
+
+@dataclass
+class TextEncoderSettings(EncoderSettings):
+    """A Hugging Face model; see `hierloss.encoders.TextEncoder`."""
+
+    kind: str = "text"
+    name: str = "sentence-transformers/all-MiniLM-L6-v2"
+    freeze: bool = False
+    max_length: int = 256
+    pooling: str = "mean"
+    words: float = 0.7
+    dropout: float = 0.2
+    lr: float = 1e-4
+    weight_decay: float = 0.01
+
+
+@dataclass
+class LinearEncoderSettings(EncoderSettings):
+    """Scaled numeric features, which makes the method a linear model."""
+
+    kind: str = "linear"
+    components: int = 1024  # sparse rows with more used columns are projected on this many directions
+
+
+@dataclass
+class MlpEncoderSettings(LinearEncoderSettings):
+    """Scaled numeric features through hidden layers."""
+
+    kind: str = "mlp"
+    width: int = 512
+    depth: int = 2
+    dropout: float = 0.2
+    lr: float = 3e-3
+    weight_decay: float = 0.1
+
+
+@dataclass
+class OwnEncoderSettings(EncoderSettings):
+    """A module of the user's; see `hierloss.encoders.Encoder`."""
+
+    kind: str = "own"
+    freeze: bool = False  # True freezes all of it, and False leaves it as it is
+    lr: float = 1e-3
+    weight_decay: float = 0.01
+
+
+@dataclass
+class MethodSettings:
+    """A method by its key, and AdamW's settings for it."""
+
+    name: str
+    lr: float = 3e-3
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        _at_least(0, "method.", self, "lr", "weight_decay", "hidden")
+
+
+@dataclass
+class HiddenMethodSettings(MethodSettings):
+    """Those of a method that can have a hidden layer."""
+
+    hidden: int | None = None  # its width; None: 512 on a frozen text encoder, else 0 for no such layer
+
+
+@dataclass
+class CascadeSettings(HiddenMethodSettings):
+    """Those of the default method."""
+
+    margin: float = 2.0
+
+
+@dataclass
+class TrainerSettings:
+    """The arguments of Lightning's Trainer for which hierloss has defaults of its own."""
+
+    max_epochs: int | None = None  # None: the recipe's, which depend on the encoder and the rows
+    accelerator: Any = "auto"  # CUDA if there is a GPU, else the CPU
+    devices: Any = 1
+    num_nodes: int = 1
+    strategy: Any = "auto"
+    precision: Any = "auto"  # mixed on a GPU, else 32-true
+
+    def __post_init__(self) -> None:
+        _at_least(1, "trainer.", self, "max_epochs", "num_nodes")
+        _one_of("trainer.precision", self.precision, "auto", "32-true", 32, "bf16-mixed", "16-mixed")
+
+    @property
+    def one_process(self) -> bool:
+        one_device = self.devices in (1, "1") or (isinstance(self.devices, list) and len(self.devices) == 1)
+        return one_device and self.num_nodes == 1
+
+
+@dataclass
+class RunSettings:
+    """The settings that belong to no group."""
+
+    seed: int = 0
+    output_dir: str | None = None
+    overwrite: bool = False  # replace an earlier run in output_dir
+    resume: bool = False  # go on from the last epoch that the run in output_dir finished
+    start_from: str | None = None  # a model folder whose encoder and nodes' weights to start from
+    cache_dir: str | None = None  # for a frozen text encoder's vectors; None: the user's cache folder
+    cache_gb: float = 2.0  # the most that they may take; 0 turns the cache off
+
+    def __post_init__(self) -> None:
+        _at_least(0, "", self, "seed", "cache_gb")
+        if self.resume and self.output_dir is None:
+            raise ValueError("resume=true needs the run's folder, as in output_dir=runs/1")
+
+
+@dataclass(kw_only=True)
+class Settings(RunSettings):
+    """All that a run is made from."""
+
+    data: DataSettings
+    encoder: EncoderSettings
+    method: MethodSettings
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    module: Any = None  # an encoder that is already built, in place of the one that `encoder` describes
+    trainer_arguments: dict[str, Any] = field(default_factory=dict)  # any others, such as `callbacks`
+    record: dict[str, Any] = field(default_factory=dict)  # all this as plain values, for config.yaml
+
+
+@dataclass
+class ComparisonSettings:
+    """What `hierloss compare` adds."""
+
+    methods: list[str] = field(
+        default_factory=lambda: ["cascade", "ova_cascade", "softmax", "flat_ova", "plug_in", "top_down"]
+    )
+    seeds: int = 3
+
+    def __post_init__(self) -> None:
+        _at_least(1, "", self, "seeds")
+        if not self.methods:
+            raise ValueError("methods is empty; write, for instance, 'methods=[cascade,softmax]'")
+
+
+DATA = {data.kind: data for data in (DemoData(), TextData(), FeatureData())}
+ENCODERS = {
+    encoder.kind: encoder
+    for encoder in (
+        TextEncoderSettings(),
+        LinearEncoderSettings(),
+        MlpEncoderSettings(),
+        OwnEncoderSettings(),
+    )
+}
+METHODS = {
+    method.name: method
+    for method in (
+        CascadeSettings("cascade"),
+        HiddenMethodSettings("ova_cascade"),
+        HiddenMethodSettings("softmax"),
+        MethodSettings("root", lr=0.0),
+        MethodSettings("flat_ova", lr=2e-2, weight_decay=0.1),
+        MethodSettings("hsvm_margin", lr=2e-2, weight_decay=0.1),
+        MethodSettings("hsvm_slack", lr=1e-2, weight_decay=0.1),
+        MethodSettings("plug_in", lr=2e-2, weight_decay=0.1),
+        MethodSettings("cs_cascade", lr=1e-2, weight_decay=0.1),
+        MethodSettings("bep_cascade", lr=2e-2, weight_decay=0.1),
+        MethodSettings("top_down", lr=1e-2, weight_decay=0.3),
+        MethodSettings("all_vs_all", lr=1e-2, weight_decay=0.1),
+        MethodSettings("ranking", lr=2e-2, weight_decay=0.1),
+    )
+}
+
+
+def choose(group: str, choices: dict[str, T], key: object) -> T:
+    """The defaults of one of `DATA`, `ENCODERS` or `METHODS`."""
+    _one_of(group, key, *choices)
+    return choices[str(key)]
+
+
+def changed(group: str, defaults: T, options: Any) -> T:
+    """`defaults` with a mapping of `options` in their place."""
+    known = [setting.name for setting in fields(defaults)]  # type: ignore[arg-type]
+    for name in options or {}:
+        _one_of(f"a key of {group}", name, *known)
+    return replace(defaults, **options or {})  # type: ignore[type-var]
+
+
+def taxonomy_settings(options: Any) -> TaxonomyOptions:
+    """From keywords of `read_hierarchy`. Whether inner nodes are labels is for the rows to say."""
+    options = {key: value for key, value in dict(options or {}).items() if key != "internal_labels"}
+    return changed("taxonomy_options", TaxonomyOptions(), options)

@@ -1,0 +1,202 @@
+"""hierloss as a scikit-learn estimator."""
+
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+from torch import Tensor, nn
+
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.labels import encode_labels, tree_from_labels
+from hierloss._data.rows import given_labels
+from hierloss._settings import DataSettings
+from hierloss.io._cells import cell_text
+from hierloss.training._fit import fit
+
+__all__ = ["HierarchicalClassifier", "tree_distance_scorer"]
+
+
+class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
+    """`hierloss.fit` behind scikit-learn's calls.
+
+    `X` is a matrix of features, dense or sparse, or texts. `y` is a label for each row (a path such as
+    `"A > B"`, or with a taxonomy a code or a name), or a column for each level as in HiClass. Answers come
+    in the same form, and may stop above the leaves: a path is then shorter or empty, and a row of levels
+    ends in empty strings.
+
+    Args:
+        encoder: As for `hierloss.fit`; by default `"text"` for texts and `"linear"` for features.
+        method: The key of a method.
+        taxonomy: A taxonomy file or a tree; by default the tree of `y`.
+        back_off: Whether an answer may be broader than `classes_`. If not, it is the likeliest of them,
+            as it always is where the labels are numbers or a flat list.
+        max_epochs: By default the recipe's.
+        lr: The method's learning rate; by default the recipe's, and so are the next two.
+        weight_decay: The method's weight decay.
+        batch_size: Rows in a step.
+        val_fraction: The share of the rows that tunes and calibrates the model instead of training it.
+        options: Any other keywords of `hierloss.fit`.
+        random_state: Gives the seed and the split seed.
+
+    Attributes:
+        model_: The `hierloss.Classifier`.
+        classes_: The labels in `y`, sorted; for columns of levels, their paths.
+    """
+
+    def __init__(
+        self,
+        encoder: str | nn.Module | None = None,
+        method: str = "cascade",
+        *,
+        taxonomy: str | PathLike[str] | Hierarchy | None = None,
+        back_off: bool = True,
+        max_epochs: int | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        batch_size: int | None = None,
+        val_fraction: float = DataSettings.val_fraction,
+        options: dict[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.encoder, self.method, self.taxonomy, self.back_off = encoder, method, taxonomy, back_off
+        self.max_epochs, self.lr, self.weight_decay, self.batch_size = (
+            max_epochs,
+            lr,
+            weight_decay,
+            batch_size,
+        )
+        self.val_fraction, self.options, self.random_state = val_fraction, options, random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on the rows, less `val_fraction` of them."""
+        self._reads_text = _is_text(X)
+        X, y = self._checked(X, reset=True), _checked_labels(y)
+        check_consistent_length(X, y)
+        if len(np.unique(y.astype(str), axis=0)) < 2:
+            raise ValueError("y has only one class; a model needs two or more")
+        seed = self.random_state
+        seed = int(seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31))
+        options = {"test_fraction": 0, "split_seed": seed, "verbose": False, **(self.options or {})}
+        rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
+        options["method_options"] = {**(options.get("method_options") or {}), **rates}
+        passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")
+        self.model_ = fit((X, y), seed=seed, **{key: getattr(self, key) for key in passed} | options)
+
+        tree, nodes = (
+            self.model_.tree,
+            encode_labels(given_labels(y, "y", self.model_.columns.sep), self.model_.tree),
+        )
+        self.classes_, first = np.unique(tree.decode(nodes) if y.ndim == 2 else y, return_index=True)
+        self._class_nodes, self._answers = nodes[first].numpy(), _as_written(tree, nodes[first], y[first])
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """An answer for each row, in the form of `y`."""
+        check_is_fitted(self)
+        tree = self.model_.tree
+        if not (self.back_off and isinstance(self.classes_[0], str) and tree.height > 1):
+            best = self.predict_proba(X).argmax(1)
+            return self._answers[self._class_nodes[best]] if self._answers.ndim == 2 else self.classes_[best]
+        paths = self.model_.predict(self._checked(X)).prediction
+        return self._answers[tree.encode([path or () for path in paths]).numpy()]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`[rows, classes]`: the probability of exactly each of `classes_`, given that it is one of them."""
+        check_is_fitted(self)
+        within = self.model_.probabilities(self._checked(X)).astype(float)
+        exactly = within.copy()
+        np.subtract.at(exactly.T, self.model_.tree.parents[1:].numpy(), within.T[1:])
+        p = np.nan_to_num(exactly[:, self._class_nodes]).clip(1e-30)  # an empty text leaves all as likely
+        return p / p.sum(1, keepdims=True)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the answers that are exactly right. `tree_distance_scorer` weighs the mistakes."""
+        return float(np.average(_distances(self, y, self.predict(X)) == 0, weights=sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.string = True
+        return tags
+
+    def _checked(self, X: Any, *, reset: bool = False) -> Any:
+        if not self._reads_text:
+            own = isinstance(self.encoder, nn.Module)
+            return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float32, allow_nd=own)
+        if isinstance(X, str):
+            raise ValueError(f"expected a list of texts, got the one text {X!r:.80}")
+        if np.ndim(X) == 2:
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        cells = pd.DataFrame(np.asarray(X, dtype=object)).fillna("").astype(str)
+        return [". ".join(filter(None, row)) for row in cells.itertuples(index=False)]
+
+
+def tree_distance_scorer(estimator: Any, X: Any, y: Any) -> float:
+    """Minus the mean tree distance, for `scoring=`. It takes a `HierarchicalClassifier` or a pipeline."""
+    last = estimator
+    while isinstance(last, Pipeline) or hasattr(last, "best_estimator_"):
+        last = last[-1] if isinstance(last, Pipeline) else last.best_estimator_
+    return -float(_distances(last, y, estimator.predict(X)).mean())
+
+
+def _distances(estimator: HierarchicalClassifier, y: Any, answers: np.ndarray) -> np.ndarray:
+    """Without a taxonomy, `y` may hold labels that the training rows did not, so the tree is of both."""
+    check_consistent_length(y := _checked_labels(y), answers)
+    answered = (answers[:, 0] if answers.ndim == 2 else answers).astype(str) != ""
+    sep, tree = estimator.model_.columns.sep, estimator.model_.tree
+    labels = [given_labels(rows, "y", sep) for rows in (y, answers[answered]) if len(rows)]
+    tree = tree_from_labels(labels) if estimator.taxonomy is None else tree
+    truth, *found = (encode_labels(rows, tree) for rows in labels)
+    nodes = torch.zeros_like(truth).masked_scatter(torch.from_numpy(answered), found[0] if found else truth)
+    return tree.distance(nodes, truth).double().numpy()
+
+
+def _as_written(tree: Hierarchy, class_nodes: Tensor, classes: np.ndarray) -> np.ndarray:
+    """Each node in the form of `y`: by its code if `y` has codes, and as `y` spells it if it is there."""
+    by_code = tree.codes and set(classes.astype(str).flat) <= {"", *tree.codes}
+    names = tree.codes if tree.codes and by_code else tree.names
+    if classes.ndim == 2:
+        steps = np.array(["", *names[1:]], dtype=object)[tree.ancestors[:, 1:].numpy()]
+        steps[np.arange(tree.height) >= tree.levels.numpy()[:, None]] = ""
+        return np.pad(steps, [(0, 0), (0, max(classes.shape[1] - tree.height, 0))], constant_values="")
+    written = np.array(["", *names[1:]] if by_code else tree.decode(list(range(len(tree)))), dtype=object)
+    written[class_nodes.numpy()] = classes
+    return written
+
+
+def _is_text(X: Any) -> bool:
+    if sparse.issparse(X):
+        return False
+    return any(
+        isinstance(cell, str)
+        for cell in np.asarray(X[:100] if isinstance(X, list | pd.DataFrame) else X, dtype=object).flat[:1000]
+    )
+
+
+def _checked_labels(y: Any) -> np.ndarray:
+    """One label a row, or `[rows, levels]` with empty strings after a path's end."""
+    if y is None:
+        raise ValueError("HierarchicalClassifier requires y to be passed, but the target y is None")
+    if isinstance(y, list | pd.Series) and len(y) and isinstance(next(iter(y)), list | tuple):
+        y = pd.DataFrame(list(y))  # paths may differ in length
+    if np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1:
+        return (
+            pd.DataFrame(y)
+            .astype(object)
+            .map(lambda cell: "" if pd.isna(cell) else cell_text(cell))
+            .to_numpy(object)
+        )
+    check_classification_targets(y := column_or_1d(y, warn=True))
+    return y

@@ -1,0 +1,173 @@
+"""The folder of a run. It holds one run, whole, and only one run at a time can write to it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.folder import replace_folder
+from hierloss._report import Findings, write_report
+from hierloss._settings import Settings
+from hierloss.io._atomic import write_text
+
+_CHECKPOINT = "checkpoints/last.ckpt"
+_FILES = ("config.yaml", _CHECKPOINT, "metrics.json", "report.html")  # beside the folder `model`
+_HEADING, _HEADING_1 = "# The settings of a hierloss run, format 2.\n", "# The settings of a hierloss run.\n"
+_FREE_TO_CHANGE = ("output_dir", "resume", "overwrite", "cache_dir", "cache_gb", "logger")
+# A run that replaces another works in the first of these, which is renamed to the second when it is done.
+_NEXT, _FINISHED = ".next-run", ".finished-run"
+
+
+class RunFolder:
+    """A run's files. Nothing is written without an `output_dir`, or by any process but the first."""
+
+    def __init__(self, settings: Settings, *, first: bool) -> None:
+        self._settings, self._writes = settings, first and settings.output_dir is not None
+        self.path = self._work = Path(settings.output_dir or "").expanduser()
+        self.resumes_format_1 = False
+
+    @contextmanager
+    def claimed(self) -> Iterator["RunFolder"]:
+        """Keep other runs out, and refuse to touch an earlier run unless the settings say so."""
+        if not self._writes:
+            self._find_run_to_resume()
+            yield self
+            return
+        with locked(self.path):
+            self._publish()
+            if not self._find_run_to_resume() and (found := self._earlier_files()):
+                if not self._settings.overwrite:
+                    resume = "resume=true to go on with it, or " if "config.yaml" in found else ""
+                    raise FileExistsError(
+                        f"{self.path} already holds a run ({found[0]}); "
+                        f"name another output_dir, or add {resume}overwrite=true"
+                    )
+                self._work = self.path / _NEXT
+            yield self
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self._work / _CHECKPOINT if self._settings.output_dir is not None else None
+
+    @property
+    def resume_from(self) -> Path | None:
+        return self.checkpoint if self._resuming and (self._work / _CHECKPOINT).exists() else None
+
+    def begin(self) -> None:
+        """Record the settings, and clear away what a killed run left."""
+        if not self._writes:
+            return
+        if not self._resuming:
+            shutil.rmtree(self.path / _NEXT, ignore_errors=True)
+            self._work.mkdir(exist_ok=True)
+            plain = yaml.safe_dump(self._settings.record, allow_unicode=True, sort_keys=False)
+            write_text(self._work / "config.yaml", _HEADING + plain)
+        for draft in (self._work / _CHECKPOINT).parent.glob(".last.ckpt.*.part"):
+            draft.unlink()
+        for draft in self._work.glob(".model.*.part"):
+            shutil.rmtree(draft)
+
+    def finish(self, model: Classifier, findings: Findings) -> None:
+        """Write the results, and only then remove any run that they replace."""
+        model.save(self._work / "model")
+        write_text(self._work / "metrics.json", json.dumps(model.metrics, indent=2) + "\n")
+        write_report(self._work / "report.html", findings)
+        if self._work != self.path:
+            self._work.rename(self.path / _FINISHED)
+            try:
+                self._publish()
+            finally:
+                self._publish()  # an interrupt waits for these few renames
+
+    def _publish(self) -> None:
+        """Move a finished run into place. Old and new files are never mixed, and this can be redone."""
+        if not (finished := self.path / _FINISHED).exists():
+            return
+        if (finished / "model").exists():
+            for name in _FILES:
+                (self.path / name).unlink(missing_ok=True)
+            replace_folder(finished / "model", self.path / "model")
+        for name in _FILES:
+            if (finished / name).exists():
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (finished / name).replace(self.path / name)
+        shutil.rmtree(finished)
+
+    def _earlier_files(self) -> list[str]:
+        found = [name for name in (*_FILES, "model") if (self.path / name).exists()]
+        only_settings = found == ["config.yaml"] and _read(self.path / found[0]).startswith(
+            (_HEADING, _HEADING_1)
+        )
+        return [] if only_settings else found  # a run that ended before its first epoch left nothing to lose
+
+    def _find_run_to_resume(self) -> bool:
+        """With `resume`, pick the run, or its unfinished replacement, that has these settings."""
+        self._resuming, refusals = False, []
+        for folder in (self.path / _NEXT, self.path) if self._settings.resume else ():
+            if not (file := folder / "config.yaml").exists() or (
+                folder == self.path and not self._earlier_files()
+            ):
+                continue
+            if difference := _difference(_read_settings(file), self._settings.record):
+                refusals.append(
+                    f"cannot resume {self.path}: it was started with {difference}; "
+                    "repeat its command with resume=true"
+                )
+                continue
+            self._work, self._resuming, self.resumes_format_1 = (
+                folder,
+                True,
+                _read(file).startswith(_HEADING_1),
+            )
+            return True
+        if refusals:
+            raise ValueError(refusals[0])
+        return False
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and hold it against other runs. The system lets go of it if this one is killed."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"output_dir {folder} is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {folder}; name another output_dir") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses, and removes it on release
+                (folder / ".lock").unlink()
+
+
+def _read(file: Path) -> str:
+    return file.read_text(encoding="utf-8", errors="replace")
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
+    with suppress(yaml.YAMLError):
+        if isinstance(settings := yaml.safe_load(_read(file)), dict) and "method" in settings:
+            return settings
+    raise ValueError(f"{file} is empty or damaged; restore it, or train afresh with overwrite=true")
+
+
+def _difference(before: dict[str, Any], now: dict[str, Any], group: str = "") -> str | None:
+    """The first setting that differs, as `key=old, not new`."""
+    for key in before | now:
+        old, new = before.get(key), now.get(key)
+        if group + key in _FREE_TO_CHANGE or old == new:
+            continue
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            return f"{group}{key}={old}, not {new}"
+        if found := _difference(old, new, f"{group}{key}."):
+            return found
+    return None
