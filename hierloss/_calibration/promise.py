@@ -38,7 +38,7 @@ class Chains(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The chains of labelled rows, and whether each of their nodes is correct."""
+    """The candidate answers to labelled rows, as in `Chains`, and whether each is correct."""
 
     nodes: Tensor
     probabilities: Tensor
@@ -65,7 +65,10 @@ def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool =
 
 
 def promised_cut(guide: np.ndarray, held_out: np.ndarray, precision: float, confidence_level: float) -> float:
-    """The loosest cut that keeps `precision`, from the tallies of the two halves; or a refusal."""
+    """The least probability that an answer needs for `precision` to hold; a `ValueError` if none will do.
+
+    `guide` and `held_out` are `Evidence.tally` of the two halves of the validation rows.
+    """
     for name, value in (("precision", precision), ("confidence level", confidence_level)):
         if not 0 < value < 1:
             raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")

@@ -92,7 +92,10 @@ def best_of_levels(
     starts: Sequence[int],
     label_starts: Sequence[int],
 ) -> Proposals:
-    """Level j chooses between its own nodes and the best label above it, which is carried down."""
+    """Each level's best score and node, from among its own nodes and the labels on the levels above it.
+
+    `best_of(columns)` gives each row's best score among some columns, and its place among them.
+    """
     best, carried = [], None
     for j, (start, end) in enumerate(pairwise(starts[1:])):
         first, last = label_starts[j : j + 2]

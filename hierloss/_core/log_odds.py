@@ -65,7 +65,7 @@ class LogOdds(TreeModule):
         return self._certain_scores.to(scores.dtype).expand(scores.shape[0], -1)
 
     def _in_log_space(self, log_p: Tensor, path: Tensor, tables: Tables) -> Tensor:
-        """Right for logits of any range, on any device, and traceable."""
+        """The log-odds by sums in log space, which suit any range of logits, any device and a compiler."""
         rows, n, starts = log_p.shape[0], len(self.tree), self.tree.level_starts
         own = log_p.new_full((rows, n), _NOTHING).index_copy(1, tables.labels, log_p)
         levels = list(own.split([end - start for start, end in pairwise(starts)], 1))
@@ -101,7 +101,7 @@ def _set_sums(weights: Tensor, tables: Tables, starts: tuple[int, ...]) -> Tenso
 
 
 class _LinearSpace(torch.autograd.Function):
-    """The same from one `exp` and one `log`, several times faster, for logits of a moderate range.
+    """The log-odds from one `exp` and one `log`: several times faster, for logits of a moderate range.
 
     As softmax does, it keeps only its result for the backward pass.
     """

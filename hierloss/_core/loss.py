@@ -149,7 +149,7 @@ def reduce_rows(losses: Tensor, counted: Tensor, reduction: Reduction) -> Tensor
 
 
 def first_of(scores: Scores) -> Tensor:
-    """A tensor with the rows, type and device of either form of scores."""
+    """The scores if they are one tensor, else the first level's: either tells the rows, type and device."""
     return scores if isinstance(scores, Tensor) else scores[0]
 
 

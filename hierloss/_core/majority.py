@@ -52,6 +52,6 @@ def subtree_probabilities(rows: Tensor, classes: Tensor, tables: Tables, starts:
 
 
 def majority_node(mass: Tensor) -> Tensor:
-    """The nodes above ½ lie on one path, so the deepest has the largest id."""
+    """Each row's deepest node with a probability above ½. Those lie on one path, so it has the largest id."""
     ids = torch.arange(mass.shape[-1], device=mass.device, dtype=torch.int32)
     return torch.where(mass > 0.5, ids, 0).amax(-1).long()

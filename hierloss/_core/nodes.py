@@ -29,7 +29,7 @@ def nodes_from_paths(paths: Iterable[str | Sequence[str]], sep: str) -> Nodes:
         for name in parse_path(path, sep):
             node = ids.setdefault((node, name), len(ids) + 1)
     parents, keys = [0, *(parent for parent, _ in ids)], ["", *(name for _, name in ids)]
-    return _in_level_order(Nodes(parents, keys, [0.0] + [1.0] * len(ids)))
+    return in_level_order(Nodes(parents, keys, [0.0] + [1.0] * len(ids)))
 
 
 def nodes_from_edges(edges: Iterable[Sequence[Any]]) -> Nodes:
@@ -70,7 +70,7 @@ def nodes_from_parents(
         if parent not in ids:
             raise ValueError(f"the parent of {child!r}, {parent!r}, is not in the tree")
     given = lengths or {}
-    return _in_level_order(
+    return in_level_order(
         Nodes(
             [0, *(ids[parent] for parent in parents.values())],
             keys,
@@ -101,7 +101,7 @@ def _checked_length(length: object, parent: str | None, child: str) -> float:
     raise ValueError(f"the edge {parent!r} → {child!r} has length {length!r}; it must be a positive number")
 
 
-def _in_level_order(nodes: Nodes) -> Nodes:
+def in_level_order(nodes: Nodes) -> Nodes:
     """Renumber level by level, then by parent, then by key."""
     if len(nodes.keys) == 1:
         raise ValueError("a hierarchy needs at least one node below the root")

@@ -24,7 +24,7 @@ def decide(proposals: Proposals, thresholds: Tensor) -> Tensor:
 
 
 def _deepest(confident: Tensor, values: Tensor) -> Tensor:
-    """Of `values` for levels 0..k, the one at the deepest of the `confident` levels 1..k, else at 0."""
+    """Each row's value at its deepest confident level. `values` has one more, for the root."""
     levels = torch.arange(values.shape[-1], device=values.device)
     chosen = (torch.nn.functional.pad(confident.long(), (1, 0)) * levels).amax(-1, keepdim=True)
     return values.gather(-1, chosen).squeeze(-1)

@@ -16,8 +16,8 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import nodes_from_paths
 from hierloss._core.paths import split_path
 from hierloss._data.matching import Label, Matcher
+from hierloss.io._builders import MAX_DEPTH, checked_hierarchy, too_deep
 from hierloss.io._cells import cell_text
-from hierloss.io._limits import MAX_DEPTH, checked_hierarchy, too_deep
 from hierloss.io._spelling import commonest, fold, quote, tidy
 from hierloss.io._tables import Table
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path, split_path
-from hierloss.io._lines import OTHER_MARKS
+from hierloss.io._grid import OTHER_MARKS
 from hierloss.io._spelling import fold, lost_zero, nearest, quote, quote_all, same_number, tidy
 
 Label = str | tuple[str, ...]

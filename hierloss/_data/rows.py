@@ -9,8 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from hierloss._data.labels import Labels, read_labels
-from hierloss.io._arrays import is_svmlight, numbered, read_array, read_svmlight
-from hierloss.io._numbers import read_numbers
+from hierloss.io._numbers import is_svmlight, numbered, read_array, read_numbers, read_svmlight
 from hierloss.io._source import File, Source
 from hierloss.io._spelling import tidy
 from hierloss.io._tables import Table, frame_table, read_table, table_from

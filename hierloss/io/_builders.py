@@ -1,14 +1,37 @@
-"""Trees as a file gives them, piece by piece: by each node's parent, or by its path."""
+"""Trees as a file gives them, piece by piece: by each node's parent, or by its path; and their limits."""
 
 import math
 from collections import Counter
 
-from hierloss._core.nodes import Nodes, _in_level_order, nodes_from_parents
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.nodes import Nodes, in_level_order, nodes_from_parents
 from hierloss._core.paths import join_path
 from hierloss._settings import TaxonomyOptions
 from hierloss.io._grid import is_number
-from hierloss.io._limits import MAX_DEPTH, MAX_NODES, too_deep, too_large
 from hierloss.io._spelling import commonest, fold, option, quote, quote_all
+
+MAX_NODES = 5_000_000
+MAX_DEPTH = 100
+
+
+def too_deep(depth: int) -> str:
+    return f"the tree is {depth:,} levels deep or more, and the limit is {MAX_DEPTH}; merge some levels"
+
+
+def too_large() -> str:
+    return f"the tree has more nodes than the limit of {MAX_NODES:,}; use a part of it"
+
+
+def checked_hierarchy(nodes: Nodes, *, internal_labels: bool) -> Hierarchy:
+    """The hierarchy of these nodes, refused before its tables are built if it is past a limit."""
+    if len(nodes.keys) > MAX_NODES:
+        raise ValueError(too_large())
+    depth, node = 0, len(nodes.keys) - 1  # the last node is among the deepest
+    while node:
+        depth, node = depth + 1, nodes.parents[node]
+    if depth > MAX_DEPTH:
+        raise ValueError(too_deep(depth))
+    return Hierarchy(nodes, internal_labels=internal_labels)
 
 
 def at(line: int) -> str:
@@ -134,7 +157,7 @@ class Branches:
     def nodes(self) -> Nodes:
         """The tree. If any node has a code, one without has its path for a code."""
         if not self.codes:
-            return _in_level_order(Nodes(self.parents, self.names, self.lengths))
+            return in_level_order(Nodes(self.parents, self.names, self.lengths))
         links, keys = Links(self.options), [""]
         for node in range(1, len(self.names)):
             code, line = self.codes.get(node) or (self.path(node), 0)

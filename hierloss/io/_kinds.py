@@ -12,7 +12,7 @@ from hierloss.io._words import are_codes, words
 
 
 def find_kind(grid: Grid, options: TaxonomyOptions) -> str:
-    """What the header says if it is plain, and otherwise the structure that the cells have."""
+    """The kind of taxonomy, from the header's words if they are plain and otherwise from the cells."""
     columns = grid.columns
     if len(columns) == 1:
         return "codes" if not path_column(grid, options) and nested_column(grid) else "paths"

@@ -57,7 +57,7 @@ def json_grid(value: Any) -> Grid | None:
 
 
 def read_json(value: Any, options: TaxonomyOptions) -> Nodes:
-    """A single node at the top is the root."""
+    """The tree of nested JSON. A single node at the top is the root."""
     tops = list(_entries(value))
     if all(isinstance(below, list | None) and all(map(_is_plain, below or ())) for _, _, below in tops):
         keys = {code or name for name, code, _ in tops}

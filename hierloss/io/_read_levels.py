@@ -7,8 +7,7 @@ from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Branches
 from hierloss.io._delimited import filled
-from hierloss.io._grid import Column, Grid
-from hierloss.io._lines import depths
+from hierloss.io._grid import Column, Grid, depths
 from hierloss.io._read_paths import code_column
 from hierloss.io._spelling import quote_all
 from hierloss.io._words import are_codes, words

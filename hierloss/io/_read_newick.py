@@ -5,9 +5,8 @@ from collections import Counter
 
 from hierloss._core.nodes import Nodes
 from hierloss._settings import TaxonomyOptions
-from hierloss.io._builders import Branches, edge_length
+from hierloss.io._builders import MAX_DEPTH, Branches, edge_length, too_deep
 from hierloss.io._grid import is_number
-from hierloss.io._limits import MAX_DEPTH, too_deep
 from hierloss.io._source import Source
 from hierloss.io._spelling import quote, tidy
 

@@ -5,8 +5,7 @@ from hierloss._core.paths import split_path
 from hierloss._settings import TaxonomyOptions
 from hierloss.io import _words
 from hierloss.io._builders import Branches
-from hierloss.io._grid import Column, Grid
-from hierloss.io._lines import path_mark
+from hierloss.io._grid import Column, Grid, path_mark
 from hierloss.io._words import are_row_numbers, only_header_words
 
 

@@ -8,11 +8,10 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes
 from hierloss._settings import TaxonomyOptions
 from hierloss.io import _cells
+from hierloss.io._builders import checked_hierarchy
 from hierloss.io._delimited import MAX_CELL, filled, long_cell
-from hierloss.io._grid import Grid, find_header, grid_of
+from hierloss.io._grid import Grid, find_header, grid_of, split_lines, text_rows, without_comments
 from hierloss.io._kinds import find_kind
-from hierloss.io._limits import checked_hierarchy
-from hierloss.io._lines import split_lines, text_rows, without_comments
 from hierloss.io._read_codes import read_codes
 from hierloss.io._read_edges import read_edges, read_parents
 from hierloss.io._read_json import json_grid, read_json, unwrap

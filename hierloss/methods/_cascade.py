@@ -37,7 +37,7 @@ class _HingeCascade(Headed):
 
 
 class Cascade(_HingeCascade):
-    """ψ_cas on a coupled head with path sums, decoded with tuned thresholds."""
+    """The default: a coupled `CascadeHead`, `CascadeHingeLoss` and `CascadeDecoder` in one module."""
 
     def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0, margin: float = 2.0) -> None:
         super().__init__(
@@ -46,7 +46,10 @@ class Cascade(_HingeCascade):
 
 
 class OvaCascade(_HingeCascade):
-    """ψ_cas on independent one-versus-all heads, as in the paper. On a large tree they are fused with it."""
+    """The paper's form: `CascadeHingeLoss` on one independent score per column.
+
+    On a large tree the head and the loss are computed together, without storing the scores.
+    """
 
     def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0) -> None:
         super().__init__(CascadeHead(in_features, tree), hidden=hidden)

@@ -1,4 +1,4 @@
-"""Theorem 1 applied to one logistic regression per subtree."""
+"""One logistic regression for each subtree."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Cross-entropy over the labels, decoded by Theorem 1."""
+"""Cross-entropy over the labels, answered with the deepest node whose probability is above ½."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from hierloss.methods._method import Batches, checked_target
 
 
 class Softmax(Headed):
-    """The default's logits under cross-entropy, with a fitted temperature and `MajorityDecoder`."""
+    """The head of `Cascade` trained with cross-entropy, with a fitted temperature and `MajorityDecoder`."""
 
     logit_scale: Tensor
 

@@ -25,7 +25,7 @@ _CROWDED = 1 / 32  # the active share of a block above which matrix products bea
 
 
 class Terms(NamedTuple):
-    """The signs s and the weights w of a batch."""
+    """For a batch, each score's sign s (−1 on the label's path, else +1) and its weight w in the loss."""
 
     positives: Tensor  # [rows, h]: the columns on each label's path
     membership: Tensor  # [c, h]
@@ -133,7 +133,7 @@ def _collect(
 
 
 def _zero_rows(like: Tensor, rows: int) -> Tensor:
-    """NumPy asks Linux for huge pages. Faulting in small ones can take half as long as the whole search."""
+    """A tensor of zeros. A large one comes from NumPy, whose huge pages Linux fills much sooner."""
     row_bytes = like.shape[1] * like.itemsize
     if like.is_cpu and rows * row_bytes >= _HUGE:
         return torch.from_numpy(np.empty((rows, row_bytes), np.uint8)).view(like.dtype).zero_()
