@@ -1,21 +1,51 @@
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+from hierloss.encoders import _text
+from hierloss.encoders._pretrained import open_pretrained
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/own-model.md"])
-def test_the_examples_run(page, toy, tmp_path, monkeypatch):
-    shutil.copy(toy / "train.csv", tmp_path)
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.fixture
+def folder(toy, tiny_encoder, tmp_path, monkeypatch):
+    """A working folder with rows.csv, and a tiny encoder in place of the default."""
+    shutil.copy(toy / "train.csv", tmp_path / "rows.csv")
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    names = {}
-    exec(code, names)
-    assert names["tree"].height == 2
+    monkeypatch.setattr(
+        _text,
+        "open_pretrained",
+        lambda name, **options: open_pretrained(
+            name if Path(name).is_dir() else str(tiny_encoder), **options
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page) and page.stem not in ("files", "metrics")],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, folder):
+    exec(examples(page), {})
+
+
+def test_the_commands_for_experiments_run(cli, folder, monkeypatch):
+    monkeypatch.setattr("hierloss.training._folder.write_report", lambda *_: None)
+    text = (ROOT / "docs/experiments.md").read_text().replace("\\\n", "").replace("n_trials=20", "n_trials=2")
+    for line in re.findall(r"^hierloss (.*)", text, re.MULTILINE):
+        cli(*shlex.split(line), "trainer.max_epochs=1")
+    assert Path("sweep/3/metrics.json").exists()
+    assert "encoder.dropout" in Path("search/optimization_results.yaml").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -34,7 +34,7 @@ def test_a_built_wheel_trains_away_from_the_checkout(tmp_path):
 
 def test_every_public_name_is_in_the_api_reference():
     reference = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/metrics.md").read_text()
-    reference += (ROOT / "docs/methods.md").read_text()
+    reference += (ROOT / "docs/choosing-a-method.md").read_text()
     for package in (hierloss, *(getattr(hierloss, name) for name in hierloss._SUBPACKAGES)):
         for name in package.__all__:
             assert getattr(package, name).__doc__, name
