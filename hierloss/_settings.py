@@ -6,23 +6,27 @@ both have the same defaults. Nothing heavy is imported here.
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
 
 
-def _at_least(least: int, group: str, settings: object, *names: str) -> None:
+def _at_least(least: float, group: str, settings: object, *names: str) -> None:
+    """The settings that are there and not None must be `least` or more, and whole if that is an int."""
+    kind, wanted = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
     for name in names:
-        value = getattr(settings, name, None)
-        if value is not None and not (isinstance(value, Real) and least <= float(value) < math.inf):
-            raise ValueError(f"{group}{name} must be a number from {least} up, got {value!r}")
+        value: Any = getattr(settings, name, None)
+        if value is not None and not (isinstance(value, kind) and least <= float(value) < math.inf):
+            raise ValueError(f"{group}{name} must be {wanted} from {least:g} up, got {value!r}")
 
 
 def _one_of(name: str, value: object, *choices: object) -> None:
     if value not in choices:
-        raise ValueError(f"{name} is {value!r}; choose from {', '.join(map(repr, filter(None, choices)))}")
+        raise ValueError(
+            f"{name} is {value!r}; choose from {', '.join(repr(c) for c in choices if c is not None)}"
+        )
 
 
 @dataclass
@@ -54,7 +58,8 @@ class DataSettings:
     batch_size: int | None = None  # per process; None: 64 for fine-tuning, else 256
 
     def __post_init__(self) -> None:
-        _at_least(0, "data.", self, "val_fraction", "test_fraction", "split_seed")
+        _at_least(0.0, "data.", self, "val_fraction", "test_fraction")
+        _at_least(0, "data.", self, "split_seed")
         _at_least(1, "data.", self, "batch_size")
 
 
@@ -105,7 +110,7 @@ class EncoderSettings:
     kind: str
 
     def __post_init__(self) -> None:
-        _at_least(0, "encoder.", self, "lr", "weight_decay", "words", "dropout")
+        _at_least(0.0, "encoder.", self, "lr", "weight_decay", "words", "dropout")
         _at_least(1, "encoder.", self, "components", "width", "depth")
 
 
@@ -150,7 +155,7 @@ class OwnEncoderSettings(EncoderSettings):
 
     kind: str = "own"
     freeze: bool = False  # True freezes all of it, and False leaves it as it is
-    lr: float = 1e-3
+    lr: float | None = None  # None: 1e-4 if it holds a Hugging Face model, else 1e-3
     weight_decay: float = 0.01
 
 
@@ -163,7 +168,7 @@ class MethodSettings:
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        _at_least(0, "method.", self, "lr", "weight_decay", "hidden")
+        _at_least(0.0, "method.", self, "lr", "weight_decay")
 
 
 @dataclass
@@ -214,7 +219,8 @@ class RunSettings:
     cache_gb: float = 2.0  # the most that they may take; 0 turns the cache off
 
     def __post_init__(self) -> None:
-        _at_least(0, "", self, "seed", "cache_gb")
+        _at_least(0, "", self, "seed")
+        _at_least(0.0, "", self, "cache_gb")
         if self.resume and self.output_dir is None:
             raise ValueError("resume=true needs the run's folder, as in output_dir=runs/1")
 
@@ -227,7 +233,7 @@ class Settings(RunSettings):
     encoder: EncoderSettings
     method: MethodSettings
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    module: Any = None  # an encoder that is already built, in place of the one that `encoder` describes
+    given_encoder: Any = None  # a module, in place of the one that `encoder` would build
     trainer_arguments: dict[str, Any] = field(default_factory=dict)  # any others, such as `callbacks`
     record: dict[str, Any] = field(default_factory=dict)  # all this as plain values, for config.yaml
 
@@ -247,8 +253,8 @@ class ComparisonSettings:
             raise ValueError("methods is empty; write, for instance, 'methods=[cascade,softmax]'")
 
 
-DATA = {data.kind: data for data in (DemoData(), TextData(), FeatureData())}
-ENCODERS = {
+DATA_DEFAULTS = {data.kind: data for data in (DemoData(), TextData(), FeatureData())}
+ENCODER_DEFAULTS = {
     encoder.kind: encoder
     for encoder in (
         TextEncoderSettings(),
@@ -257,7 +263,7 @@ ENCODERS = {
         OwnEncoderSettings(),
     )
 }
-METHODS = {
+METHOD_DEFAULTS = {
     method.name: method
     for method in (
         CascadeSettings("cascade"),
@@ -278,7 +284,7 @@ METHODS = {
 
 
 def choose(group: str, choices: dict[str, T], key: object) -> T:
-    """The defaults of one of `DATA`, `ENCODERS` or `METHODS`."""
+    """The entry of one of the three dictionaries above."""
     _one_of(group, key, *choices)
     return choices[str(key)]
 
@@ -286,8 +292,10 @@ def choose(group: str, choices: dict[str, T], key: object) -> T:
 def changed(group: str, defaults: T, options: Any) -> T:
     """`defaults` with a mapping of `options` in their place."""
     known = [setting.name for setting in fields(defaults)]  # type: ignore[arg-type]
-    for name in options or {}:
+    for name, value in dict(options or {}).items():
         _one_of(f"a key of {group}", name, *known)
+        if isinstance(getattr(defaults, name), bool):
+            _one_of(name, value, True, False)
     return replace(defaults, **options or {})  # type: ignore[type-var]
 
 
@@ -295,3 +303,10 @@ def taxonomy_settings(options: Any) -> TaxonomyOptions:
     """From keywords of `read_hierarchy`. Whether inner nodes are labels is for the rows to say."""
     options = {key: value for key, value in dict(options or {}).items() if key != "internal_labels"}
     return changed("taxonomy_options", TaxonomyOptions(), options)
+
+
+def as_list(things: Any) -> list[Any]:
+    """A setting that may be None, one thing or a list."""
+    if things is None:
+        return []
+    return list(things) if isinstance(things, list) else [things]

@@ -1,5 +1,6 @@
 """hierloss as a scikit-learn estimator."""
 
+import warnings
 from os import PathLike
 from typing import Any, Self
 
@@ -72,12 +73,8 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.encoder, self.method, self.taxonomy, self.back_off = encoder, method, taxonomy, back_off
-        self.max_epochs, self.lr, self.weight_decay, self.batch_size = (
-            max_epochs,
-            lr,
-            weight_decay,
-            batch_size,
-        )
+        self.max_epochs, self.batch_size = max_epochs, batch_size
+        self.lr, self.weight_decay = lr, weight_decay
         self.val_fraction, self.options, self.random_state = val_fraction, options, random_state
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -94,13 +91,16 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
         passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")
         self.model_ = fit((X, y), seed=seed, **{key: getattr(self, key) for key in passed} | options)
+        if len(self.model_.trained_on) < 0.1 * len(y):
+            warnings.warn(
+                "X has few distinct rows, and those kept for validation are never trained on", stacklevel=2
+            )
 
-        tree, nodes = (
-            self.model_.tree,
-            encode_labels(given_labels(y, "y", self.model_.columns.sep), self.model_.tree),
-        )
+        tree, sep = self.model_.tree, self.model_.columns.sep
+        nodes = encode_labels(given_labels(y, "y", sep), tree)
         self.classes_, first = np.unique(tree.decode(nodes) if y.ndim == 2 else y, return_index=True)
-        self._class_nodes, self._answers = nodes[first].numpy(), _as_written(tree, nodes[first], y[first])
+        self._class_nodes = nodes[first].numpy()
+        self._answers = _as_written(tree, nodes[first], y[first], sep)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -137,10 +137,10 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
             return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float32, allow_nd=own)
         if isinstance(X, str):
             raise ValueError(f"expected a list of texts, got the one text {X!r:.80}")
-        if np.ndim(X) == 2:
+        if (cells := np.asarray(X, dtype=object)).ndim == 2:
             validate_data(self, X, reset=reset, skip_check_array=True)
-        cells = pd.DataFrame(np.asarray(X, dtype=object)).fillna("").astype(str)
-        return [". ".join(filter(None, row)) for row in cells.itertuples(index=False)]
+        texts = pd.DataFrame(cells).fillna("").astype(str)
+        return [". ".join(filter(None, row)) for row in texts.itertuples(index=False)]
 
 
 def tree_distance_scorer(estimator: Any, X: Any, y: Any) -> float:
@@ -163,7 +163,7 @@ def _distances(estimator: HierarchicalClassifier, y: Any, answers: np.ndarray) -
     return tree.distance(nodes, truth).double().numpy()
 
 
-def _as_written(tree: Hierarchy, class_nodes: Tensor, classes: np.ndarray) -> np.ndarray:
+def _as_written(tree: Hierarchy, class_nodes: Tensor, classes: np.ndarray, sep: str | None) -> np.ndarray:
     """Each node in the form of `y`: by its code if `y` has codes, and as `y` spells it if it is there."""
     by_code = tree.codes and set(classes.astype(str).flat) <= {"", *tree.codes}
     names = tree.codes if tree.codes and by_code else tree.names
@@ -171,18 +171,24 @@ def _as_written(tree: Hierarchy, class_nodes: Tensor, classes: np.ndarray) -> np
         steps = np.array(["", *names[1:]], dtype=object)[tree.ancestors[:, 1:].numpy()]
         steps[np.arange(tree.height) >= tree.levels.numpy()[:, None]] = ""
         return np.pad(steps, [(0, 0), (0, max(classes.shape[1] - tree.height, 0))], constant_values="")
-    written = np.array(["", *names[1:]] if by_code else tree.decode(list(range(len(tree)))), dtype=object)
+    paths = [sep.join(path) for path in tree.paths] if sep else tree.decode(list(range(len(tree))))
+    written = np.array(["", *names[1:]] if by_code else paths, dtype=object)
     written[class_nodes.numpy()] = classes
     return written
 
 
 def _is_text(X: Any) -> bool:
-    if sparse.issparse(X):
+    """By the first rows. Texts beside numbers are refused, since either reading would spoil the other."""
+    if sparse.issparse(X) or (isinstance(X, np.ndarray) and X.dtype.kind not in "OUS"):
         return False
-    return any(
-        isinstance(cell, str)
-        for cell in np.asarray(X[:100] if isinstance(X, list | pd.DataFrame) else X, dtype=object).flat[:1000]
-    )
+    cells = np.asarray(X[:100] if isinstance(X, list | np.ndarray | pd.DataFrame) else X, dtype=object)
+    columns: Any = cells.reshape(len(cells), -1).T if cells.size and cells.ndim else []
+    has_texts = [
+        any(isinstance(cell, str) for cell in column) for column in columns if pd.notna(column).any()
+    ]
+    if any(has_texts) and not all(has_texts):
+        raise ValueError("X has columns of texts and of numbers; give one kind, or use a ColumnTransformer")
+    return any(has_texts)
 
 
 def _checked_labels(y: Any) -> np.ndarray:
@@ -192,11 +198,7 @@ def _checked_labels(y: Any) -> np.ndarray:
     if isinstance(y, list | pd.Series) and len(y) and isinstance(next(iter(y)), list | tuple):
         y = pd.DataFrame(list(y))  # paths may differ in length
     if np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1:
-        return (
-            pd.DataFrame(y)
-            .astype(object)
-            .map(lambda cell: "" if pd.isna(cell) else cell_text(cell))
-            .to_numpy(object)
-        )
+        cells = pd.DataFrame(y).astype(object)
+        return cells.where(cells.notna(), None).map(cell_text).to_numpy(object)
     check_classification_targets(y := column_or_1d(y, warn=True))
     return y

@@ -28,6 +28,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def optuna():
+    """Optuna without its own log handler, which would outlive the stream that a test captures."""
+    import optuna
+
+    optuna.logging.disable_default_handler()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public data sets beside the checkout; tests that need it skip without it."""

@@ -74,3 +74,12 @@ def test_texts_in_a_grid_search_alone_or_after_a_vectorizer(tiny_encoder):
     estimator = pickle.loads(pickle.dumps(estimator.fit(list(rows.text), rows.label)))
     for texts in (["dog bark bone", None], pd.DataFrame({"a": ["dog", None], "b": ["bark bone", ""]})):
         assert list(estimator.predict(texts)) == ["Animal > Dog", ""]
+
+
+def test_broader_answers_keep_the_separator_and_mixed_columns_are_refused():
+    train = toy_features(400).replace({"label": {" > ": "#"}}, regex=True)
+    estimator = HierarchicalClassifier(max_epochs=3, options={"taxonomy_options": {"sep": "#"}})
+    answers = set(estimator.fit(train[WORDS], train.label).predict(toy_features(2000, 1)[WORDS]))
+    assert answers & {"Animal#Bird", "Plant#Tree"}
+    with pytest.raises(ValueError, match="texts and of numbers"):
+        estimator.fit(train, train.label)

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import DataSet
-from hierloss.training._recipe import quietly
+from hierloss.training._trainer import quietly
 
 TEXT_SETS = ["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"]
 TEXT_SYSTEMS = ["cascade", "softmax", "ova_cascade", *RIVALS]

@@ -51,7 +51,7 @@ class DataSet:
     def frozen_encoder(self) -> Encoder:
         """With the features of every split at hand, so that no system's time includes them."""
         encoder = build_encoder(compose_settings(self.overrides), self.data)
-        self.data.start(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
+        self.data.fit_whitening(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
         for split in self.data.corpus.splits:
             self.data.features(encoder, split)
         return encoder

@@ -21,7 +21,7 @@ from hierloss import Classifier
 from hierloss.encoders import TextEncoder
 from hierloss.methods import Cascade
 from hierloss.training import HierarchicalModule, TextDataModule
-from hierloss.training._recipe import quietly
+from hierloss.training._trainer import quietly
 
 
 def rows(setting: Setting) -> Iterator[Row]:

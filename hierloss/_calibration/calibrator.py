@@ -93,8 +93,8 @@ class Calibrator(TreeModule):
         acceptable = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
         if precision is None:
             return Rule(acceptable, None)
-        guide, held_out = (half.tally(acceptable) for half in self.evidence)
-        return Rule(acceptable, promised_cut(guide, held_out, precision, confidence_level))
+        tuning, held_out = (half.tally(acceptable) for half in self.evidence)
+        return Rule(acceptable, promised_cut(tuning, held_out, precision, confidence_level))
 
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.hierarchy import Hierarchy
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
 
@@ -60,22 +60,24 @@ def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool =
         raise ValueError(
             f"the minimum level must be from 1 to the tree's height, {tree.height}; got {min_level}"
         )
-    acceptable = tables_of(tree).levels >= max(min_level, 1)
-    return acceptable.index_fill(0, tables_of(tree).parents, False) if leaves_only else acceptable
+    acceptable = tree.levels >= max(min_level, 1)
+    return acceptable.index_fill(0, tree.parents, False) if leaves_only else acceptable
 
 
-def promised_cut(guide: np.ndarray, held_out: np.ndarray, precision: float, confidence_level: float) -> float:
+def promised_cut(
+    tuning: np.ndarray, held_out: np.ndarray, precision: float, confidence_level: float
+) -> float:
     """The least probability that an answer needs for `precision` to hold; a `ValueError` if none will do.
 
-    `guide` and `held_out` are `Evidence.tally` of the two halves of the validation rows.
+    `tuning` and `held_out` are `Evidence.tally` of the two halves of the validation rows.
     """
     for name, value in (("precision", precision), ("confidence level", confidence_level)):
         if not 0 < value < 1:
             raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")
-    if (cut := _last_to_pass(guide, held_out, precision, 1 - confidence_level)) is not None:
+    if (cut := _last_to_pass(tuning, held_out, precision, 1 - confidence_level)) is not None:
         return cut
     lower = (step / 1000 for step in range(math.ceil(precision * 1000) - 1, 0, -1))
-    best = next((p for p in lower if _last_to_pass(guide, held_out, p, 1 - confidence_level) is not None), 0)
+    best = next((p for p in lower if _last_to_pass(tuning, held_out, p, 1 - confidence_level) is not None), 0)
     needed = math.ceil(math.log(1 - confidence_level) / math.log(precision))
     answered = held_out[0].max()
     raise ValueError(
@@ -87,11 +89,11 @@ def promised_cut(guide: np.ndarray, held_out: np.ndarray, precision: float, conf
     )
 
 
-def _last_to_pass(guide: np.ndarray, held_out: np.ndarray, precision: float, risk: float) -> float | None:
+def _last_to_pass(tuning: np.ndarray, held_out: np.ndarray, precision: float, risk: float) -> float | None:
     def p_values(tally: np.ndarray) -> np.ndarray:
         """The chance of so few mistakes, were the precision no better than promised."""
         return bdtr(tally[1], tally[0], 1 - precision)
 
-    start = int(p_values(guide).argmin())
+    start = int(p_values(tuning).argmin())
     passed = int(np.logical_and.accumulate(p_values(held_out)[start:] <= risk).sum())
     return float(CUTS[start + passed - 1]) if passed else None

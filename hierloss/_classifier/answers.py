@@ -70,7 +70,7 @@ def as_frame(tree: Hierarchy, answers: Answers, rule: Rule) -> pd.DataFrame:
 
     columns = {
         "prediction": pd.Series(tree.decode(answers.nodes), dtype=str),
-        "level": tables_of(tree).levels[answers.nodes].numpy(),
+        "level": tree.levels[answers.nodes].numpy(),
         "confidence": answers.confidence.double().numpy().round(4),
         "review": ~rule.acceptable[answers.nodes].numpy(),
         **code_column("code", answers.nodes),

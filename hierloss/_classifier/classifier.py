@@ -25,7 +25,7 @@ from hierloss.encoders import Encoder
 from hierloss.methods import Method
 
 CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
-_HALVES = ("guide", "held_out")
+_HALVES = ("guide", "held_out")  # the names under which `tuning` and `held_out` are saved
 
 
 class Classifier:

@@ -27,7 +27,7 @@ _CONTENTS = {MANIFEST, *(name.partition("/")[0] for name in _KEYS["files"])}
 @contextmanager
 def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
     """Yield a draft folder to fill. It takes the place of `folder` only once it is complete and on disk."""
-    _check_nothing_is_lost(folder)
+    check_nothing_is_lost(folder)
     target = folder.resolve()  # write through a link rather than over it
     draft = target.with_name(f".{target.name[:40]}.{uuid4().hex[:8]}.part")
     try:
@@ -90,14 +90,14 @@ def _read_manifest(file: Path) -> dict[str, Any]:
     return manifest
 
 
-def _check_nothing_is_lost(folder: Path) -> None:
-    """Only a model is replaced. What file managers leave in every folder does not count."""
+def check_nothing_is_lost(folder: Path) -> None:
+    """Refuse a folder that holds anything but a model, or what file managers leave everywhere."""
     names = (
         {entry.name for entry in folder.iterdir()} - {".DS_Store", "Thumbs.db"} if folder.exists() else set()
     )
     if others := sorted(names - _CONTENTS if MANIFEST in names else names):
         raise FileExistsError(
-            f"{folder} holds {others[0]!r}, which is no part of a model; name another folder"
+            f"{folder} holds {others[0]!r}, which is no part of a model; move it, or name another folder"
         )
 
 

@@ -89,7 +89,7 @@ def _model_and_rows(arguments: Namespace, *, labelled: bool) -> tuple["Classifie
     from hierloss._data.rows import read_rows
 
     model = Classifier.load(arguments.model, device=arguments.device)
-    model.calibrator.rule(**_options(arguments))  # so that a refusal comes before a long file is read
+    model.predict([], **_options(arguments))  # so that options are refused before a long file is read
     columns = model.columns._replace(label=(labelled and arguments.label) or model.columns.label)
     if columns.kind == "text":
         columns = columns._replace(inputs=arguments.text or columns.inputs)

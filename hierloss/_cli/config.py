@@ -12,9 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hierloss._cli.overrides import escaped
 from hierloss._settings import (
-    DATA,
-    ENCODERS,
-    METHODS,
+    DATA_DEFAULTS,
+    ENCODER_DEFAULTS,
+    METHOD_DEFAULTS,
     ComparisonSettings,
     RunSettings,
     Settings,
@@ -31,13 +31,11 @@ def register() -> None:
     store("run", asdict(RunSettings()), "schema")
     store("comparison", asdict(ComparisonSettings()), "schema")
     store("default", asdict(TrainerSettings()), "trainer")
-    for name, data in DATA.items():
-        store(
-            name, data, "schema" if name == "features" else "data"
-        )  # conf/data/features.yaml adds its encoder
-    for name, encoder in ENCODERS.items():
+    for name, data in DATA_DEFAULTS.items():
+        store(name, data, "schema" if name == "features" else "data")  # see conf/data/features.yaml
+    for name, encoder in ENCODER_DEFAULTS.items():
         store(name, {"_target_": "???", **asdict(encoder)} if name == "own" else encoder, "encoder")
-    for name, method in METHODS.items():
+    for name, method in METHOD_DEFAULTS.items():
         store(name, method, "method")
 
 
@@ -49,12 +47,12 @@ def to_settings(config: DictConfig, *, build: bool = True) -> Settings:
         raise ValueError("for an encoder of your own, write encoder=own encoder._target_=MODULE.CLASS")
     settings = Settings(
         **vars(typed(RunSettings(), record, others=True)),
-        data=typed(choose("data.kind", DATA, record["data"].get("kind")), record["data"], "data"),
+        data=typed(choose("data.kind", DATA_DEFAULTS, record["data"].get("kind")), record["data"], "data"),
         encoder=typed(
-            choose("encoder.kind", ENCODERS, kind), record["encoder"], "encoder", others=kind == "own"
+            choose("encoder.kind", ENCODER_DEFAULTS, kind), record["encoder"], "encoder", others=kind == "own"
         ),
         method=typed(
-            choose("method.name", METHODS, record["method"].get("name")), record["method"], "method"
+            choose("method.name", METHOD_DEFAULTS, record["method"].get("name")), record["method"], "method"
         ),
         trainer=typed(TrainerSettings(), record["trainer"], "trainer", others=True),
         record=record,
@@ -83,15 +81,18 @@ def _add_objects(settings: Settings) -> None:
     record = settings.record
     if settings.encoder.kind == "own":
         torch.manual_seed(settings.seed)
-        settings.module = _built(
-            {k: v for k, v in record["encoder"].items() if not hasattr(settings.encoder, k)}
-        )
-    arguments = {k: v for k, v in record["trainer"].items() if not hasattr(settings.trainer, k)}
+        settings.given_encoder = _built(_beyond(settings.encoder, record["encoder"]))
+    arguments = _beyond(settings.trainer, record["trainer"])
     for key in ("logger", "callbacks"):
         if configs := _each([record.get(key), arguments.get(key)]):
             arguments[key] = configs
     settings.trainer_arguments = _built(arguments)
     settings.trainer.strategy = _built([settings.trainer.strategy])[0]
+
+
+def _beyond(settings: object, values: dict[str, Any]) -> dict[str, Any]:
+    """The values that are no fields of `settings`."""
+    return {key: value for key, value in values.items() if not hasattr(settings, key)}
 
 
 def _each(configs: Any) -> list[Any]:
@@ -113,10 +114,6 @@ def _as_written(value: Any) -> Any:
     """Values that are already resolved, kept from being resolved again."""
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in value.items()}
-    return (
-        list(map(_as_written, value))
-        if isinstance(value, list)
-        else escaped(value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, list):
+        return [_as_written(item) for item in value]
+    return escaped(value) if isinstance(value, str) else value

@@ -29,7 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hierloss._cli.config import register, to_settings, typed
 from hierloss._cli.overrides import escaped, key_of, literal, quoted
-from hierloss._settings import ComparisonSettings, Settings
+from hierloss._settings import ComparisonSettings, RunSettings, Settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -96,11 +96,7 @@ class Application:
         written = OmegaConf.to_yaml(_without_hydra(config))
         for key in (key_of(override) for override in overrides if override.startswith("+")):
             top = key.partition(".")[0]
-            is_setting = top in (
-                *_GROUPS,
-                *Settings.__dataclass_fields__,
-                *ComparisonSettings.__dataclass_fields__,
-            )
+            is_setting = top in _GROUPS or hasattr(RunSettings, top)
             if top in config and not is_setting and not re.search(rf"\$\{{{re.escape(top)}\b", written):
                 raise self._no_such(key, overrides)
         return config
@@ -140,9 +136,9 @@ def application(name: str, config_dir: Path | None = None) -> Iterator[Applicati
             yield Application(hydra, name)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         message = (
-            str(error)
-            if not isinstance(error.__cause__, OmegaConfBaseException)
-            else f"{error}: {error.__cause__}"
+            f"{error}: {cause}"
+            if isinstance(cause := error.__cause__, OmegaConfBaseException)
+            else str(error)
         )
         message = re.split(r"Config search path|See https|\n *(?:full_key|object_type)", message)[0]
         raise ValueError(" ".join(message.split())) from error
@@ -155,18 +151,12 @@ def _train(config: DictConfig) -> float:
     """One job. It returns its validation tree distance, which is what a sweeper minimises."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
-    config.output_dir = escaped(
-        str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
-    )
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    config.output_dir = escaped(str(folder))
     settings = to_settings(config)
-    if (
-        hydra.mode == RunMode.MULTIRUN
-        and hydra.runtime.choices["hydra/launcher"] == "basic"
-        and not settings.trainer.one_process
-    ):
-        raise ValueError(
-            "the jobs of a sweep share a process, so each takes one device; leave out trainer.devices"
-        )
+    in_turn = hydra.mode == RunMode.MULTIRUN and hydra.runtime.choices["hydra/launcher"] == "basic"
+    if in_turn and not settings.trainer.one_process:
+        raise ValueError("a sweep's jobs share a process, so each takes one device; drop trainer.devices")
     from hierloss.training._run import train
 
     try:
@@ -194,13 +184,16 @@ def _compare(app: Application, overrides: list[str], sweep: bool) -> None:
             "compare takes a list of methods, as in 'methods=[cascade,softmax]', and no sweep or logger"
         )
     config.output_dir = escaped(config.hydra.run.dir)
-    settings = to_settings(_without_hydra(config))
-    comparison = typed(ComparisonSettings(), settings.record, others=True)
+    comparison = typed(
+        ComparisonSettings(), to_settings(_without_hydra(config), build=False).record, others=True
+    )
+    seeds = range(config.seed, config.seed + comparison.seeds)
+    by_seed = [to_settings(_without_hydra(OmegaConf.merge(config, {"seed": seed}))) for seed in seeds]
     configs = (_without_hydra(app.compose([*overrides, f"method={name}"])) for name in comparison.methods)
     methods = [to_settings(config, build=False).method for config in configs]
     from hierloss.training._compare import compare
 
-    compare(settings, methods, comparison.seeds)
+    compare(by_seed, methods)
 
 
 @contextmanager
@@ -234,7 +227,7 @@ def _numbered_folder(parent: Path) -> Path:
     return parent / str(number)
 
 
-def _without_hydra(config: DictConfig) -> DictConfig:
+def _without_hydra(config: Any) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 

@@ -1,8 +1,9 @@
 """A tree and its rows, in the splits of a run."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from hierloss._data.demo import demo_data
 from hierloss._data.gather import gather
 from hierloss._data.labels import name_as_text
 from hierloss._data.rows import Columns, Kind
-from hierloss._data.splits import Split, joined, row_bytes, row_keys, split_rows
+from hierloss._data.splits import Split, joined, row_bytes, row_keys, split_rows, were_trained_on
 from hierloss._settings import DataSettings, FileData
 
 _FEW_TUNING_ROWS = 100
@@ -35,6 +36,7 @@ class Corpus:
     trained_on: Tensor  # the keys of the training rows, and of those of the model to start from
     rows: dict[str, int]  # how many of the user's rows train, validate and test
     notes: list[str]  # what the user should know about them
+    by_position: Callable[[], "Corpus"]  # reads the same rows, split as format 1 did
 
     def describe(self) -> str:
         tree, rows = self.tree, ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
@@ -75,7 +77,7 @@ def read_corpus(
         )
     earlier = torch.zeros(0, dtype=torch.long) if earlier is None else earlier
     split = format_1.split_by_position if by_position else split_rows
-    splits, moved = split(given, data, format_1.were_trained_on(given["train"], earlier))
+    splits, moved = split(given, data, were_trained_on(given["train"], earlier))
     trained_on = torch.cat([splits["train"].keys, earlier]).unique()
 
     size = {name: len(split.target) for name, split in splits.items()}
@@ -87,13 +89,19 @@ def read_corpus(
         splits["held_out"] = splits["held_out"].distinct()
     if kind == "text" and getattr(data, "label_names", False):
         splits["train"] = _with_label_names(splits["train"], tree)
-    return Corpus(tree, splits, columns, trained_on, rows, notes)
+    again = partial(read_corpus, data, kind, earlier=earlier, by_position=True)
+    return Corpus(tree, splits, columns, trained_on, rows, notes, again)
 
 
 def _notes_on_repeats(given: dict[str, Split], splits: dict[str, Split], trained_on: Tensor) -> list[str]:
     notes, keys = [], given["train"].keys
     if "val" not in given and (repeats := len(keys) - len(keys.unique())):
         notes.append(f"Rows that repeat an earlier row, and share its split: {repeats:,}.")
+        if repeats > 0.9 * len(keys):
+            notes.append(
+                f"There are only {len(keys) - repeats:,} distinct inputs, and those split off are never "
+                "trained on. If new rows will repeat them too, give data.val and data.test_fraction=0."
+            )
     val, test = torch.cat([splits["tuning"].keys, splits["held_out"].keys]), splits["test"].keys
     found = [
         f"{count:,} of {len(rows):,} {name} rows repeat {other} row"

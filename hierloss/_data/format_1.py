@@ -1,22 +1,10 @@
-"""How format 1 recognised and split rows, for starting from its models and resuming its runs."""
-
-import zlib
+"""How format 1 split rows. Its checkpoints must go on with that split, or be tested on rows that they saw."""
 
 import torch
 from torch import Tensor
 
-from hierloss._data.splits import Split, row_bytes
+from hierloss._data.splits import Split
 from hierloss._settings import DataSettings
-
-
-def were_trained_on(rows: Split, trained_on: Tensor) -> Tensor:
-    """A mask of the rows that a model has seen. It holds their keys or, from format 1, their CRC-32."""
-    seen = torch.isin(rows.keys, trained_on)
-    if (trained_on >= 0).any():  # no key is
-        seen |= torch.isin(
-            torch.tensor(list(map(zlib.crc32, row_bytes(rows.inputs))), dtype=torch.long), trained_on
-        )
-    return seen
 
 
 def split_by_position(

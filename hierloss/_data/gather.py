@@ -12,7 +12,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.labels import encode_labels, tree_from_labels
 from hierloss._data.rows import Columns, Kind, Rows, as_names, read_rows
 from hierloss._data.splits import Split, joined, row_keys
-from hierloss._settings import FileData, TextData
+from hierloss._settings import FileData, TextData, as_list
 from hierloss.io import read_hierarchy
 
 
@@ -48,19 +48,14 @@ def gather(data: FileData, kind: Kind) -> tuple[Hierarchy, dict[str, Split], Col
 
 def _sources(data: FileData, split: str) -> list[tuple[Any, Any]]:
     """Each of a split's sources, with its file of labels if it has one."""
-    sources, labels = (_as_list(getattr(data, name, None)) for name in (split, f"{split}_labels"))
+    sources, labels = as_list(getattr(data, split)), as_list(getattr(data, f"{split}_labels", None))
+    if sources and isinstance(sources[0], tuple) and all(isinstance(x, str | PathLike) for x in sources[0]):
+        sources = list(sources[0])  # a tuple of files, not a pair
     if getattr(data, split) is not None and not sources:
         raise ValueError(f"data.{split} is an empty list; name at least one file")
     if labels and len(labels) != len(sources):
         raise ValueError(f"data.{split}_labels needs one file for each of the {len(sources)} in data.{split}")
     return list(zip(sources, labels or [None] * len(sources), strict=True))
-
-
-def _as_list(sources: Any) -> list[Any]:
-    several = isinstance(sources, list) or (
-        isinstance(sources, tuple) and isinstance(sources[0], str | PathLike)
-    )
-    return list(sources) if several else [sources] * (sources is not None)
 
 
 def _check_alike(rows: Rows, first: Rows) -> None:
@@ -78,9 +73,8 @@ def _check_alike(rows: Rows, first: Rows) -> None:
 def _as_split(rows: Rows, tree: Hierarchy, kind: Kind, notes: list[str]) -> Split:
     """Rows without a text are left out, with a note."""
     assert rows.labels is not None
-    split = Split(
-        rows.inputs, encode_labels(rows.labels, tree), row_keys(rows.inputs, as_text=kind == "text")
-    )
+    keys = row_keys(rows.inputs, as_text=kind == "text")
+    split = Split(rows.inputs, encode_labels(rows.labels, tree), keys)
     if kind != "text" or all(rows.inputs):
         return split
     has_text = np.array([bool(text) for text in rows.inputs])

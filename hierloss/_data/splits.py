@@ -6,6 +6,8 @@ split follows from its key and the split seed. So repeats stay together, and new
 
 import os
 import unicodedata
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import chain, pairwise
@@ -106,6 +108,14 @@ def row_bytes(inputs: Any) -> Iterator[bytes]:
             raise ValueError(f"an input must be a text, a path, bytes or an array, got {row!r:.80}")
 
 
+def were_trained_on(rows: Split, trained_on: Tensor) -> Tensor:
+    """The mask of the rows that a model has seen."""
+    seen = torch.isin(rows.keys, trained_on)
+    if (trained_on >= 0).any():  # keys are negative, so these are format 1's: each exact input's CRC-32
+        seen |= torch.isin(torch.tensor([zlib.crc32(row) for row in row_bytes(rows.inputs)]), trained_on)
+    return seen
+
+
 def split_rows(
     given: dict[str, Split], data: DataSettings, seen: Tensor
 ) -> tuple[dict[str, Split], list[str]]:
@@ -122,21 +132,12 @@ def split_rows(
             "the fractions must leave rows to train and to validate on, "
             f"got val_fraction={data.val_fraction} and test_fraction={data.test_fraction}"
         )
-    groups = _Groups(given["train"], data.split_seed)
-    groups.part[groups.place < test_share] = _TEST
-    validating = (
-        groups.place >= 1 - val_share
-    )  # from the other end, so neither fraction moves the other's rows
-    groups.part[validating] = np.where(groups.coin[validating], _TUNING, _HELD_OUT)
-    moved = {
-        "kept in training because the model to start from was trained on them": groups.keep_seen(
-            seen.numpy()
-        ),
-        "kept in training because their label would have had none": groups.give_each_label_one(),
-        "moved to validation, which would have had too few": 0
-        if "val" in given
-        else groups.fill_validation(),
-    }
+    groups = _Groups(given["train"], seen.numpy(), data.split_seed, val_share, test_share)
+    moved = Counter[str]()
+    moved["kept in training because the model to start from was trained on them"] = groups.keep_seen()
+    moved["kept in training because their label would have had none"] = groups.give_each_label_one()
+    for half in () if "val" in given else (_TUNING, _HELD_OUT):
+        moved["moved to validation, which would have had too few"] += groups.fill(half)
 
     names = {"train": _TRAIN, "tuning": _TUNING, "held_out": _HELD_OUT, "test": _TEST}
     parts = groups.part[groups.of_row]
@@ -162,44 +163,48 @@ class _Groups:
     Each method makes one exception to the rule of the hash, and returns the number of rows that it moved.
     """
 
-    def __init__(self, rows: Split, seed: int) -> None:
+    def __init__(self, rows: Split, seen: np.ndarray, seed: int, val_share: float, test_share: float) -> None:
         keys, self.of_row, self.sizes = np.unique(rows.keys.numpy(), return_inverse=True, return_counts=True)
+        self.target, self.seen = rows.target.numpy(), np.isin(np.arange(len(keys)), self.of_row[seen])
         draws = b"".join(blake2b(b"%d %d" % (seed, key), digest_size=8).digest() for key in keys.tolist())
         numbers = np.frombuffer(draws, "<u8")
-        self.place, self.coin = (numbers >> 11) / 2**53, numbers % 2 == 1  # in [0, 1); which half
-        self.target, self.part = rows.target.numpy(), np.full(len(keys), _TRAIN)
-        self.seen = np.zeros(len(keys), bool)
+        place, half = (numbers >> 11) / 2**53, np.where(numbers % 2, _TUNING, _HELD_OUT)
+        # The two shares lie at opposite ends of [0, 1), so that changing one moves no row of the other.
+        self.part = np.select([place < test_share, place >= 1 - val_share], [_TEST, half], _TRAIN)
 
-    def keep_seen(self, seen_rows: np.ndarray) -> int:
-        self.seen[self.of_row[seen_rows]] = True
+    def keep_seen(self) -> int:
         return self._move(np.flatnonzero(self.seen & (self.part != _TRAIN)), _TRAIN)
 
     def give_each_label_one(self) -> int:
         """A label without a training row gets the first of its groups."""
-        lacking = np.flatnonzero(~np.isin(self.target, self.target[self.part[self.of_row] == _TRAIN]))
-        labels: dict[int, set[int]] = {}
-        for group, label in zip(self.of_row[lacking].tolist(), self.target[lacking].tolist(), strict=True):
-            labels.setdefault(group, set()).add(label)
+        lacking = ~np.isin(self.target, self.target[self.part[self.of_row] == _TRAIN])
         chosen, covered = [], set[int]()
-        for group in sorted(labels):
-            if not labels[group] <= covered:
+        for group, labels in self._labels(lacking).items():
+            if not labels <= covered:
                 chosen.append(group)
-                covered |= labels[group]
+                covered |= labels
         return self._move(chosen, _TRAIN)
 
-    def fill_validation(self) -> int:
-        """An empty half of the validation rows gets one group, if possible one that no label depends on."""
-        moved = 0
-        for half in (_TUNING, _HELD_OUT):
-            if half in self.part:
-                continue
-            pairs = np.unique([self.of_row, self.target], axis=1)
-            groups, labels = pairs[:, self.part[pairs[0]] == _TRAIN]
-            needed = np.isin(np.arange(len(self.part)), groups[np.bincount(labels)[labels] == 1])
-            free = ~self.seen & (self.part != half)
-            free &= (np.bincount(self.part)[self.part] > 1) | (self.part == _TEST)
-            moved += self._move([g for g in np.lexsort([-self.place, needed]) if free[g]][:1], half)
-        return moved
+    def fill(self, half: int) -> int:
+        """An empty half of the validation rows gets one group: if it can, not a label's last in training."""
+        if half in self.part:
+            return 0
+        training = self._labels(self.part[self.of_row] == _TRAIN)
+        uses, members = Counter(chain(*training.values())), Counter(self.part.tolist())
+        free = [
+            g
+            for g in np.flatnonzero(~self.seen).tolist()
+            if self.part[g] == _TEST or members[self.part[g]] > 1
+        ]
+        spare = [group for group in free if all(uses[label] > 1 for label in training.get(group, ()))]
+        return self._move((spare or free)[:1], half)
+
+    def _labels(self, rows: np.ndarray) -> dict[int, set[int]]:
+        """The labels of a mask of rows, by group and in the groups' order."""
+        labels: dict[int, set[int]] = {}
+        for group, label in sorted(zip(self.of_row[rows].tolist(), self.target[rows].tolist(), strict=True)):
+            labels.setdefault(group, set()).add(label)
+        return labels
 
     def _move(self, groups: Any, part: int) -> int:
         self.part[groups] = part

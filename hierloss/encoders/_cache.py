@@ -39,17 +39,18 @@ class VectorCache:
     Args:
         folder: Where the file is; by default HIERLOSS_CACHE or else the user's cache folder.
         gigabytes: The most that it may take.
+        model: A digest of the model whose vectors are read and written.
     """
 
-    def __init__(self, folder: str | PathLike[str] | None, gigabytes: float) -> None:
+    def __init__(self, folder: str | PathLike[str] | None, gigabytes: float, model: bytes) -> None:
         folder = folder or os.environ.get("HIERLOSS_CACHE") or user_cache_path("hierloss", appauthor=False)
         self.file = Path(folder).expanduser() / "vectors.sqlite"
-        self.size, self._usable = int(gigabytes * 1e9), True
+        self.size, self._model, self._usable = int(gigabytes * 1e9), model, True
 
-    def read(self, model: bytes, inputs: Sequence[bytes], vectors: Tensor) -> Tensor:
+    def read(self, inputs: Sequence[bytes], vectors: Tensor) -> Tensor:
         """Fill in the rows of `vectors` whose input is known, and return the mask of those."""
         found, values, now = np.zeros(len(inputs), bool), vectors.numpy(), time.time()
-        keys = _keys(model, inputs)
+        keys = self._keys(inputs)
         if self._usable:
             with self._optional(), self._transaction() as database:
                 for row, key in enumerate(keys):
@@ -59,8 +60,8 @@ class VectorCache:
                 database.executemany("UPDATE uses SET time = ? WHERE key = ?", used)
         return torch.from_numpy(found)
 
-    def write(self, model: bytes, inputs: Sequence[bytes], vectors: Tensor) -> None:
-        keys, now = _keys(model, inputs), time.time()
+    def write(self, inputs: Sequence[bytes], vectors: Tensor) -> None:
+        keys, now = self._keys(inputs), time.time()
         if self._usable:
             with self._optional(), self._transaction() as database:
                 rows = zip(keys, map(bytes, vectors.numpy().astype("<f4")), strict=True)
@@ -71,6 +72,9 @@ class VectorCache:
                 ):
                     for table in ("vectors", "uses"):
                         database.executemany(f"DELETE FROM {table} WHERE key = ?", old)
+
+    def _keys(self, inputs: Sequence[bytes]) -> list[bytes]:
+        return [blake2b(row, key=self._model, digest_size=16).digest() for row in inputs]
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -89,7 +93,3 @@ class VectorCache:
                 f"going on without the cache {self.file} ({error}); delete it or set another cache_dir",
                 stacklevel=1,
             )
-
-
-def _keys(model: bytes, inputs: Sequence[bytes]) -> list[bytes]:
-    return [blake2b(row, key=model, digest_size=16).digest() for row in inputs]

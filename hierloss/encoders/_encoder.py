@@ -62,7 +62,7 @@ class Encoder(nn.Module):
     @property
     def frozen(self) -> bool:
         """Whether there is nothing to train, so that each row needs embedding only once."""
-        return not any(parameter.requires_grad for parameter in self.parameters())
+        return is_frozen(self)
 
     def prepare_all(self, inputs: Any) -> "Prepared":
         """All rows, ready to be cut into batches. By default each batch is prepared when it is asked for."""
@@ -117,6 +117,10 @@ class Prepared:
             batches.append(rows[:size])
             rows = rows[size:]
         return batches
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 def device_of(module: nn.Module) -> torch.device:

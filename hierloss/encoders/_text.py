@@ -128,12 +128,11 @@ class TextEncoder(WhitenedEncoder):
         pooled = torch.empty(len(keys), self.model.config.hidden_size)
         missing = first == torch.arange(len(keys))
         if cache:
-            model = self._digest()
-            missing &= ~cache.read(model, keys, pooled)
+            missing &= ~cache.read(keys, pooled)
         for rows, vectors in self._apply_in_batches(self._pooled, tokens, missing.nonzero()[:, 0]):
             pooled[rows] = vectors
             if cache:
-                cache.write(model, [keys[row] for row in rows.tolist()], vectors)
+                cache.write([keys[row] for row in rows.tolist()], vectors)
         words = [self._apply_to_all(self._word_part, tokens)] if self.words else []
         return torch.cat([pooled[first], *words], 1) if keys else torch.empty(0, self.out_features)
 
@@ -148,7 +147,7 @@ class TextEncoder(WhitenedEncoder):
         vectors = F.normalize(F.embedding(ids, self.model.get_input_embeddings().weight.detach()), dim=2)
         return self.words * F.normalize((vectors * (self.idf[ids] * (tokens >= 0))[..., None]).sum(1))
 
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         """A hash of the weights and settings, since one name can stand for other weights over time."""
         config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": self.pooling}
         digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())

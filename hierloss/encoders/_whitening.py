@@ -27,8 +27,12 @@ class WhitenedEncoder(Encoder):
     def embed(self, inputs: Any) -> Tensor:
         return self.whitening(self.embed_raw(inputs))
 
+    def digest(self) -> bytes | None:
+        """What tells this encoder's vectors from any other's in a cache; None if nothing can."""
+        return None
+
     def embed_raw(self, inputs: Any, cache: VectorCache | None = None) -> Tensor:
-        """`embed` without the whitening. Only an encoder that can tell its model from any other caches."""
+        """`embed` without the whitening. `cache` is one that was opened with this encoder's `digest`."""
         return self._apply_to_all(self.raw, self.prepare_all(inputs))
 
 

@@ -34,6 +34,10 @@ class BestEpoch(L.Callback):
         distances = [*(epoch["val/tree_distance"] for epoch in self.history), *self._distances]
         return min(filter(math.isfinite, distances), default=math.inf)
 
+    def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        """A run that stopped early has finished, so resuming it must train no further."""
+        trainer.should_stop |= any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
+
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.current_epoch == 0:
             self.history, self.weights = [], {}

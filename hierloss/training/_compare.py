@@ -17,21 +17,16 @@ from hierloss.io._atomic import write_text
 from hierloss.metrics._summary import summarize
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import locked
-from hierloss.training._recipe import (
-    RecipeModule,
-    build_encoder,
-    build_method,
-    build_trainer,
-    input_kind,
-    quietly,
-)
+from hierloss.training._recipe import RecipeModule, build_encoder, check_method, input_kind
 from hierloss.training._results import Results
+from hierloss.training._trainer import build_trainer, quietly
 
 _FILES = ("comparison.csv", "comparison.png")
 
 
-def compare(settings: Settings, methods: Sequence[MethodSettings], seeds: int) -> None:
-    """Train each method once per seed, and write and print a table of their test figures."""
+def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> None:
+    """Train each method with each of the settings, which differ in their seed; write and print a table."""
+    settings, seeds = by_seed[0], len(by_seed)
     if settings.resume or settings.start_from or not settings.trainer.one_process:
         raise ValueError(
             "compare trains afresh on one device; leave out resume, start_from and trainer.devices"
@@ -45,13 +40,13 @@ def compare(settings: Settings, methods: Sequence[MethodSettings], seeds: int) -
         if not corpus.rows["test"]:
             raise ValueError("compare needs test rows; give data.test or a larger data.test_fraction")
         for method in methods:
-            build_method(method, corpus.tree)  # so that a refusal comes before any training
+            check_method(method, corpus.tree)
         print(corpus.describe(), flush=True)
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
         encoder, rows = build_encoder(settings, data), []
         for method in methods:
-            runs = (replace(settings, method=method, seed=settings.seed + at) for at in range(seeds))
+            runs = (replace(run, method=method) for run in by_seed)
             trials = (trial(run, data, encoder if encoder.frozen else None) for run in runs)
             rows.append(
                 _row(method.name, [(results.answers.nodes, time) for results, time in trials], corpus)

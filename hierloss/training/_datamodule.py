@@ -27,46 +27,50 @@ class CorpusDataModule(L.LightningDataModule):
     def __init__(self, corpus: Corpus, batch_size: int | None, run: RunSettings) -> None:
         super().__init__()
         self.corpus, self.seed, self._batch_size = corpus, run.seed, batch_size
-        self._cache = VectorCache(run.cache_dir, run.cache_gb) if run.cache_gb else None
+        self._run = run
         self._features: dict[Encoder, dict[str, Tensor]] = {}  # of frozen encoders, by split
-        self._fitted: Encoder | None = None
+        self._caches: dict[Encoder, VectorCache | None] = {}
 
     @property
     def tree(self) -> Hierarchy:
         """The labels; it has internal labels if a row has one."""
         return self.corpus.tree
 
+    def follow_checkpoint(self, digest: str | None) -> None:
+        """Split the rows as format 1 did, if that is what a checkpoint with this digest trained on."""
+        if digest not in (None, self.corpus.digests["digest"]):
+            earlier = self.corpus.by_position()
+            if earlier.digests["digest"] == digest:
+                self.corpus, self._features = earlier, {}
+
     def fit_statistics(self, encoder: Encoder) -> None:
-        """The first step in fitting an encoder, which sees only the inputs and may settle its width."""
+        """Fit what `encoder` learns from the training inputs alone. That may settle its width."""
         inputs, target, _ = self.corpus.splits["train"]
         encoder.fit_statistics(inputs, target)
-        self._features.pop(encoder, None)
-        self._fitted = encoder
+        self._forget(encoder)
 
-    def start(self, encoder: Encoder) -> tuple[Tensor, Tensor]:
-        """The second step: fit its whitening, unless that is done. Gives the training rows' features.
+    def fit_whitening(self, encoder: Encoder) -> Tensor:
+        """Fit the encoder's whitening, if it has one that is not fitted. Gives the training rows' features.
 
-        This is the costly step, so every process must call it, on its own device, and embeds a share.
+        Every process must call this, and embeds a share of the rows.
         """
-        target = self.corpus.splits["train"].target
-        if isinstance(encoder, WhitenedEncoder) and not encoder.whitening.fitted:
-            if encoder is not self._fitted:
-                self.fit_statistics(encoder)
-            raw = self._raw_features(encoder, "train", shared=True)
-            encoder.whitening.fit(raw, target)
-            if not encoder.frozen:
-                return encoder.whitening(raw), target
-            self._features[encoder] = {"train": encoder.whitening(raw)}
-        return self.features(encoder, "train", shared=True), target
+        if not isinstance(encoder, WhitenedEncoder) or encoder.whitening.fitted:
+            return self.features(encoder, "train", shared=True)
+        raw = self._raw_features(encoder, "train", shared=True)
+        encoder.whitening.fit(raw, self.corpus.splits["train"].target)
+        features = encoder.whitening(raw)
+        if encoder.frozen:
+            self._features[encoder] = {"train": features}
+        return features
 
     def features(self, encoder: Encoder, split: str, *, shared: bool = False) -> Tensor:
         """A split's features. With `shared` every process must call this, and each embeds a share."""
-        if not encoder.frozen:
-            self._features.pop(encoder, None)
-        known = self._features.setdefault(encoder, {}) if encoder.frozen else {}
-        if split not in known:
+        known = self._features.setdefault(encoder, {})
+        if not encoder.frozen or split not in known:
             raw = self._raw_features(encoder, split, shared=shared)
             known[split] = encoder.whitening(raw) if isinstance(encoder, WhitenedEncoder) else raw
+        if not encoder.frozen:
+            self._forget(encoder)
         return known[split]
 
     def rows_per_batch(self, encoder: nn.Module) -> int:
@@ -101,7 +105,7 @@ class CorpusDataModule(L.LightningDataModule):
                 "hierloss.training.build_module makes one from any module"
             )
         inputs, target, _ = self.corpus.splits[split]
-        if encoder.frozen:  # Lightning asks for loaders before `start`, so the features are looked up late
+        if encoder.frozen:  # Lightning asks for loaders before the features exist
             rows = Prepared(len(target), lambda rows: Embedded(self.features(encoder, split)[rows]))
         else:
             rows = encoder.prepare_all(inputs)
@@ -113,10 +117,24 @@ class CorpusDataModule(L.LightningDataModule):
         share = math.ceil(len(target) / world)
         inputs = inputs[rank * share : (rank + 1) * share]
         if isinstance(encoder, WhitenedEncoder):
-            mine = encoder.embed_raw(inputs, self._cache if encoder.frozen else None)
+            mine = encoder.embed_raw(inputs, self._cache(encoder))
         else:
             mine = encoder.embed(inputs)
         return torch.cat(from_every_process(mine)) if world > 1 else mine
+
+    def _cache(self, encoder: WhitenedEncoder) -> VectorCache | None:
+        if not (encoder.frozen and self._run.cache_gb):
+            return None
+        if encoder not in self._caches:
+            digest = encoder.digest()
+            self._caches[encoder] = (
+                VectorCache(self._run.cache_dir, self._run.cache_gb, digest) if digest else None
+            )
+        return self._caches[encoder]
+
+    def _forget(self, encoder: Encoder) -> None:
+        self._features.pop(encoder, None)
+        self._caches.pop(encoder, None)
 
 
 class TextDataModule(CorpusDataModule):

@@ -12,8 +12,8 @@ from torch import nn
 from hierloss._classifier.classifier import Classifier
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import (
-    ENCODERS,
-    METHODS,
+    ENCODER_DEFAULTS,
+    METHOD_DEFAULTS,
     DataSettings,
     EncoderSettings,
     FeatureData,
@@ -74,7 +74,7 @@ def fit(
             or `taxonomy_options`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
-    run = _take(RunSettings, options)
+    run = changed("hierloss.fit", RunSettings(seed=seed), _plain(_take(RunSettings, options)))
     trainer_arguments = {"max_epochs": max_epochs, **(trainer_options or {})}
     trainer = TrainerSettings(**_take(TrainerSettings, trainer_arguments))
     if encoder is None:
@@ -88,15 +88,9 @@ def fit(
     else:
         data = changed("hierloss.fit", FeatureData(columns=None if text == TextData.text else text), options)
 
-    settings = Settings(
-        seed=seed,
-        **{key: fspath(value) if isinstance(value, PathLike) else value for key, value in run.items()},
-        data=data,
-        **parts,
-        trainer=trainer,
-        trainer_arguments=trainer_arguments,
-    )
-    settings.record = _record(settings)
+    settings = Settings(**vars(run), data=data, **parts, trainer=trainer, trainer_arguments=trainer_arguments)
+    groups = {"encoder": settings.encoder, "data": data, "method": settings.method}
+    settings.record = _plain(vars(run) | groups | {"trainer": vars(trainer) | trainer_arguments})
     return _run.train(settings, verbose=verbose)
 
 
@@ -115,29 +109,30 @@ def build_module(
     """
     parts = _parts("text" if encoder is None else encoder, encoder_options, method, method_options)
     settings = Settings(seed=data.seed, data=TextData(), **parts)
-    input_kind(settings)
+    if input_kind(settings) != "text":
+        raise ValueError("a TextDataModule needs an encoder that reads text; give yours reads_text = True")
     return RecipeModule(settings, data, build_encoder(settings, data))
 
 
 def _parts(
     encoder: str | nn.Module, encoder_options: Options, method: str, method_options: Options
 ) -> dict[str, Any]:
-    """The fields `encoder`, `module` and `method` of the settings."""
+    """The fields `encoder`, `given_encoder` and `method` of the settings."""
     module = encoder if isinstance(encoder, nn.Module) else None
     if module is None and encoder not in ("text", "linear", "mlp"):
         raise ValueError(
             f"encoder is {encoder!r:.80}; give 'text', 'linear', 'mlp' or a module, "
             "such as hierloss.encoders.TextEncoder(name)"
         )
-    defaults: EncoderSettings = ENCODERS["own" if module is not None else str(encoder)]
-    if isinstance(module, TextEncoder):
+    defaults: EncoderSettings = ENCODER_DEFAULTS["own" if module is not None else str(encoder)]
+    if type(module) is TextEncoder:
         if built_in := set(encoder_options or ()) - {"lr", "weight_decay", "freeze"}:
             raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
-        defaults = replace(ENCODERS["text"], name=module.model.name_or_path, **module.options)
+        defaults = replace(ENCODER_DEFAULTS["text"], name=module.model.name_or_path, **module.options)
     return {
         "encoder": changed("encoder_options", defaults, encoder_options),
-        "module": module,
-        "method": changed("method_options", choose("method", METHODS, method), method_options),
+        "given_encoder": module,
+        "method": changed("method_options", choose("method", METHOD_DEFAULTS, method), method_options),
     }
 
 
@@ -147,33 +142,24 @@ def _take(settings: type, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_numbers(train: Any) -> bool:
-    """Whether `train` is a pair whose inputs are rows of numbers."""
-    inputs: Any = train[0] if isinstance(train, tuple) else None
-    return sparse.issparse(inputs) or (np.ndim(inputs) > 1 and np.asarray(inputs).dtype.kind in "biuf")
+    """Whether `train` is, or starts with, a pair whose inputs are rows of numbers."""
+    pair = train[0] if isinstance(train, list) and train else train
+    if not isinstance(pair, tuple) or isinstance(inputs := pair[0], str | PathLike):
+        return False
+    first = inputs[:1]  # a long list of texts would make a huge array
+    return sparse.issparse(first) or (np.ndim(first) > 1 and np.asarray(first).dtype.kind in "biuf")
 
 
-def _record(settings: Settings) -> dict[str, Any]:
-    """The settings in the shape of the command's, with a class's name in place of each object."""
-
-    def plain(value: Any) -> Any:
-        if is_dataclass(value) or isinstance(value, dict):
-            return {
-                key: plain(item) for key, item in (value if isinstance(value, dict) else vars(value)).items()
-            }
-        if isinstance(value, list):
-            return list(map(plain, value))
-        value = (
-            value.item()
-            if isinstance(value, np.generic)
-            else fspath(value)
-            if isinstance(value, PathLike)
-            else value
-        )
-        return value if type(value) in (str, int, float, bool, type(None)) else f"<{type(value).__name__}>"
-
-    record = {
-        key: value
-        for key, value in vars(settings).items()
-        if key not in ("module", "trainer_arguments", "record")
-    }
-    return plain(record | {"trainer": vars(settings.trainer) | settings.trainer_arguments})
+def _plain(value: Any) -> Any:
+    """A setting as config.yaml records it, with a class's name in place of any object."""
+    if is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, PathLike):
+        return fspath(value)
+    return value if type(value) in (str, int, float, bool, type(None)) else f"<{type(value).__name__}>"

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.folder import replace_folder
+from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
 from hierloss._report import Findings, write_report
 from hierloss._settings import Settings
 from hierloss.io._atomic import write_text
@@ -30,18 +30,18 @@ class RunFolder:
     def __init__(self, settings: Settings, *, first: bool) -> None:
         self._settings, self._writes = settings, first and settings.output_dir is not None
         self.path = self._work = Path(settings.output_dir or "").expanduser()
-        self.resumes_format_1 = False
+        self._resuming = False
 
     @contextmanager
     def claimed(self) -> Iterator["RunFolder"]:
         """Keep other runs out, and refuse to touch an earlier run unless the settings say so."""
-        if not self._writes:
-            self._find_run_to_resume()
-            yield self
-            return
-        with locked(self.path):
-            self._publish()
-            if not self._find_run_to_resume() and (found := self._earlier_files()):
+        with locked(self.path) if self._writes else nullcontext():
+            if self._writes:
+                self._publish()
+                check_nothing_is_lost(self.path / "model")
+            if resumed := self._run_to_resume():
+                self._work, self._resuming = resumed, True
+            elif self._writes and (found := self._earlier_files()):
                 if not self._settings.overwrite:
                     resume = "resume=true to go on with it, or " if "config.yaml" in found else ""
                     raise FileExistsError(
@@ -50,6 +50,10 @@ class RunFolder:
                     )
                 self._work = self.path / _NEXT
             yield self
+
+    @property
+    def resumes_format_1(self) -> bool:
+        return self._resuming and _read(self._work / "config.yaml").startswith(_HEADING_1)
 
     @property
     def checkpoint(self) -> Path | None:
@@ -73,17 +77,20 @@ class RunFolder:
         for draft in self._work.glob(".model.*.part"):
             shutil.rmtree(draft)
 
-    def finish(self, model: Classifier, findings: Findings) -> None:
+    def finish(self, model: Classifier, findings: Callable[[], Findings]) -> None:
         """Write the results, and only then remove any run that they replace."""
+        if not self._writes:
+            return
         model.save(self._work / "model")
         write_text(self._work / "metrics.json", json.dumps(model.metrics, indent=2) + "\n")
-        write_report(self._work / "report.html", findings)
+        write_report(self._work / "report.html", findings())
         if self._work != self.path:
             self._work.rename(self.path / _FINISHED)
             try:
                 self._publish()
-            finally:
-                self._publish()  # an interrupt waits for these few renames
+            except BaseException:
+                self._publish()  # an interrupt waits for the few renames that are left
+                raise
 
     def _publish(self) -> None:
         """Move a finished run into place. Old and new files are never mixed, and this can be redone."""
@@ -101,34 +108,24 @@ class RunFolder:
 
     def _earlier_files(self) -> list[str]:
         found = [name for name in (*_FILES, "model") if (self.path / name).exists()]
-        only_settings = found == ["config.yaml"] and _read(self.path / found[0]).startswith(
-            (_HEADING, _HEADING_1)
-        )
-        return [] if only_settings else found  # a run that ended before its first epoch left nothing to lose
+        if found == ["config.yaml"] and _read(self.path / "config.yaml").startswith((_HEADING, _HEADING_1)):
+            return []  # a run that ended before its first epoch left nothing to lose
+        return found
 
-    def _find_run_to_resume(self) -> bool:
-        """With `resume`, pick the run, or its unfinished replacement, that has these settings."""
-        self._resuming, refusals = False, []
-        for folder in (self.path / _NEXT, self.path) if self._settings.resume else ():
-            if not (file := folder / "config.yaml").exists() or (
-                folder == self.path and not self._earlier_files()
-            ):
-                continue
-            if difference := _difference(_read_settings(file), self._settings.record):
-                refusals.append(
-                    f"cannot resume {self.path}: it was started with {difference}; "
-                    "repeat its command with resume=true"
-                )
-                continue
-            self._work, self._resuming, self.resumes_format_1 = (
-                folder,
-                True,
-                _read(file).startswith(_HEADING_1),
+    def _run_to_resume(self) -> Path | None:
+        """With `resume`, the folder of the run, or of its unfinished replacement, that has these settings."""
+        folders = [self.path / _NEXT, self.path] if self._earlier_files() else []
+        differences = {
+            folder: _difference(_read_settings(folder / "config.yaml"), self._settings.record)
+            for folder in folders
+            if self._settings.resume and (folder / "config.yaml").exists()
+        }
+        if differences and all(differences.values()):
+            raise ValueError(
+                f"cannot resume {self.path}: it was started with {next(iter(differences.values()))}; "
+                "repeat its command with resume=true"
             )
-            return True
-        if refusals:
-            raise ValueError(refusals[0])
-        return False
+        return next((folder for folder, difference in differences.items() if not difference), None)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The LightningModule."""
 
+import math
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import MethodSettings, TextEncoderSettings
 from hierloss.encoders import Encoder
-from hierloss.encoders._encoder import device_of
+from hierloss.encoders._encoder import device_of, is_frozen
 from hierloss.encoders._whitening import WhitenedEncoder
 from hierloss.methods import Method
 from hierloss.metrics._summary import summarize
@@ -59,6 +60,7 @@ class HierarchicalModule(L.LightningModule):
         decays = {"weight_decay": weight_decay, "encoder_weight_decay": encoder_weight_decay}
         self.save_hyperparameters({name: float(value) for name, value in (rates | decays).items()})
         self._started = False
+        self._data_digest: str | None = None
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._encoder_description: dict[str, Any] | None = None
@@ -70,7 +72,7 @@ class HierarchicalModule(L.LightningModule):
     @torch.no_grad()
     def classifier(self, data: CorpusDataModule) -> Classifier:
         """The model, tuned and calibrated on `data`'s validation rows. It shares this module's weights."""
-        self._check_tree(data)
+        self._match(data)
         if not isinstance(self.encoder, Encoder):
             raise ValueError(
                 f"a {type(self.encoder).__name__} is no hierloss.encoders.Encoder; use build_module"
@@ -93,11 +95,15 @@ class HierarchicalModule(L.LightningModule):
             self.classifier(data).save(folder)
 
     def setup(self, stage: str) -> None:
-        self.automatic_optimization = _is_trained(self)
-        if isinstance(data := self.trainer.datamodule, CorpusDataModule):  # type: ignore[attr-defined]
-            self._check_tree(data)
+        self.automatic_optimization = not is_frozen(self)
+        self._match_data()
 
-    def _check_tree(self, data: CorpusDataModule) -> None:
+    def _match_data(self) -> None:
+        if isinstance(data := self.trainer.datamodule, CorpusDataModule):  # type: ignore[attr-defined]
+            self._match(data)
+
+    def _match(self, data: CorpusDataModule) -> None:
+        """Refuse data on another tree, and have it split as for the checkpoint that was loaded, if any."""
         ours, theirs = (
             (tree.parents.tolist(), (tree.codes or tree.names)[1:]) for tree in (self.method.tree, data.tree)
         )
@@ -106,6 +112,7 @@ class HierarchicalModule(L.LightningModule):
                 f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
                 "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
             )
+        data.follow_checkpoint(self._data_digest)
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:
@@ -118,8 +125,11 @@ class HierarchicalModule(L.LightningModule):
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
         # Lightning cannot clip the scaled gradients of a fused optimizer.
         optimizer = torch.optim.AdamW(groups, fused=not self.trainer.gradient_clip_val)
-        steps = max(int(self.trainer.estimated_stepping_batches), 1)
-        schedule = get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), steps)
+        if not math.isfinite(steps := self.trainer.estimated_stepping_batches):
+            raise ValueError(
+                "the learning rate falls to zero over the run, so it needs max_epochs or max_steps"
+            )
+        schedule = get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), max(int(steps), 1))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_fit_start(self) -> None:
@@ -127,16 +137,22 @@ class HierarchicalModule(L.LightningModule):
         data, encoder = self.trainer.datamodule, self.encoder  # type: ignore[attr-defined]
         if isinstance(data, CorpusDataModule) and isinstance(encoder, Encoder):
             if not self._started:
-                self._start_from(*data.start(encoder))
+                self._fit_statistics(data, encoder)
+                self._start_from(data.fit_whitening(encoder), data.corpus.splits["train"].target)
             for split in ("train", "tuning") if encoder.frozen else ():
                 data.features(encoder, split, shared=True)
         if isinstance(encoder, WhitenedEncoder):
             encoder.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
         self._started = True
 
+    def _fit_statistics(self, data: CorpusDataModule, encoder: Encoder) -> None:
+        """Unless the encoder has been trained with before, and another method may depend on them."""
+        if not (isinstance(encoder, WhitenedEncoder) and encoder.whitening.fitted):
+            data.fit_statistics(encoder)
+
     def _start_from(self, features: Tensor, target: Tensor) -> None:
         """Start the method from the class means, unless it is frozen and the encoder is to fit it."""
-        if _is_trained(self.method) or not _is_trained(self.encoder):
+        if not is_frozen(self.method) or is_frozen(self.encoder):
             self.method.initialize(features.to(self.device), target.to(self.device))
         if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
             for tensor in self.method.state_dict().values():
@@ -145,11 +161,9 @@ class HierarchicalModule(L.LightningModule):
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
         if not isinstance(inputs := batch[0], Embedded):
             return self.encoder(inputs)
-        return (
-            self.encoder.dropout(inputs.features)
-            if isinstance(self.encoder, WhitenedEncoder)
-            else inputs.features
-        )
+        if isinstance(self.encoder, WhitenedEncoder):
+            return self.encoder.dropout(inputs.features)
+        return inputs.features
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
         loss = self.method.loss(self._features(batch), batch[1])
@@ -201,6 +215,10 @@ class HierarchicalModule(L.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         parts.check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
         self._started = True
+        data = checkpoint.get("TextDataModule") or checkpoint.get("CorpusDataModule", {})
+        self._data_digest = data.get("digest")
+        if self._trainer:
+            self._match_data()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -219,7 +237,3 @@ class HierarchicalModule(L.LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location)
-
-
-def _is_trained(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())

@@ -76,7 +76,9 @@ class Results:
         for precision in _PRECISIONS:
             with suppress(ValueError):  # which is a refusal
                 promises[precision] = self._point(chains.answer(calibrator.rule(precision).cut or 0.0))
-        encoder = type(settings.module).__name__ if settings.encoder.kind == "own" else settings.encoder.kind
+        encoder = (
+            type(settings.given_encoder).__name__ if settings.encoder.kind == "own" else settings.encoder.kind
+        )
         return Findings(
             tree=self.model.tree,
             method=settings.method.name,

@@ -6,36 +6,28 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.parts import encoder_key
 from hierloss._data.corpus import read_corpus
 from hierloss._settings import Settings
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import RunFolder
-from hierloss.training._recipe import (
-    RecipeModule,
-    build_encoder,
-    build_method,
-    build_trainer,
-    input_kind,
-    quietly,
-)
+from hierloss.training._recipe import RecipeModule, build_encoder, check_method, input_kind
 from hierloss.training._results import Results
+from hierloss.training._trainer import build_trainer, is_first_process, quietly
 
 
 def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     """Read and check the rows, train, calibrate, test and save. Only the first process prints and writes."""
-    first = settings.trainer.one_process or rank_zero_only.rank == 0  # type: ignore[attr-defined]
-    say = partial(print, flush=True) if verbose and first else lambda text: None
+    first = is_first_process(settings)
+    say = _say if verbose and first else lambda text: None
     with quietly(), RunFolder(settings, first=first).claimed() as folder:
         earlier = _earlier_model(settings)
         seen = earlier.trained_on if earlier else None
         corpus = read_corpus(
             settings.data, input_kind(settings), earlier=seen, by_position=folder.resumes_format_1
         )
-        build_method(settings.method, corpus.tree)  # so that a refusal comes before the encoder loads
+        check_method(settings.method, corpus.tree)
         say(corpus.describe())
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
@@ -53,30 +45,31 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
         model = module.to(trainer.strategy.root_device).classifier(data)
         results = Results(model, data, module.best)
         model.metrics = results.metrics()
-        say(results.summary())
+        folder.finish(model, partial(results.findings, settings))
         for logger in trainer.loggers:
             logger.log_metrics(model.metrics, trainer.global_step)
             logger.finalize("success")
-        if first and settings.output_dir:
-            folder.finish(model, results.findings(settings))
-            say(_next_steps(folder.path, model))
+        say(results.summary() + (_next_steps(folder.path, model) if settings.output_dir else ""))
     return model
+
+
+def _say(text: str) -> None:
+    """Users' texts need not fit the terminal's encoding."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _earlier_model(settings: Settings) -> Classifier | None:
     if settings.start_from is None:
         return None
-    own = settings.module if settings.encoder.kind == "own" else None
+    own = settings.given_encoder if settings.encoder.kind == "own" else None
     return Classifier.load(settings.start_from, device="cpu", encoder=own)
 
 
 def _next_steps(folder: Path, model: Classifier) -> str:
-    report = f"\nReport: {folder / 'report.html'}\n"
+    report = f"\n\nReport: {folder / 'report.html'}\n"
     if encoder_key(model.encoder) == "own":
         return report + f"To use it again: hierloss.Classifier.load({str(folder / 'model')!r}, encoder=…)"
     command = ["hierloss", "predict", str(folder / "model"), "new.csv", "-o", "coded.csv"]
-    return (
-        report
-        + "To code a file: "
-        + (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(command)
-    )
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return f"{report}To code a file: {join(command)}"

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import lightning as L
 import pandas as pd
 import pytest
 import torch
@@ -12,7 +13,7 @@ from hierloss import Classifier
 from hierloss._data.corpus import read_corpus
 from hierloss._data.rows import given_inputs
 from hierloss._settings import FeatureData
-from hierloss.training import HierarchicalModule
+from hierloss.training import HierarchicalModule, TextDataModule
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
@@ -133,3 +134,16 @@ def test_a_key_that_is_missing_from_the_manifest_is_named(folder, key):
     (folder / "model.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=rf"model\.json is damaged.*lacks '{inner}'"):
         Classifier.load(folder)
+
+
+@pytest.mark.parametrize("call", ["save_model", "test", "fit"])
+def test_a_released_checkpoint_gets_the_split_that_it_was_trained_on(tmp_path, call):
+    shutil.unpack_archive(FORMAT_1 / "lightning.zip", tmp_path)
+    data, checkpoint = TextDataModule(tmp_path / "rows.csv"), tmp_path / "last.ckpt"
+    module = HierarchicalModule.load_from_checkpoint(checkpoint)
+    if call == "save_model":
+        module.save_model(tmp_path / "model", data)
+    else:
+        trainer = L.Trainer(default_root_dir=tmp_path, max_epochs=2, logger=False, enable_progress_bar=False)
+        getattr(trainer, call)(HierarchicalModule(module.encoder, module.method), data, ckpt_path=checkpoint)
+    assert data.corpus.splits["test"].inputs == (tmp_path / "test rows.txt").read_text().splitlines()

@@ -154,3 +154,10 @@ def test_sparse_rows_that_differ_only_in_their_column_ids_have_other_digests():
         return read_corpus(FeatureData(train=pair, val=pair, test=pair), "numbers").digests
 
     assert digests(1) == digests(1) != digests(2)
+
+
+def test_few_distinct_inputs_are_pointed_out():
+    table = pd.DataFrame({"a": range(20), "b": 1, "label": ["x", "y"] * 10}).sample(
+        900, replace=True, random_state=0
+    )
+    assert any("only 20 distinct" in note for note in read_corpus(FeatureData(train=table), "numbers").notes)

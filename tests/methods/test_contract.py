@@ -8,7 +8,7 @@ import torch
 
 import hierloss.methods
 from hierloss import Hierarchy
-from hierloss._settings import METHODS
+from hierloss._settings import METHOD_DEFAULTS
 from hierloss.methods import _METHODS
 from tests.reference import random_tree
 
@@ -170,8 +170,8 @@ def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
 
 def test_it_is_public_and_its_config_builds_it(key):
     assert _METHODS[key].__name__ in hierloss.methods.__all__
-    assert set(METHODS) == set(_METHODS)
-    options = dict(vars(METHODS[key]))
+    assert set(METHOD_DEFAULTS) == set(_METHODS)
+    options = dict(vars(METHOD_DEFAULTS[key]))
     assert options.pop("name") == key
     assert options.pop("lr") >= 0 and options.pop("weight_decay") >= 0
     options = {name: 4 if value is None else value for name, value in options.items()}  # a run fills these in

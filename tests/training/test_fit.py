@@ -28,10 +28,13 @@ def test_fit_the_command_and_a_trainer_of_ones_own_give_the_same_model(
     expected = Classifier.load("run/model").predict(new, top_k=2)
 
     state = torch.get_rng_state()
-    model = hierloss.fit(rows, encoder=encoder, seed=3, batch_size=300)
+    model = hierloss.fit(
+        rows, encoder=encoder, seed=3, batch_size=300, trainer_options={"deterministic": True}
+    )
     pd.testing.assert_frame_equal(model.predict(new, top_k=2), expected, check_exact=True)
     assert torch.equal(torch.get_rng_state(), state)
     assert not encoder.whitening.fitted
+    assert not torch.are_deterministic_algorithms_enabled()
     assert {file.name for file in tmp_path.iterdir()} == {"rows.csv", "run"}
 
     data = TextDataModule(rows, seed=3, batch_size=300)
@@ -50,7 +53,13 @@ def test_features_from_a_file_a_frame_or_arrays_give_the_commands_model(cli, tmp
     cli("train", "data=features", f"data.train={file}", *settings, f"output_dir={tmp_path / 'run'}")
     expected = json.loads((tmp_path / "run/metrics.json").read_text())
     levels = rows.label.str.split(" > ", expand=True)
-    for train in (file, rows, (rows[WORDS].to_numpy(), rows.label), (rows[WORDS], levels)):
+    for train in (
+        file,
+        rows,
+        (rows[WORDS].to_numpy(), rows.label),
+        (rows[WORDS], levels),
+        [(rows[WORDS][:99], levels[:99]), rows[99:]],
+    ):
         options = {"method": "softmax", "encoder_options": {"width": 16}, "max_epochs": 2}
         assert hierloss.fit(train, encoder="mlp", **options).metrics == expected
 
@@ -64,6 +73,8 @@ def test_features_from_a_file_a_frame_or_arrays_give_the_commands_model(cli, tmp
         ({"method": "flat_ova", "method_options": {"margin": 1}}, "'margin'"),
         ({"method_options": {"lr": "fast"}}, "method.lr"),
         ({"max_epochs": 0}, "from 1 up"),
+        ({"batch_size": 1.5}, "whole number"),
+        ({"encoder_options": {"freeze": "false"}}, "True, False"),
         ({"resume": True}, "output_dir"),
         ({"text": "name"}, "no column 'name'"),
     ],
@@ -180,3 +191,43 @@ def test_an_encoder_that_reads_text_gets_tidy_texts_and_the_labels_names():
 def test_a_module_that_does_not_fit_its_inputs_is_told_why(train, encoder, message):
     with pytest.raises(ValueError, match=message):
         hierloss.fit(train, encoder=encoder)
+
+
+def test_a_frozen_part_of_a_trained_module_keeps_its_statistics():
+    module = nn.Sequential(
+        nn.Flatten(), nn.BatchNorm1d(18).requires_grad_(False), nn.Linear(18, 8), nn.BatchNorm1d(8)
+    )
+    trained = hierloss.fit(pictures(200), encoder=module, max_epochs=1).encoder.module
+    assert not trained[1].running_mean.any()
+    assert trained[3].running_var.min() > 100
+    assert trained[3].momentum == 0.1
+
+
+def test_a_subclass_of_the_text_encoder_predicts_as_it_trains(tiny_encoder):
+    class Negated(TextEncoder):
+        def forward(self, tokens):
+            return -super().forward(tokens)
+
+    module = build_module(TextDataModule(toy_rows(50)), Negated(tiny_encoder))
+    assert module.hparams.encoder_lr == 1e-4
+    model = hierloss.fit(toy_rows(400), encoder=Negated(tiny_encoder), max_epochs=1)
+    assert model.evaluate(toy_rows(200, 1))["tree_distance"] < 1
+
+
+def test_the_plain_module_fits_the_statistics_of_any_encoder(tmp_path):
+    class Counted(Encoder):
+        def fit_statistics(self, inputs, target):
+            calls.append(len(inputs))
+
+        def prepare(self, texts):
+            return torch.tensor([[float(word in text) for word in WORDS] for text in texts])
+
+        def forward(self, batch):
+            return batch
+
+    calls, data = [], TextDataModule(toy_rows(100))
+    module = HierarchicalModule(Counted(), hierloss.methods.Cascade(18, data.tree))
+    L.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(module, data)
+    assert calls == [data.corpus.rows["train"] + 6]
+    module.save_model(tmp_path, data)
+    assert Classifier.load(tmp_path, encoder=Counted()).predict(["dog bone"]).prediction[0] == "Animal > Dog"

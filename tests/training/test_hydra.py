@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -99,7 +100,7 @@ def test_commas_in_a_sweep(typed, expected):
     assert quoted(typed, sweep=True) == expected
 
 
-def test_a_search_with_optuna_minimises_the_validation_distance(cli, quick):
+def test_a_search_with_optuna_minimises_the_validation_distance(cli, quick, optuna):
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"]
     space = ["method.lr=tag(log,interval(1e-3,10))", "hydra.sweeper.sampler.seed=0", "data.val_fraction=0.5"]
     cli(*quick, "-m", *search, *space, "output_dir=search")
@@ -117,7 +118,7 @@ def test_a_search_with_optuna_minimises_the_validation_distance(cli, quick):
     )
 
 
-def test_cfg_and_info_print_and_write_nothing(cli, quick, caplog):
+def test_cfg_and_info_print_and_write_nothing(cli, quick):
     assert yaml.safe_load(cli(*quick, "--cfg", "job", "seed=5"))["seed"] == 5
     assert (
         yaml.safe_load(cli("train", "--cfg", "job", "-p", "method", "method=top_down"))["weight_decay"] == 0.3
@@ -125,8 +126,10 @@ def test_cfg_and_info_print_and_write_nothing(cli, quick, caplog):
     resolved = cli(*quick, "logger=csv", "output_dir=here", "--cfg", "job", "--resolve")
     assert yaml.safe_load(resolved)["logger"]["csv"]["save_dir"] == "here"
     assert "sweeper" in cli("train", "--cfg", "hydra")
-    caplog.set_level("DEBUG", "hydra")
-    assert "method/cascade" in cli("train", "--info", "defaults") + caplog.text
+    info = subprocess.run(
+        [sys.executable, "-m", "hierloss", "train", "--info", "defaults"], capture_output=True
+    )
+    assert b"method/cascade" in info.stdout
     assert yaml.safe_load(cli("compare", "--cfg", "job"))["seeds"] == 3
     assert len(list(Path().iterdir())) == 1
 
@@ -193,6 +196,8 @@ def test_the_other_loggers_configs_fit_their_classes(cli, name):
 
 def test_early_stopping_and_a_checkpoint_callback_of_ones_own(cli, quick):
     stop = ["callbacks=early_stopping", "callbacks.early_stopping.min_delta=9", "trainer.max_epochs=30"]
-    out = cli(*quick, *stop, "+callbacks.every._target_=lightning.pytorch.callbacks.ModelCheckpoint")
+    every = "+callbacks.every._target_=lightning.pytorch.callbacks.ModelCheckpoint"
+    out = cli(*quick, *stop, every)
     assert ("Epoch 4/30" in out, "Epoch 5/30" in out) == (True, False)
     assert len(list(Path("runs/1/checkpoints").iterdir())) == 2
+    assert "Epoch" not in cli(*quick, *stop, every, "output_dir=runs/1", "resume=true")

@@ -1,5 +1,6 @@
 """`hierloss train` and `hierloss compare`."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -98,6 +99,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(cli, overrides, run, tmp_pat
         ("hydra.run.dir=here", "output_dir"),
         ("trainer.precision=64", "bf16-mixed"),
         ("resume", "KEY=VALUE"),
+        ("+seeds=3", "no setting seeds"),
     ],
 )
 def test_bad_input_is_refused_before_the_encoder_loads(cli, overrides, tmp_path, monkeypatch, bad, message):
@@ -192,7 +194,8 @@ def test_every_method_runs_and_its_saved_model_scores_the_same(features, tmp_pat
 
 
 @pytest.mark.parametrize("encoder", ["encoder.freeze=true", "encoder.freeze=false"])
-def test_compare_gives_the_figures_of_single_runs(cli, overrides, tmp_path, encoder):
+def test_compare_gives_the_figures_of_single_runs(cli, overrides, tmp_path, monkeypatch, encoder):
+    monkeypatch.setattr("os.linesep", "\r\n")
     settings = [*overrides, encoder, "trainer.max_epochs=1"]
     out = cli("compare", *settings, "methods=[root,cascade]", "seeds=2", f"output_dir={tmp_path}")
     assert b"\r" not in (tmp_path / "comparison.csv").read_bytes()
@@ -244,10 +247,29 @@ def test_overfitting_repeats_the_same_batches():
     assert batches[:2] == batches[2:] != batches[1:3]
 
 
-def test_one_device_trains_in_a_slurm_job_of_several_tasks(monkeypatch):
-    for name, value in {"NTASKS": 4, "JOB_NAME": "run", "PROCID": 0, "LOCALID": 0, "NODEID": 0}.items():
+@pytest.mark.parametrize("task", [0, 2])
+def test_one_device_trains_in_a_slurm_job_of_several_tasks(monkeypatch, tmp_path, task):
+    for name, value in {"NTASKS": 4, "JOB_NAME": "run", "PROCID": task, "LOCALID": task, "NODEID": 0}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert fit(toy_features(200), encoder="linear", max_epochs=1).metrics["best_epoch"] == 1
+    monkeypatch.setattr(L.pytorch.utilities.rank_zero_only, "rank", task)  # as Lightning sets it on import
+    options = {"output_dir": tmp_path, "trainer_options": {"logger": L.pytorch.loggers.CSVLogger(tmp_path)}}
+    fit(toy_features(200), encoder="linear", max_epochs=1, **options)
+    assert (tmp_path / "model/model.json").exists()
+    assert list(tmp_path.rglob("metrics.csv"))
+
+
+def test_a_terminal_that_lacks_a_texts_letters_costs_no_model(tiny_encoder, monkeypatch):
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    rows = toy_rows(100)
+    fit(rows.assign(text=rows.text + " хлеб"), encoder_options={"name": str(tiny_encoder)}, max_epochs=1)
+    assert rb"\u0445" in out.buffer.getvalue()
+
+
+def test_overwriting_spares_a_folder_of_the_users_named_model(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/net.py").touch()
+    with pytest.raises(FileExistsError, match=r"holds 'net\.py'"):
+        fit(toy_features(200), encoder="linear", output_dir=tmp_path, overwrite=True)
 
 
 @pytest.mark.parametrize(("system", "quote"), [("linux", "'"), ("win32", '"')])

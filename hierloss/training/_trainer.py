@@ -1,0 +1,114 @@
+"""Lightning's Trainer as a run sets it up."""
+
+import inspect
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from hierloss._settings import Settings, as_list
+from hierloss.encoders import Encoder
+from hierloss.encoders._own import OwnEncoder
+from hierloss.training._callbacks import Checkpoints
+from hierloss.training._datamodule import CorpusDataModule
+from hierloss.training._recipe import default_epochs
+
+
+def build_trainer(
+    settings: Settings, data: CorpusDataModule, encoder: Encoder, *, checkpoint: Path | None, verbose: bool
+) -> L.Trainer:
+    """A trainer that saves `checkpoint` after each epoch. The user's own arguments beat any default."""
+    options = vars(settings.trainer) | settings.trainer_arguments
+    if unknown := set(options) - set(inspect.signature(L.Trainer).parameters):
+        raise ValueError(f"Lightning's Trainer has no argument {min(unknown)!r}")
+    if options["accelerator"] == "auto":
+        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    on_gpu = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
+    if options["precision"] == "auto":
+        half = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "16"
+        options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
+    if options["strategy"] == "ddp" or (options["strategy"] == "auto" and not settings.trainer.one_process):
+        # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
+        options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))
+    if options["max_epochs"] is None:
+        devices = options["devices"]
+        if not isinstance(devices, int) or devices < 1:
+            devices = len(devices) if isinstance(devices, list) else max(torch.cuda.device_count(), 1)
+        batches = devices * options["num_nodes"] * options.get("accumulate_grad_batches", 1)
+        options["max_epochs"] = default_epochs(data, encoder, batches)
+
+    callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
+    bar = verbose and sys.stdout.isatty() and options.get("enable_progress_bar", True)
+    if bar and not _any_is(ProgressBar, callbacks):
+        callbacks.append(TQDMProgressBar())
+    if checkpoint and options.get("enable_checkpointing", True):
+        callbacks.insert(0, _LastEpoch(checkpoint))
+    if not _any_is(CheckpointIO, plugins):
+        plugins.append(Checkpoints())
+    if settings.trainer.one_process and not _any_is(ClusterEnvironment, plugins):
+        plugins.append(LightningEnvironment())  # SLURM's would refuse a job of several tasks
+    defaults: dict[str, Any] = {
+        "default_root_dir": settings.output_dir and Path(settings.output_dir).expanduser(),
+        "logger": False,
+        "enable_checkpointing": _any_is(ModelCheckpoint, callbacks),
+        "enable_progress_bar": _any_is(ProgressBar, callbacks),
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "deterministic": "warn" if on_gpu else None,
+    }
+    return L.Trainer(callbacks=callbacks, plugins=plugins, **defaults | options)
+
+
+def is_first_process(settings: Settings) -> bool:
+    """A run on one device is its own first process, whichever of a SLURM job's tasks it is."""
+    if settings.trainer.one_process:
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
+    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide Lightning's advice, make its refusals `ValueError`s, and restore torch's global state."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels, benchmark = [logger.level for logger in loggers], torch.backends.cudnn.benchmark
+    strict, warn = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        with warnings.catch_warnings(), isolate_rng():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    except MisconfigurationException as error:
+        raise ValueError(f"trainer: {error}") from error
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        torch.use_deterministic_algorithms(strict, warn_only=warn)
+        torch.backends.cudnn.benchmark = benchmark
+
+
+class _LastEpoch(ModelCheckpoint):
+    """A class of its own, so that Lightning tells its state from that of the user's `ModelCheckpoint`."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file.parent, file.stem, save_on_train_epoch_end=True, enable_version_counter=False)
+
+
+def _any_is(cls: type, things: list[Any]) -> bool:
+    return any(isinstance(thing, cls) for thing in things)
