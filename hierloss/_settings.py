@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+SETTINGS_HEADING = "# The settings of a hierloss run"  # how a run's config.yaml starts
 TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
 
 
@@ -20,6 +21,8 @@ def _at_least(least: float, group: str, settings: object, *names: str) -> None:
         value: Any = getattr(settings, name, None)
         if value is not None and not (isinstance(value, kind) and least <= float(value) < math.inf):
             raise ValueError(f"{group}{name} must be {wanted} from {least:g} up, got {value!r}")
+        if value is not None:
+            setattr(settings, name, type(least)(value))  # from NumPy's numbers, which some libraries refuse
 
 
 def _one_of(name: str, value: object, *choices: object) -> None:
@@ -289,11 +292,12 @@ def choose(group: str, choices: dict[str, T], key: object) -> T:
     return choices[str(key)]
 
 
-def changed(group: str, defaults: T, options: Any) -> T:
-    """`defaults` with a mapping of `options` in their place."""
+def changed(group: str, defaults: T, options: Any, also: tuple[str, ...] = ()) -> T:
+    """`defaults` with a mapping of `options` in their place. An error names `also` among those there are."""
     known = [setting.name for setting in fields(defaults)]  # type: ignore[arg-type]
     for name, value in dict(options or {}).items():
-        _one_of(f"a key of {group}", name, *known)
+        if name not in known:
+            raise ValueError(f"{group} has no option {name!r}; it has {', '.join([*also, *known])}")
         if isinstance(getattr(defaults, name), bool):
             _one_of(name, value, True, False)
     return replace(defaults, **options or {})  # type: ignore[type-var]

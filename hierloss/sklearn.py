@@ -90,6 +90,13 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
         passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")
+        if isinstance(X, np.ndarray) and hasattr(
+            self, "feature_names_in_"
+        ):  # so that `model_` goes by name too
+            X, options["columns"] = (
+                pd.DataFrame(X, columns=self.feature_names_in_),
+                list(self.feature_names_in_),
+            )
         self.model_ = fit((X, y), seed=seed, **{key: getattr(self, key) for key in passed} | options)
         if len(self.model_.trained_on) < 0.1 * len(y):
             warnings.warn(
@@ -99,7 +106,7 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         tree, sep = self.model_.tree, self.model_.columns.sep
         nodes = encode_labels(given_labels(y, "y", sep), tree)
         self.classes_, first = np.unique(tree.decode(nodes) if y.ndim == 2 else y, return_index=True)
-        self._class_nodes = nodes[first].numpy()
+        self._class_nodes, self._class_labels = nodes[first].numpy(), y[first]
         self._answers = _as_written(tree, nodes[first], y[first], sep)
         return self
 
@@ -107,9 +114,8 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         """An answer for each row, in the form of `y`."""
         check_is_fitted(self)
         tree = self.model_.tree
-        if not (self.back_off and isinstance(self.classes_[0], str) and tree.height > 1):
-            best = self.predict_proba(X).argmax(1)
-            return self._answers[self._class_nodes[best]] if self._answers.ndim == 2 else self.classes_[best]
+        if not (self.back_off and isinstance(self._class_labels.flat[0], str) and tree.height > 1):
+            return self._class_labels[self.predict_proba(X).argmax(1)]
         paths = self.model_.predict(self._checked(X)).prediction
         return self._answers[tree.encode([path or () for path in paths]).numpy()]
 
@@ -198,6 +204,8 @@ def _checked_labels(y: Any) -> np.ndarray:
     if isinstance(y, list | pd.Series) and len(y) and isinstance(next(iter(y)), list | tuple):
         y = pd.DataFrame(list(y))  # paths may differ in length
     if np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1:
+        if np.asarray(y).dtype.kind in "iu":
+            return np.asarray(y)
         cells = pd.DataFrame(y).astype(object)
         return cells.where(cells.notna(), None).map(cell_text).to_numpy(object)
     check_classification_targets(y := column_or_1d(y, warn=True))

@@ -83,3 +83,11 @@ def test_broader_answers_keep_the_separator_and_mixed_columns_are_refused():
     assert answers & {"Animal#Bird", "Plant#Tree"}
     with pytest.raises(ValueError, match="texts and of numbers"):
         estimator.fit(train, train.label)
+
+
+def test_levels_of_integers_stay_integers_and_the_model_knows_its_columns():
+    train = toy_features(300)
+    leaf = train.label.map({label: at for at, label in enumerate(LABELS)}).to_numpy()
+    estimator = HierarchicalClassifier(max_epochs=2).fit(train[WORDS], y := np.stack([leaf // 3, leaf], 1))
+    assert (estimator.predict(train[WORDS]) == y).all(1).mean() == estimator.score(train[WORDS], y) > 0.8
+    assert estimator.model_.predict(train[WORDS[::-1]]).equals(estimator.model_.predict(train[WORDS]))

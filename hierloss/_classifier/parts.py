@@ -1,6 +1,7 @@
 """Methods and encoders as model folders and checkpoints hold them: by key, never by import path."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -70,6 +71,10 @@ def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | N
                 f"this model's encoder is a {description['class']} of your own, whose code is not saved; "
                 "load it in Python, and pass such a module as encoder="
             )
+        if (
+            name := type(module.module if isinstance(module, OwnEncoder) else module).__name__
+        ) != description["class"]:
+            warnings.warn(f"the model was trained with a {description['class']}, not a {name}", stacklevel=4)
         wrap = "out_features" in description and not isinstance(module, OwnEncoder)
         return OwnEncoder(module, description["out_features"]) if wrap else module
     if key != "text":

@@ -34,10 +34,10 @@ def parse(argv: Sequence[str]) -> Namespace:
         )
 
     train = command("train", "train a model, test it and save it", _TRAIN_EXAMPLES)
-    _add_hydra_flags(train, "config")
+    _add_hydra_flags(train)
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over values, as in seed=0,1")
     compare = command("compare", "train several methods on one data set and compare them", _COMPARE_EXAMPLES)
-    _add_hydra_flags(compare, "compare")
+    _add_hydra_flags(compare)
     compare.set_defaults(multirun=False)
 
     predict = command("predict", "code the rows of a file")
@@ -76,7 +76,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     return arguments
 
 
-def _add_hydra_flags(parser: ArgumentParser, config: str) -> None:
+def _add_hydra_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     add("--show-config", action="store_true", help="check and print every setting, and stop")
@@ -84,7 +84,7 @@ def _add_hydra_flags(parser: ArgumentParser, config: str) -> None:
     add("-p", "--package", help="with --cfg, only this part of it")
     add("--resolve", action="store_true", help="with --cfg, resolve its interpolations")
     add("-cd", "--config-dir", type=_path, metavar="FOLDER", help="a folder of your own configs")
-    add("-cn", "--config-name", default=config, metavar="NAME", help="a primary config in that folder")
+    add("-cn", "--config-name", metavar="NAME", help="a primary config in that folder")
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     add("-i", "--info", nargs="?", const="all", choices=topics, help="print Hydra's information and stop")
 

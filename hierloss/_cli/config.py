@@ -1,20 +1,23 @@
 """The dataclasses of the settings as Hydra's configs, and a composed config back into those dataclasses."""
 
 import sys
+from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hierloss._cli.overrides import escaped
+from hierloss._cli.overrides import escaped, key_of
 from hierloss._settings import (
     DATA_DEFAULTS,
     ENCODER_DEFAULTS,
     METHOD_DEFAULTS,
+    SETTINGS_HEADING,
     ComparisonSettings,
     RunSettings,
     Settings,
@@ -37,6 +40,24 @@ def register() -> None:
         store(name, {"_target_": "???", **asdict(encoder)} if name == "own" else encoder, "encoder")
     for name, method in METHOD_DEFAULTS.items():
         store(name, method, "method")
+
+
+def primary_config(arguments: Namespace) -> str:
+    """The name of the config to compose. A run's own config.yaml is laid over the defaults."""
+    ours = "config" if arguments.command == "train" else "compare"
+    name = (arguments.config_name or ours).removesuffix(".yaml")
+    if not (arguments.config_dir and (file := arguments.config_dir / f"{name}.yaml").is_file()):
+        return name
+    if not (text := file.read_text(encoding="utf-8", errors="replace")).startswith(SETTINGS_HEADING):
+        if arguments.config_name and name in ("config", "compare"):
+            raise ValueError(f"hierloss's own {name}.yaml hides {file}; rename it, and give --config-name")
+        return name
+    chosen_anew = {key_of(override) for override in arguments.overrides}
+    saved = {key: value for key, value in yaml.safe_load(text).items() if key not in chosen_anew and value}
+    keys = {"data": "kind", "encoder": "kind", "method": "name"}
+    groups = [{f"override {g}": saved[g].get(key, "own")} for g, key in keys.items() if g in saved]
+    ConfigStore.instance().store("saved_run", {"defaults": [ours, "_self_", *groups], **_as_written(saved)})
+    return "saved_run"
 
 
 def to_settings(config: DictConfig, *, build: bool = True) -> Settings:

@@ -27,7 +27,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hierloss._cli.config import register, to_settings, typed
+from hierloss._cli.config import primary_config, register, to_settings, typed
 from hierloss._cli.overrides import escaped, key_of, literal, quoted
 from hierloss._settings import ComparisonSettings, RunSettings, Settings
 
@@ -39,8 +39,9 @@ _GROUPS = ("data", "encoder", "method", "trainer", "logger", "callbacks", "exper
 def launch(arguments: Namespace) -> None:
     """Show the settings, or make a run, a sweep or a comparison."""
     overrides = [quoted(override, sweep=arguments.multirun) for override in arguments.overrides]
-    with application(arguments.config_name, arguments.config_dir) as app:
+    with application(primary_config(arguments), arguments.config_dir) as app:
         if arguments.cfg:
+            app.compose(overrides)  # for its hints on a wrong key
             app.hydra.show_cfg(app.name, overrides, arguments.cfg, arguments.package, arguments.resolve)
         elif arguments.info:
             app.hydra.show_info(arguments.info, app.name, overrides)
@@ -56,6 +57,10 @@ def _run(app: "Application", overrides: list[str], arguments: Namespace) -> None
     sweep = arguments.multirun or config.hydra.mode == RunMode.MULTIRUN
     place = "hydra.sweep.dir" if sweep else "hydra.run.dir"
     with _output_folder(config, place, overrides) as folder:
+        if sweep and (folder / "multirun.yaml").exists() and not (config.overwrite or config.resume):
+            raise FileExistsError(
+                f"{folder} already holds a sweep; name another output_dir, or add resume=true"
+            )
         overrides = [*overrides, f"{place}={literal(str(folder))}"]
         if arguments.command == "compare":
             _compare(app, overrides, sweep)

@@ -1,5 +1,6 @@
 """A file, a DataFrame or a pair of arrays into inputs and labels, for training and prediction alike."""
 
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
@@ -87,6 +88,8 @@ def given_inputs(inputs: Any, columns: Columns) -> Any:
         return _from_frame(inputs, columns, "the table", drop_empty=False).inputs
     if isinstance(inputs, str | PathLike):
         raise TypeError(f"expected a list, a column or a DataFrame, got the one text or path {inputs!r}")
+    if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
+        raise TypeError(f"expected a list, a column or a DataFrame, got a {type(inputs).__name__}")
     if columns.kind == "text":
         return [_checked_text(text) for text in inputs]
     if sparse.issparse(inputs):
@@ -132,7 +135,8 @@ def _from_file(source: Source, columns: Columns, own_labels: bool) -> tuple[Rows
     if columns.kind == "text":
         inputs: Any = table.texts(names)
     elif columns.kind == "own" and len(names) == 1:
-        inputs = table.cells[names[0]].to_pylist()
+        stored: Any = table.typed if source.format == "parquet" else table.cells.columns  # which keeps bytes
+        inputs = stored[table.header.index(names[0])].to_pylist()
     else:
         inputs = read_numbers(table, names)
     return Rows(inputs, columns.inputs or names, None, table), columns.label
@@ -147,6 +151,11 @@ def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty:
     names = _input_names(table, columns, False)
     cells = frame.iloc[:, [table.header.index(column) for column in names]]
     if columns.kind == "text":
+        for cell in cells[:100].to_numpy(object).flat:
+            if isinstance(cell, bytes) or not (pd.api.types.is_scalar(cell) or isinstance(cell, list)):
+                raise ValueError(
+                    f"{cell!r:.80} in {name} is no text; for other inputs, pass an encoder of your own"
+                )
         inputs: Any = table.texts(names)
     elif columns.kind == "own" and len(names) == 1:
         inputs = list(cells.iloc[:, 0])

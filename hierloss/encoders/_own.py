@@ -73,4 +73,4 @@ class OwnEncoder(WhitenedEncoder):
             norm.momentum = momentum
 
     def raw(self, batch: Any) -> Tensor:
-        return self.module(batch).float()
+        return torch.atleast_2d(self.module(batch)).float()  # a `squeeze()` drops the axis of a single row

@@ -2,11 +2,13 @@
 
 import io
 import math
+import random
 import sys
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
@@ -84,7 +86,14 @@ class SeedEachEpoch(L.Callback):
         self.seed = seed
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        torch.manual_seed(hash((self.seed, trainer.current_epoch, trainer.global_rank)) % 2**32)
+        seed_all(hash((self.seed, trainer.current_epoch, trainer.global_rank)) % 2**32)
+
+
+def seed_all(seed: int) -> None:
+    """NumPy and Python too, with which an encoder of the user's may augment its inputs."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 class Checkpoints(TorchCheckpointIO):

@@ -31,6 +31,7 @@ from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._recipe import RecipeModule, build_encoder, input_kind
 
 Options = Mapping[str, Any] | None
+_KEYWORDS = ("max_epochs", "encoder_options", "method_options", "trainer_options", *vars(RunSettings()))
 
 
 def fit(
@@ -74,6 +75,10 @@ def fit(
             or `taxonomy_options`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
+    for name, value in (("taxonomy", taxonomy), ("start_from", options.get("start_from"))):
+        if not isinstance(value, str | PathLike | Hierarchy | None):
+            how = "a file, or Hierarchy.from_paths(…)" if name == "taxonomy" else "a saved model's folder"
+            raise TypeError(f"{name} must be {how}, not a {type(value).__name__}")
     run = changed("hierloss.fit", RunSettings(seed=seed), _plain(_take(RunSettings, options)))
     trainer_arguments = {"max_epochs": max_epochs, **(trainer_options or {})}
     trainer = TrainerSettings(**_take(TrainerSettings, trainer_arguments))
@@ -84,9 +89,10 @@ def fit(
     options |= {"train": train, "val": val, "test": test, "label": label, "taxonomy": taxonomy}
     options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
     if encoder == "text" or getattr(encoder, "reads_text", False):
-        data: DataSettings = changed("hierloss.fit for texts", TextData(text=text), options)
+        data: DataSettings = changed("fit for texts", TextData(text=text), options, _KEYWORDS)
     else:
-        data = changed("hierloss.fit", FeatureData(columns=None if text == TextData.text else text), options)
+        columns = None if text == TextData.text else text
+        data = changed("fit for features", FeatureData(columns=columns), options, _KEYWORDS)
 
     settings = Settings(**vars(run), data=data, **parts, trainer=trainer, trainer_arguments=trainer_arguments)
     groups = {"encoder": settings.encoder, "data": data, "method": settings.method}

@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
 from hierloss._report import Findings, write_report
-from hierloss._settings import Settings
+from hierloss._settings import SETTINGS_HEADING, Settings
 from hierloss.io._atomic import write_text
 
 _CHECKPOINT = "checkpoints/last.ckpt"
 _FILES = ("config.yaml", _CHECKPOINT, "metrics.json", "report.html")  # beside the folder `model`
-_HEADING, _HEADING_1 = "# The settings of a hierloss run, format 2.\n", "# The settings of a hierloss run.\n"
+_HEADING, _HEADING_1 = f"{SETTINGS_HEADING}, format 2.\n", f"{SETTINGS_HEADING}.\n"
 _FREE_TO_CHANGE = ("output_dir", "resume", "overwrite", "cache_dir", "cache_gb", "logger")
 # A run that replaces another works in the first of these, which is renamed to the second when it is done.
 _NEXT, _FINISHED = ".next-run", ".finished-run"
@@ -63,10 +63,10 @@ class RunFolder:
     def resume_from(self) -> Path | None:
         return self.checkpoint if self._resuming and (self._work / _CHECKPOINT).exists() else None
 
-    def begin(self) -> None:
-        """Record the settings, and clear away what a killed run left."""
+    def begin(self) -> str:
+        """Record the settings, clear away what a killed run left, and say what is about to happen."""
         if not self._writes:
-            return
+            return "Training."
         if not self._resuming:
             shutil.rmtree(self.path / _NEXT, ignore_errors=True)
             self._work.mkdir(exist_ok=True)
@@ -76,6 +76,9 @@ class RunFolder:
             draft.unlink()
         for draft in self._work.glob(".model.*.part"):
             shutil.rmtree(draft)
+        if self.resume_from:
+            return f"Resuming in {self.path}."
+        return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."
 
     def finish(self, model: Classifier, findings: Callable[[], Findings]) -> None:
         """Write the results, and only then remove any run that they replace."""
@@ -108,7 +111,7 @@ class RunFolder:
 
     def _earlier_files(self) -> list[str]:
         found = [name for name in (*_FILES, "model") if (self.path / name).exists()]
-        if found == ["config.yaml"] and _read(self.path / "config.yaml").startswith((_HEADING, _HEADING_1)):
+        if found == ["config.yaml"] and _read(self.path / "config.yaml").startswith(SETTINGS_HEADING):
             return []  # a run that ended before its first epoch left nothing to lose
         return found
 

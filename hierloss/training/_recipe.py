@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 import lightning as L
-import torch
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.parts import ENCODERS, encoder_key, method_key
@@ -16,7 +15,7 @@ from hierloss._settings import MethodSettings, Settings, TextEncoderSettings
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._own import as_encoder
 from hierloss.methods import _METHODS, Method
-from hierloss.training._callbacks import BestEpoch, SeedEachEpoch
+from hierloss.training._callbacks import BestEpoch, SeedEachEpoch, seed_all
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._module import HierarchicalModule
 from hierloss.training._warm_start import WarmStart
@@ -32,7 +31,7 @@ class RecipeModule(HierarchicalModule):
     def __init__(
         self, settings: Settings, data: CorpusDataModule, encoder: Encoder, earlier: Classifier | None = None
     ) -> None:
-        torch.manual_seed(settings.seed)
+        seed_all(settings.seed)
         if earlier:
             method = _method_like(earlier, settings.method, data.tree)
         else:
@@ -86,13 +85,15 @@ def input_kind(settings: Settings) -> Kind:
 
 def build_encoder(settings: Settings, data: CorpusDataModule, earlier: Classifier | None = None) -> Encoder:
     """A new encoder with the statistics of the training rows, or the `earlier` model's as it is."""
-    torch.manual_seed(settings.seed)
+    seed_all(settings.seed)
     if earlier:
         encoder = earlier.encoder
         if (kind := encoder_key(encoder)) != settings.encoder.kind:
             raise ValueError(f"start_from holds a model with encoder={kind}; set the same")
         if earlier.columns.kind == "numbers" and earlier.columns.inputs != data.corpus.columns.inputs:
-            raise ValueError(f"start_from was trained on other feature columns: {earlier.columns.inputs}")
+            raise ValueError(
+                f"start_from needs its own feature columns, in their order: {earlier.columns.inputs}"
+            )
     elif settings.given_encoder is not None:
         encoder = as_encoder(deepcopy(settings.given_encoder))
     else:

@@ -38,8 +38,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
             say(module.warm_start.describe())
 
         trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
-        folder.begin()
-        say(f"Training in {folder.path}." if settings.output_dir else "Training.")
+        say(folder.begin())
         trainer.fit(module, data, ckpt_path=folder.resume_from, weights_only=True)
 
         model = module.to(trainer.strategy.root_device).classifier(data)

@@ -67,7 +67,7 @@ def test_features_from_a_file_a_frame_or_arrays_give_the_commands_model(cli, tmp
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"epochs": 3}, "'epochs'"),
+        ({"epochs": 3}, "'epochs'; it has max_epochs"),
         ({"method": "cascades"}, "'softmax'"),
         ({"encoder": "bert-base-uncased"}, "TextEncoder"),
         ({"method": "flat_ova", "method_options": {"margin": 1}}, "'margin'"),
@@ -116,7 +116,10 @@ def test_a_plain_module_trains_calibrates_reports_saves_and_loads(cli, tmp_path)
         tmp_path / "checkpoints/last.ckpt", encoder=convolutions()
     )
     assert checkpoint.eval()(torch.from_numpy(new[0])).shape == (300,)
-    with pytest.raises(ValueError, match="do not fit this encoder"):
+    with (
+        pytest.raises(ValueError, match="do not fit this encoder"),
+        pytest.warns(match="Sequential, not a Linear"),
+    ):
         Classifier.load(tmp_path / "model", encoder=nn.Linear(2, 2))
     assert "a Sequential of your own" in cli(
         "predict", tmp_path / "model", "a.csv", "-o", "b.csv", fails=True
@@ -183,6 +186,7 @@ def test_an_encoder_that_reads_text_gets_tidy_texts_and_the_labels_names():
     ("train", "encoder", "message"),
     [
         (pictures(50), nn.Conv2d(1, 2, 1), r"gave the shape \[2, 2, 3, 6\]"),
+        (toy_rows(50).assign(text=list(pictures(50)[0])), None, "is no text"),
         (toy_rows(50), nn.Linear(1, 2), r"prepare\(inputs\)"),
         (([{"a": 1}] * 4, ["a", "b"] * 2), nn.Flatten(), "a text, a path, bytes or an array"),
         ((pictures(50)[0], ["a", "b"]), nn.Flatten(), "2 rows of labels .* 50 of inputs"),
@@ -231,3 +235,26 @@ def test_the_plain_module_fits_the_statistics_of_any_encoder(tmp_path):
     assert calls == [data.corpus.rows["train"] + 6]
     module.save_model(tmp_path, data)
     assert Classifier.load(tmp_path, encoder=Counted()).predict(["dog bone"]).prediction[0] == "Animal > Dog"
+
+
+def test_bytes_from_parquet_numpys_noise_and_a_squeezed_output(tmp_path):
+    class Noisy(nn.Linear):
+        def prepare(self, inputs):
+            values = np.stack([np.frombuffer(cell, "float32") for cell in inputs])
+            return torch.tensor(values + self.training * np.random.randn(*values.shape), dtype=torch.float32)
+
+        def forward(self, batch):
+            return super().forward(batch).squeeze()
+
+    (images, labels), module = pictures(200), Noisy(18, 8)
+    pd.DataFrame({"image": [x.tobytes() for x in images], "label": labels}).to_parquet(tmp_path / "a.parquet")
+    found = []
+    for state in range(2):
+        np.random.seed(state)
+        model = hierloss.fit(
+            tmp_path / "a.parquet", encoder=module, max_epochs=np.int64(2), batch_size=np.int64(32)
+        )
+        found.append(model.probabilities([images[0].tobytes()]))
+    np.testing.assert_array_equal(*found)
+    with pytest.raises(TypeError, match="got a dict"):
+        model.predict({"image": [images[0].tobytes()]})

@@ -81,6 +81,7 @@ def test_a_sweep_over_files_without_an_output_dir(cli, quick):
     Path("b.csv").write_bytes(Path("rows, v2 (é).csv").read_bytes())
     cli(*quick, "--multirun", "data.test=b.csv,null")
     assert [config(f"runs/1/{job}")["data"]["test"] for job in range(2)] == ["b.csv", None]
+    assert "already holds a sweep" in cli(*quick, "-m", "seed=0,1", "output_dir=runs/1", fails=True)
     assert "one device" in cli(*quick, "-m", "trainer.devices=2", fails=True)
 
 
@@ -201,3 +202,20 @@ def test_early_stopping_and_a_checkpoint_callback_of_ones_own(cli, quick):
     assert ("Epoch 4/30" in out, "Epoch 5/30" in out) == (True, False)
     assert len(list(Path("runs/1/checkpoints").iterdir())) == 2
     assert "Epoch" not in cli(*quick, *stop, every, "output_dir=runs/1", "resume=true")
+
+
+def test_a_runs_own_config_repeats_it_and_takes_overrides(cli, quick):
+    Path("rows, v2 (é).csv").rename("${x}.csv")
+    cli(*quick, "data.train=${x}.csv", "encoder=mlp", "encoder.width=8", "seed=4", "output_dir=first")
+    cli("train", "--config-dir", "first", "--config-name", "config", "output_dir=again")
+    assert Path("again/model/model.json").read_text() == Path("first/model/model.json").read_text()
+    cli("train", "--config-dir", "first", "method=flat_ova", "encoder.depth=1", "output_dir=other")
+    assert config("other")["method"] == {"name": "flat_ova", "lr": 0.02, "weight_decay": 0.1}
+    assert config("other")["encoder"] == config("first")["encoder"] | {"depth": 1}
+    Path("config.yaml").write_text("seed: 1")
+    assert "rename it" in cli("train", "--config-dir", ".", "--config-name", "config", fails=True)
+    assert "seed: 0" in cli("train", "--config-dir", ".", "--cfg", "job")
+
+
+def test_a_file_without_a_kind_of_data_is_told_to_choose_one(cli):
+    assert "add data=text" in cli("train", "data.train=rows.csv", fails=True)
