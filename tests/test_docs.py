@@ -32,7 +32,7 @@ def folder(toy, tiny_encoder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page.stem not in ("files", "metrics")],
+    [page for page in PAGES if examples(page) and page.stem not in ("choosing-a-method", "files", "metrics")],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, folder):

@@ -93,7 +93,7 @@ def test_mistakes_are_named():
 
 
 def test_the_examples_in_the_docs_print_what_they_say(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "choosing-a-method.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     exec(code, {})
     promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
