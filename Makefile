@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test benchmark-quality benchmark-speed
+.PHONY: demo test test-gpu benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
@@ -13,6 +13,13 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# READY=python uses an environment that is already set up, in place of .venv.
+test-gpu: RUN = $(or $(READY),$(BIN)/python)
+test-gpu: $(if $(READY),,.venv/.test)
+	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("there is no CUDA device")'
+	$(RUN) -m pytest -q -m cuda tests/devices tests/fused tests/metrics
+	$(RUN) -m benchmarks.speed --device cuda --sections plain fused run --rounds 3 $(ARGS)
 
 benchmark-quality: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.quality $(ARGS)

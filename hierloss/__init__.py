@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hierloss._calibration.calibrator import Calibrator as Calibrator
     from hierloss._classifier.classifier import Classifier as Classifier
     from hierloss._core.decoder import CascadeDecoder as CascadeDecoder
     from hierloss._core.head import CascadeHead as CascadeHead
@@ -11,9 +12,12 @@ if TYPE_CHECKING:
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
     from hierloss._core.majority import MajorityDecoder as MajorityDecoder
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
+    from hierloss.methods import Cascade as Cascade
     from hierloss.training._fit import fit as fit
 
 _HOMES = {
+    "Calibrator": "_calibration.calibrator",
+    "Cascade": "methods",
     "CascadeDecoder": "_core.decoder",
     "CascadeHead": "_core.head",
     "CascadeHingeLoss": "_core.loss",
@@ -23,7 +27,7 @@ _HOMES = {
     "MajorityDecoder": "_core.majority",
     "fit": "training._fit",
 }
-_SUBPACKAGES = ("encoders", "functional", "io", "methods", "metrics", "sklearn", "training")
+_SUBPACKAGES = ("encoders", "functional", "hf", "io", "methods", "metrics", "sklearn", "training")
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:

@@ -83,6 +83,7 @@ class FileData(DataSettings):
     test: Any = None
     label: Any = "label"  # a column of paths, codes or names, or a list of one for each level
     taxonomy: Any = None  # None: the tree of the labels of all splits
+    partial_labels: bool = False  # whether an inner node as a label means "somewhere below", not "exactly"
     taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
 
 
@@ -186,6 +187,7 @@ class CascadeSettings(HiddenMethodSettings):
     """Those of the default method."""
 
     margin: float = 2.0
+    cross_entropy: float = 0.5  # its share of the loss; 0 leaves the hinge alone
 
 
 @dataclass
@@ -193,7 +195,7 @@ class TrainerSettings:
     """The arguments of Lightning's Trainer for which hierloss has defaults of its own."""
 
     max_epochs: int | None = None  # None: the recipe's, which depend on the encoder and the rows
-    accelerator: Any = "auto"  # CUDA if there is a GPU, else the CPU
+    accelerator: Any = "auto"  # CUDA if there is such a GPU, else the CPU; Apple's is mps
     devices: Any = 1
     num_nodes: int = 1
     strategy: Any = "auto"

@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from socket import if_nameindex
 
 import pytest
 import torch
@@ -14,6 +15,11 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -26,6 +32,13 @@ def _private_cache(tmp_path_factory):
         folder = tmp_path_factory.mktemp("cache")
         patch.setenv("HIERLOSS_CACHE", str(folder))
         yield
+
+
+@pytest.fixture
+def loopback(monkeypatch):
+    """A test's processes talk to each other within the machine."""
+    name = next(name for _, name in if_nameindex() if name.startswith("lo"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", name)
 
 
 @pytest.fixture

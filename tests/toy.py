@@ -48,3 +48,26 @@ def save_tiny_encoder(folder):
         folder
     )
     return folder
+
+
+def save_architecture(kind, tokenizer_folder, folder, **settings):
+    """A tiny model of any `model_type`, with that tokenizer."""
+    import transformers as hf
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 30}
+    config = hf.AutoConfig.for_model(kind, **sizes | ARCHITECTURES.get(kind, {}) | settings)
+    hf.AutoModel.from_config(config).bfloat16().save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    return folder
+
+
+ARCHITECTURES = {
+    "distilbert": {"hidden_dim": 8},
+    "gpt2": {},
+    "llama": {"intermediate_size": 8},
+    "longformer": {"intermediate_size": 8, "attention_window": 4},
+    "modernbert": {"intermediate_size": 8, "pad_token_id": 0},
+    "roberta": {"intermediate_size": 8},
+    "t5": {"d_kv": 4, "d_ff": 8},
+    "xlnet": {"d_inner": 8, "d_head": 4},
+}

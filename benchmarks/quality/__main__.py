@@ -1,37 +1,22 @@
 """Print, as Markdown, the tables of docs/quality.md."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+from benchmarks.quality import partial, scratch, trainer
 from benchmarks.quality.rivals import RIVALS
 from benchmarks.quality.trials import DataSet
+from hierloss._data.corpus import Corpus
 from hierloss.training._trainer import quietly
 
 TEXT_SETS = ["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"]
 TEXT_SYSTEMS = ["cascade", "softmax", "ova_cascade", *RIVALS]
 LINEAR_SYSTEMS = [
-    *[
-        "cascade",
-        "softmax",
-        "root",
-        "flat_ova",
-        "hsvm_margin",
-        "hsvm_slack",
-        "cs_cascade",
-        "ova_cascade",
-        "plug_in",
-    ],
-    *[
-        "bep_cascade",
-        "top_down",
-        "all_vs_all",
-        "ranking",
-        "nearest_neighbours",
-        "decision_tree",
-        "cascade encoder=mlp",
-    ],
+    *["cascade", "softmax", "root", "flat_ova", "hsvm_margin", "hsvm_slack", "cs_cascade", "ova_cascade"],
+    *["plug_in", "bep_cascade", "top_down", "all_vs_all", "ranking", "nearest_neighbours", "decision_tree"],
+    "cascade encoder=mlp",
 ]
 TOO_MANY_LABELS = ("lshtc_small", "all_vs_all")
 TRUST = {
@@ -42,7 +27,7 @@ TRUST = {
     "`--precision 0.95`: correct, of those": ("promised/answered_correctness", ".1%"),
     "`--precision 0.95`: mean level": ("promised/mean_depth", ".2f"),
 }
-SECTIONS = ["text", "trust", "linear", "fine-tuning"]
+SECTIONS = ["text", "trust", "linear", "fine-tuning", "scratch", "trainer", "partial"]
 
 
 def main() -> None:
@@ -71,6 +56,12 @@ def main() -> None:
             _distances(numeric, LINEAR_SYSTEMS, 3)
         if "fine-tuning" in args.sections and (naics := sets(["naics"])):
             _distances(naics, ["cascade encoder.freeze=false"], 1)
+        if "scratch" in args.sections and (three := sets(["clef", "clinc150_small", "naics"])):
+            _from_scratch(three)
+        for data in sets(["clinc150_small"]) if "trainer" in args.sections else ():
+            _column(data, "trainer", trainer.figures)
+        for data in sets(["naics"]) if "partial" in args.sections else ():
+            _column(data, "partial labels", lambda corpus: partial.figures(corpus, 3))
 
 
 def _distances(sets: list[DataSet], systems: list[str], seeds: int, *, with_mean: bool = False) -> None:
@@ -90,6 +81,25 @@ def _trust(sets: list[DataSet]) -> None:
     for name, (key, style) in TRUST.items():
         values = [[found.get(key) for found in data.figures("cascade", 3)] for data in sets]
         _row([name, *("refused" if None in seeds else format(fmean(seeds), style) for seeds in values)])  # type: ignore[arg-type]
+
+
+def _from_scratch(sets: list[DataSet]) -> None:
+    def cell(data: DataSet, optimizer: str) -> dict[str, float]:
+        name = f"from scratch, {optimizer}"
+        return data.kept(name, lambda: scratch.Task(data.without_label_names()).figures(optimizer, 3))
+
+    cells = {f"{data.name}, {name}": cell(data, name) for data in sets for name in scratch.OPTIMIZERS}
+    _header(["system", *cells, "ratio"])
+    _row(["learning rate", *(f"{found['lr']:g}" for found in cells.values()), ""])
+    for system in scratch.SYSTEMS:
+        ratio = geometric_mean(found[system] / found[scratch.SYSTEMS[0]] for found in cells.values())
+        _row([system, *(f"{found[system]:.3f}" for found in cells.values()), f"{ratio:.3f}"])
+
+
+def _column(data: DataSet, name: str, measure: Callable[[Corpus], dict[str, float]]) -> None:
+    _header([name, data.name])
+    for key, value in data.kept(name, lambda: measure(data.without_label_names())).items():
+        _row([key, format(value, "g" if key == "lr" else ".3f")])
 
 
 def _header(cells: list[str]) -> None:

@@ -2,16 +2,17 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from benchmarks.quality.rivals import RIVALS, Rows
 from hierloss._classifier.answers import answer, score
 from hierloss._cli.launch import compose_settings
-from hierloss._data.corpus import read_corpus
+from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._data.splits import joined
 from hierloss.encoders import Encoder
 from hierloss.training._compare import trial
@@ -20,6 +21,7 @@ from hierloss.training._recipe import build_encoder, input_kind
 from hierloss.training._results import Results
 
 Figures = dict[str, float]
+T = TypeVar("T")
 
 
 class DataSet:
@@ -35,12 +37,20 @@ class DataSet:
             self.overrides.append(f"data.taxonomy={taxonomy}")
 
     def figures(self, system: str, seeds: int) -> list[Figures]:
-        file = self.cache / f"{system} ({seeds} seeds).json"
+        trials = self._rival if system in RIVALS else self._own
+        return self.kept(f"{system} ({seeds} seeds)", lambda: list(trials(system, seeds)))
+
+    def kept(self, name: str, measure: Callable[[], T]) -> T:
+        """What `measure` gives, from the cache if it has run before."""
+        file = self.cache / f"{name}.json"
         if not file.exists():
             self.cache.mkdir(parents=True, exist_ok=True)
-            trials = self._rival(system, seeds) if system in RIVALS else self._own(system, seeds)
-            file.write_text(json.dumps(list(trials)))
+            file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
+
+    def without_label_names(self) -> Corpus:
+        settings = compose_settings([*self.overrides, *["data.label_names=false"] * self.is_text])
+        return read_corpus(settings.data, input_kind(settings))
 
     @cached_property
     def data(self) -> CorpusDataModule:

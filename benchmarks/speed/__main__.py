@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import fused, plain, whole_run
+from benchmarks.speed import commands, fused, plain, whole_run
 from benchmarks.speed.measure import HEADER, Setting
 
-SECTIONS = {"plain": plain.rows, "fused": fused.rows, "run": whole_run.rows}
+SECTIONS = {"plain": plain.rows, "fused": fused.rows, "run": whole_run.rows, "commands": commands.rows}
 
 
 def main() -> None:

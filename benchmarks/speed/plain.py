@@ -3,6 +3,8 @@
 import csv
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from torch.nn import functional as F
 
 from benchmarks.speed.heads import BATCH, FEATURES, decimal_tree
 from benchmarks.speed.measure import Cost, Row, Setting, race, step
-from hierloss import CascadeDecoder, CascadeHead, CascadeHingeLoss, Hierarchy
+from hierloss import Cascade, Hierarchy
 
 
 def rows(setting: Setting) -> Iterator[Row]:
@@ -22,9 +24,9 @@ def rows(setting: Setting) -> Iterator[Row]:
         features = torch.randn(BATCH, FEATURES, requires_grad=True)
         classes = torch.randint(len(tree.labels), (BATCH,))
     target = tree.labels.to(setting.device)[classes]
-    head, linear = CascadeHead(FEATURES, tree, kind="coupled"), nn.Linear(FEATURES, len(tree.labels))
-    criterion, decoder = CascadeHingeLoss(tree), CascadeDecoder(tree)
-    nn.ModuleList([head, linear, criterion, decoder]).to(setting.device)
+    cascade, linear = Cascade(FEATURES, tree), nn.Linear(FEATURES, len(tree.labels))
+    head, criterion, decoder = cascade.head, cascade.criterion, cascade.decoder
+    nn.ModuleList([cascade, linear]).to(setting.device)
 
     def compare(case: str, ours: Callable, rival: str, theirs: Callable, goal: float | None) -> Row:
         costs = race({case: ours, rival: theirs}, setting)
@@ -42,13 +44,22 @@ def rows(setting: Setting) -> Iterator[Row]:
     entropy = step(lambda: F.cross_entropy(scores, target), scores)
     ours, theirs = (features, *head.parameters()), step(flat, features, *linear.parameters())
     yield compare("loss", step(loss, scores), "cross-entropy", entropy, 1)
-    yield compare("loss", step(loss, scores), "hierarchicalsoftmax", _hierarchical_softmax(tree, target), 0.1)
+    if find_spec("hierarchicalsoftmax"):
+        rival = _hierarchical_softmax(tree, target)
+        yield compare("loss", step(loss, scores), "hierarchicalsoftmax", rival, 0.1)
     yield compare("decoder", lambda: decoder(scores), "argmax", lambda: scores.argmax(1), 1.5)
-    yield compare("coupled head and loss", step(coupled, *ours), "linear, cross-entropy", theirs, 2)
+    recipe = partial(cascade.loss, features, target)
+    yield compare("`Cascade.loss`", step(recipe, *ours), "linear, cross-entropy", theirs, 1.5)
+    yield compare("coupled head, then loss", step(coupled, *ours), "linear, cross-entropy", theirs, 1.5)
     if setting.device.type == "cuda":
         yield compare("compiled loss", step(torch.compile(loss), scores), "cross-entropy", entropy, 1)
-        compiled = step(torch.compile(coupled), *ours)
-        yield compare("compiled coupled head and loss", compiled, "linear, cross-entropy", theirs, 2)
+        compiled = step(torch.compile(recipe), *ours)
+        yield compare("compiled `Cascade.loss`", compiled, "linear, cross-entropy", theirs, 1.5)
+    cascade.eval()
+    row, quietly = features[:1].detach(), torch.no_grad()
+    one_row = quietly(lambda: linear(row))
+    yield compare("one row through the head", quietly(lambda: head(row)), "linear", one_row, 2)
+    yield compare("one row, `Cascade.predict`", quietly(lambda: cascade(row)), "linear", one_row, None)
     yield Row("building a tree of 1,111,111 nodes", "one of 111,111", _building(6), _building(5))
 
 

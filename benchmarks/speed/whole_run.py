@@ -1,21 +1,17 @@
 """Training and prediction from end to end, on naics with the default encoder."""
 
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import lightning as L
-import numpy as np
 import pandas as pd
 import torch
 
+import hierloss
 from benchmarks.speed.measure import Cost, Row, Setting, race
 from hierloss import Classifier
 from hierloss.encoders import TextEncoder
@@ -30,8 +26,8 @@ def rows(setting: Setting) -> Iterator[Row]:
         yield _training_step(setting, folder, freeze=False)
         yield _training_step(setting, folder, freeze=True)
         yield _prediction(setting, folder / "model")
-        yield Row("`hierloss --help`", "one second", _command("--help")._replace(memory=None), Cost(1), 1)
-        yield from _growth(folder)
+        if setting.device.type == "cuda":
+            yield from _precisions(setting)
 
 
 class _TakeTurns(L.Callback):
@@ -107,40 +103,22 @@ def _prediction(setting: Setting, model: Path) -> Row:
     )
 
 
-def _growth(folder: Path) -> Iterator[Row]:
-    """Whole commands on numeric rows, where reading, batching and writing are not hidden by an encoder."""
-    labels, rng = [f"{a} > {b}" for a in range(10) for b in range(10)], np.random.default_rng(0)
-    means, costs = rng.normal(size=(len(labels), 16)), {}
-    for size in (100_000, 1_000_000):
-        values = np.resize(means, (size, 16)) + rng.normal(size=(size, 16))
-        file, run = folder / f"{size}.csv", folder / str(size)
-        pd.DataFrame(values.round(3)).add_prefix("f").assign(label=list(islice(cycle(labels), size))).to_csv(
-            file, index=False
-        )
-        costs["train", size] = _command(
-            "train", "data=features", f"data.train={file}", "trainer.max_epochs=2", f"output_dir={run}"
-        )
-        costs["predict", size] = _command("predict", run / "model", file, "-o", run / "coded.csv")
-    for name in ("train", "predict"):
-        yield Row(
-            f"`hierloss {name}`, a million rows",
-            "100,000 rows",
-            costs[name, 1_000_000],
-            costs[name, 100_000],
-            10,
-        )
+def _precisions(setting: Setting) -> Iterator[Row]:
+    """The default fine-tuning, whole, in either mixed precision and in float32."""
+    naics = setting.data / "data/naics"
 
+    def run(precision: str) -> tuple[Cost, float]:
+        start = _now(setting.device)
+        model = hierloss.fit(
+            *(naics / f"{split}.csv.gz" for split in ("train", "val", "test")),
+            taxonomy=naics / "taxonomy.txt",
+            trainer_options={"accelerator": setting.device.type, "precision": precision},
+            verbose=False,
+        )
+        return Cost(_now(setting.device) - start), model.metrics["test/tree_distance"]
 
-def _command(*arguments: str | Path) -> Cost:
-    """The time of a whole process, start-up included, and the most memory that it was seen to hold."""
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(
-        [sys.executable, "-m", "hierloss", *arguments], stdout=subprocess.DEVNULL
-    ) as process:
-        while process.poll() is None:
-            if (statm := Path(f"/proc/{process.pid}/statm")).exists():
-                peak = max(peak, int(statm.read_text().split()[1]) * os.sysconf("SC_PAGESIZE"))
-            time.sleep(0.01)
-    if process.returncode:
-        raise RuntimeError(f"hierloss {arguments[0]} failed")
-    return Cost(time.perf_counter() - start, peak or None)
+    plain, expected = run("32-true")
+    for precision in ("bf16-mixed", "16-mixed"):
+        cost, distance = run(precision)
+        figures = f"tree distance {distance:.3f} / {expected:.3f}"
+        yield Row(f"`fit` on naics, {precision}", "32-true", cost, plain, active=figures)

@@ -1,7 +1,7 @@
-"""The one calibrator that all methods share."""
+"""The one calibrator, for hierloss's methods and for any other model's logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,76 +9,142 @@ from torch.nn import functional as F
 
 from hierloss._calibration.promise import Chains, Evidence, Rule, acceptable_nodes, promised_cut
 from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._core.checks import as_long, check_rows, check_width, checked_labels, checked_nodes, require
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.majority import majority_node, subtree_probabilities
-from hierloss._core.tree_module import TreeModule
+from hierloss._core.majority import checked_classes, majority_node, subtree_probabilities
+from hierloss._core.tree_module import Constant, TreeModule
 
-Batches = Sequence[tuple[Tensor, ...]]  # of features and their target
+Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
+HALVES = ("guide", "held_out")  # the names in a state of the half that tunes and of the one that vouches
 
 
 class Calibrator(TreeModule):
-    """A temperature on the label logits, then Platt scaling of the probability of a node's subtree.
+    """Calibrated confidence and a promise of precision for any model's logits `[..., classes]`.
 
-    The temperature suits the labels as a whole. The second step, which keeps the order of the
-    probabilities, corrects what is left for the nodes that are given as answers. `evidence` holds what it
-    saw on the two halves of the validation rows, from which a precision can be promised.
+    One half of the validation rows fits a temperature, and then Platt scaling for the nodes that are given
+    as answers. The other half fits nothing, and vouches for a precision. All of it is in the `state_dict`.
+
+    Args:
+        tree: The labels.
+        classes: The node id of each logit, such as `tree.encode(class_names)`; by default `tree.labels`.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> calibrator = Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), tree.labels.repeat(40))
+    >>> tree.decode(calibrator.predict(torch.tensor([[0.0, 5.0, 0.0], [1.0, 2.0, 2.0]])))
+    ['b > c', 'b']
     """
 
     logit_scale: Tensor
     platt: Tensor
 
-    def __init__(self, tree: Hierarchy) -> None:
-        super().__init__(tree)
-        self.register_buffer("logit_scale", torch.ones(()))
-        self.register_buffer("platt", torch.tensor([1.0, 0.0]))
-        self.evidence: list[Evidence] = []
+    def __init__(self, tree: Hierarchy, classes: Tensor | None = None) -> None:
+        super().__init__(tree, fingerprint=True)
+        self._classes = Constant(nodes := checked_classes(classes, tree))
+        if len(nodes.unique()) < len(nodes):
+            raise ValueError("classes names a node twice; each logit needs a node of its own")
+        self._add_buffer("logit_scale", torch.ones((), device="cpu"))
+        self._add_buffer("platt", torch.tensor([1.0, 0.0], device="cpu"))
+        self.evidence: list[Evidence] = []  # of the two halves; on the CPU, and in the state by hooks
 
-    def forward(self, label_logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The probability of each label, `[rows, labels]`, and of each node's subtree, `[rows, n]`."""
-        tables = self._tables(label_logits.device)
-        p = (label_logits.float() * self.logit_scale).softmax(1)
-        return p, subtree_probabilities(p, tables.labels, tables, self.tree.level_starts)
+    def fit(self, logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
+        """Fit to validation rows that the model was not trained or tuned on. `target` holds node ids."""
+        rows, counted = self._rows(logits), as_long(target, "target").flatten() != ignore_index
+        check_rows(logits, target)
+        rows, nodes = rows[counted.to(rows.device)], target.flatten()[counted].to(rows.device)
+        if len(nodes) < 2:
+            raise ValueError(
+                f"calibrating needs at least 2 rows, and hundreds to be of use; got {len(nodes)}"
+            )
+        require(rows.isfinite(), rows, "is among the logits, which must be finite")
+        if rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01:
+            raise ValueError("each row sums to 1, as probabilities do; pass logits, or their logarithms")
+        classes, tables = self._classes.on(rows.device), self._tables(rows.device)
+        checked_labels(nodes, tables.label_columns.index_fill(0, classes, 0), ignore_index)
+        order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
+        size = max(16, 2**24 // len(self.tree))
+        tuning, held_out = ([(rows[x], nodes[x]) for x in half.split(size)] for half in order.chunk(2))
+        return self.fit_batches(lambda logits: logits, self, tuning, held_out)
 
-    def confidence(self, probability: Tensor) -> Tensor:
+    def forward(self, logits: Tensor) -> Tensor:
+        """`predict` without a precision."""
+        return majority_node(self.probabilities(logits))
+
+    def predict(
+        self,
+        logits: Tensor,
+        *,
+        precision: float | None = None,
+        confidence_level: float = 0.9,
+        min_level: int = 1,
+        leaves_only: bool = False,
+    ) -> Tensor:
+        """A node id for each row: the deepest node above ½, or with `precision` the deepest that keeps it.
+
+        The promise is that this share of the answers other than the root is correct, with a chance of
+        `confidence_level`; a `ValueError` says if the rows cannot back it. `min_level` and `leaves_only`
+        turn shallower answers into the root, so that the promise is about the others.
+        """
+        rule, (p, mass) = self.rule(precision, confidence_level, min_level, leaves_only), self.masses(logits)
+        nodes = majority_node(mass) if rule.cut is None else self.chains(p, mass).answer(rule.cut)
+        return (nodes * rule.acceptable.to(nodes.device)[nodes]).view(logits.shape[:-1])
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """`[..., len(tree)]`: the probability that the truth is in each node's subtree."""
+        return self.masses(logits)[1].view(*logits.shape[:-1], len(self.tree))
+
+    def confidence(self, logits: Tensor, nodes: Tensor) -> Tensor:
+        """The chance that each row's answer in `nodes` is the truth or above it; 1 for the root."""
+        nodes = checked_nodes(nodes, len(self.tree), "nodes")
+        check_rows(logits, nodes)
+        stated = self.corrected(self.probabilities(logits).gather(-1, nodes[..., None])[..., 0])
+        return stated.masked_fill(nodes == 0, 1)
+
+    def masses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The probability of each class, `[rows, classes]`, and of each node's subtree, `[rows, n]`."""
+        p, device = (self._rows(logits) * self.logit_scale.to(logits.device)).softmax(1), logits.device
+        return p, subtree_probabilities(
+            p, self._classes.on(device), self._tables(device), self.tree.level_starts
+        )
+
+    def corrected(self, probability: Tensor) -> Tensor:
         """The chance that an answer with this subtree probability is correct."""
-        return torch.sigmoid(self.platt[0] * _log_odds(probability) + self.platt[1])
+        slope, intercept = self.platt.to(probability.device)
+        return torch.sigmoid(slope * _log_odds(probability) + intercept)
 
     def chains(self, p: Tensor, mass: Tensor) -> Chains:
-        """Each row's possible answers: the path to the likeliest label under its deepest node above ½."""
-        tables = self._tables(p.device)
-        node = majority_node(mass)
-        below = tables.ancestors[tables.labels].T[tables.levels[node]] == node[:, None]
-        nodes = tables.ancestors[tables.labels[torch.where(below, p, -1).argmax(1)], 1:]
+        """Each row's possible answers: the path to the likeliest class under its deepest node above ½."""
+        tables, classes, node = self._tables(p.device), self._classes.on(p.device), majority_node(mass)
+        below = tables.ancestors[classes].T[tables.levels[node]] == node[:, None]
+        nodes = tables.ancestors[classes[torch.where(below, p, -1).argmax(1)], 1:]
         return Chains(nodes, mass.gather(1, nodes))
 
     @torch.no_grad()
-    def fit(
+    def fit_batches(
         self,
-        label_logits: Callable[[Tensor], Tensor],
+        logits_of: Callable[[Tensor], Tensor],
         predict: Callable[[Tensor], Tensor],
         tuning: Batches,
         held_out: Batches,
     ) -> Self:
-        """Fit both steps to a model's logits and answers on the `tuning` rows, then observe both halves."""
-        self.logit_scale.fill_(fit_logit_scale(self.tree, label_logits, tuning))
+        """Fit to a model's logits and its own answers on the `tuning` rows, then observe both halves."""
+        self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, logits_of, tuning))
         stated, correct = [], []
-        for features, target in tuning:
-            p, mass = self(label_logits(features))
-            answers = torch.cat([predict(features)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
-            # Beside the method's answer, a label: --top-k needs the low probabilities right too.
-            answered = answers > 0
-            stated.append(mass.gather(1, answers)[answered])
-            correct.append(is_correct(self.tree, answers, target[:, None])[answered])
+        for inputs, target in tuning:
+            p, mass = self.masses(logits_of(inputs))
+            # Beside the model's answer, a class: the likeliest few need the low probabilities right too.
+            answers = torch.cat([predict(inputs)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
+            stated.append(mass.gather(1, answers)[answers > 0])
+            correct.append(is_correct(self.tree, answers, target[:, None])[answers > 0])
         self.platt.copy_(_fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
-        self.evidence = [self.observe(label_logits, half) for half in (tuning, held_out)]
+        self.evidence = [self.observe(logits_of, half) for half in (tuning, held_out)]
         return self
 
     @torch.no_grad()
-    def observe(self, label_logits: Callable[[Tensor], Tensor], batches: Batches) -> Evidence:
+    def observe(self, logits_of: Callable[[Tensor], Tensor], batches: Batches) -> Evidence:
         """The possible answers to labelled rows, and which of them are correct."""
         parts = []
-        for features, target in batches:
-            chains = self.chains(*self(label_logits(features)))
+        for inputs, target in batches:
+            chains = self.chains(*self.masses(logits_of(inputs)))
             parts.append([*chains, is_correct(self.tree, chains.nodes, target[:, None])])
         return Evidence(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
@@ -93,8 +159,32 @@ class Calibrator(TreeModule):
         acceptable = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
         if precision is None:
             return Rule(acceptable, None)
+        if not self.evidence:
+            raise ValueError("a precision needs validation rows; call fit first")
         tuning, held_out = (half.tally(acceptable) for half in self.evidence)
         return Rule(acceptable, promised_cut(tuning, held_out, precision, confidence_level))
+
+    def _rows(self, logits: Tensor) -> Tensor:
+        check_width(logits, len(self._classes.cpu), "one logit for each class")
+        return logits.reshape(-1, logits.shape[-1]).float()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self._classes.cpu.equal(tables_of(self.tree).labels):
+            destination[prefix + "classes"] = self._classes.cpu
+        for half, rows in zip(HALVES, self.evidence, strict=False):
+            destination |= {f"{prefix}{half}.{name}": values for name, values in rows._asdict().items()}
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The evidence has a row for each validation row, so it cannot be copied into buffers."""
+        names = [[f"{prefix}{half}.{name}" for name in Evidence._fields] for half in HALVES]
+        if prefix + "platt" in state:
+            if not state.pop(prefix + "classes", tables_of(self.tree).labels).cpu().equal(self._classes.cpu):
+                raise RuntimeError("this state is that of a Calibrator with other classes; give it the same")
+            self.evidence = [
+                Evidence(*(state.pop(name).cpu() for name in half)) for half in names if half[0] in state
+            ]
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A trained model."""
 
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hierloss._calibration.calibrator import Calibrator
-from hierloss._calibration.promise import Evidence, Rule
+from hierloss._calibration.calibrator import HALVES, Calibrator
+from hierloss._calibration.promise import Rule
 from hierloss._classifier import parts
 from hierloss._classifier.answers import Answers, answer, as_frame, in_batches, score
 from hierloss._classifier.export import export_onnx
@@ -25,7 +26,6 @@ from hierloss.encoders import Encoder
 from hierloss.methods import Method
 
 CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
-_HALVES = ("guide", "held_out")  # the names under which `tuning` and `held_out` are saved
 
 
 class Classifier:
@@ -93,7 +93,9 @@ class Classifier:
         chunks = []
         for features, empty in self._features(given_inputs(texts, self.columns)):
             batches = in_batches(self.method, features)
-            mass = torch.cat([self.calibrator(self.method.label_logits(x))[1].cpu() for (x,) in batches])
+            mass = torch.cat(
+                [self.calibrator.probabilities(self.method.label_logits(x)).cpu() for (x,) in batches]
+            )
             mass[empty], mass[:, 0] = torch.nan, 1
             chunks.append(mass.clamp_max(1))
         return torch.cat(chunks).numpy()
@@ -127,7 +129,17 @@ class Classifier:
         rows = read_rows(table, columns, labelled=True, labels_file=labels_file)
         assert rows.labels is not None
         target = encode_labels(rows.labels, self.tree)
-        return score(self.tree, self._answer(rows.inputs, rule), target, rule)
+        answers = self._answer(rows.inputs, rule)
+        if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():
+            if not full.any():
+                raise ValueError(
+                    f"{rows.table.file} has only partial labels, which no answer can be scored on"
+                )
+            warnings.warn(
+                f"{int((~full).sum()):,} rows are left out, as their labels are partial", stacklevel=2
+            )
+            answers, target = Answers(*(column[full] for column in answers)), target[full]
+        return score(self.tree, answers, target, rule)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It appears whole or not at all, and replaces only an earlier model."""
@@ -141,14 +153,16 @@ class Classifier:
             "columns": self.columns._asdict(),
             "metrics": self.metrics,
         }
-        halves = zip(_HALVES, self.calibrator.evidence, strict=True)
-        evidence = {f"{half}.{k}": v for half, rows in halves for k, v in rows._asdict().items()}
+        state = _together(self.method, self.calibrator).state_dict()
+        rows = {
+            key.removeprefix("calibrator."): state.pop(key)
+            for key in list(state)
+            if key.split(".")[1] in HALVES
+        }
         with new_folder(Path(folder).expanduser(), manifest) as draft:
             (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
-            parts.save_tensors(
-                _together(self.method, self.calibrator).state_dict(), draft / "method.safetensors"
-            )
-            parts.save_tensors(evidence | {"trained_on": self.trained_on}, draft / "rows.safetensors")
+            parts.save_tensors(state, draft / "method.safetensors")
+            parts.save_tensors(rows | {"trained_on": self.trained_on}, draft / "rows.safetensors")
             parts.save_encoder(self.encoder, draft / "encoder")
 
     @classmethod
@@ -163,28 +177,25 @@ class Classifier:
 
         Args:
             folder: What `save` or a run wrote.
-            device: By default a GPU if there is one.
+            device: By default a CUDA GPU if there is one.
             encoder: For a model that was trained with a module of your own, such a module. A copy of it
                 gets the saved weights.
         """
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-            raise ValueError("there is no CUDA device; use the CPU")
+        if (kind := torch.device(device).type) in ("cuda", "mps") and not getattr(torch, kind).is_available():
+            raise ValueError(f"there is no {kind.upper()} device; use the CPU")
         folder, manifest = open_folder(Path(folder).expanduser())
         tree = Hierarchy.from_dict(json.loads((folder / "tree.json").read_bytes()))
         method, calibrator = parts.rebuild_method(manifest["method"], tree), Calibrator(tree)
-        _together(method, calibrator).to(device).load_state_dict(
-            parts.load_tensors(folder / "method.safetensors")
-        )
         rows = parts.load_tensors(folder / "rows.safetensors")
-        calibrator.evidence = [Evidence(*(rows[f"{half}.{k}"] for k in Evidence._fields)) for half in _HALVES]
+        trained_on = rows.pop("trained_on")
+        rows["fingerprint"] = calibrator.get_buffer("fingerprint")  # which format 1 lacks
+        state = {f"calibrator.{key}": value for key, value in rows.items()}
+        state |= parts.load_tensors(folder / "method.safetensors")
+        _together(method, calibrator).to(device).load_state_dict(state)
         encoder = parts.load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
-        kind = {"text": "text", "own": "own"}.get(
-            manifest["encoder"], "numbers"
-        )  # which format 1 does not state
-        model = cls(
-            encoder, method, calibrator, Columns(**{"kind": kind} | manifest["columns"]), rows["trained_on"]
-        )
+        kind = manifest["encoder"] if manifest["encoder"] in ("text", "own") else "numbers"  # for format 1
+        model = cls(encoder, method, calibrator, Columns(**{"kind": kind} | manifest["columns"]), trained_on)
         model.metrics = manifest.get("metrics", {})
         return model
 

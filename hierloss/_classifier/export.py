@@ -28,8 +28,8 @@ class _Graph(nn.Module):
         values, *mask = inputs
         features = self.encoder(torch.where(mask[0] > 0, values, -1) if mask else values)
         nodes = self.method.predict(features)
-        _, mass = self.calibrator(self.method.label_logits(features))
-        confidence = self.calibrator.confidence(mass.gather(1, nodes[:, None])[:, 0])
+        _, mass = self.calibrator.masses(self.method.label_logits(features))
+        confidence = self.calibrator.corrected(mass.gather(1, nodes[:, None])[:, 0])
         return nodes, torch.where(nodes > 0, confidence, torch.nan)
 
 

@@ -15,7 +15,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
 from hierloss.encoders._own import OwnEncoder
-from hierloss.encoders._pretrained import no_progress_bars
+from hierloss.encoders._pretrained import no_progress_bars, without_adapters
 from hierloss.methods import _METHODS, Method
 
 FORMAT = 2  # of model folders and checkpoints alike
@@ -63,6 +63,14 @@ def describe_encoder(encoder: nn.Module) -> dict[str, Any]:
     return {"class": type(encoder).__name__} if encoder_key(encoder) == "own" else dict(encoder.options)  # type: ignore[arg-type]
 
 
+def merged_state(encoder: nn.Module) -> dict[str, Tensor] | None:
+    """For a text encoder with PEFT adapters, the state that fits the plain one of `rebuild_encoder`."""
+    if type(encoder) is not TextEncoder or (plain := without_adapters(encoder.model)) is encoder.model:
+        return None
+    others = {key: value for key, value in encoder.state_dict().items() if not key.startswith("model.")}
+    return others | plain.state_dict(prefix="model.")
+
+
 def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | None) -> Any:
     """`module` is the user's own, which is all that a key of "own" can be rebuilt from."""
     if key == "own":
@@ -90,7 +98,7 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
     folder.mkdir()
     if type(encoder) is TextEncoder:
         with no_progress_bars():
-            encoder.model.save_pretrained(folder)
+            without_adapters(encoder.model).save_pretrained(folder)
         _save_text_but_weights(encoder, folder)
         save_tensors({"idf": encoder.idf, **encoder.whitening.state_dict()}, folder / _STATISTICS)
     else:
@@ -121,10 +129,8 @@ def load_encoder(key: str, folder: Path, module: nn.Module | None) -> Encoder:
 def save_tensors(tensors: Mapping[str, Any], file: Path) -> None:
     if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
         raise ValueError(f"cannot save {others[0]!r}: a model folder holds only tensors")
-    copies = {
-        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }  # unties them
-    file.write_bytes(safetensors.torch.save(copies))
+    untied = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    file.write_bytes(safetensors.torch.save(untied))
 
 
 def load_tensors(file: Path) -> dict[str, Tensor]:

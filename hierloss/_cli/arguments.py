@@ -108,7 +108,7 @@ def _add_coding_flags(parser: ArgumentParser) -> None:
     )
     add("--min-level", type=int, default=1, metavar="N", help="flag shallower answers for review")
     add("--leaves-only", action="store_true", help="flag answers that are not leaves for review")
-    add("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    add("--device", choices=["cpu", "cuda", "mps"], help="default: a CUDA GPU if there is one")
 
 
 def _path(text: str) -> Path:

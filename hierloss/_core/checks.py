@@ -3,21 +3,26 @@
 import torch
 from torch import Tensor
 
+from hierloss._core.wide import is_transformed
+
 _USE_ENCODE = "get node ids from tree.encode(labels); class indices are not node ids"
 
 
 def require(ok: Tensor, values: Tensor, problem: str) -> None:
     """Refuse `values` unless all are `ok`. Only the CPU can quote the culprit without a wait."""
+    if not torch.compiler.is_compiling() and is_transformed():
+        ok = torch.func.debug_unwrap(ok)  # that of all the calls that `vmap` stands for
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
         torch._assert_async(ok.all(), f"a value {problem}")  # noqa: SLF001  (it has no public name)
     elif not ok.all():
-        raise ValueError(f"{values[~ok][0].item()} {problem}")
+        raise ValueError(f"{'a value' if is_transformed() else values[~ok][0].item()} {problem}")
 
 
 def as_long(ids: Tensor, name: str) -> Tensor:
     """Integer `ids` as int64."""
     if not isinstance(ids, Tensor):
-        raise TypeError(f"{name} must be a tensor, not a {type(ids).__name__}: {_USE_ENCODE}")
+        how = "convert it with torch.as_tensor" if hasattr(ids, "__array__") else _USE_ENCODE
+        raise TypeError(f"{name} must be a tensor, not a {type(ids).__name__}: {how}")
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, not {ids.dtype}: {_USE_ENCODE}")
     return ids.long()
@@ -39,22 +44,30 @@ def checked_labels(target: Tensor, label_columns: Tensor, ignore_index: int) -> 
         ~counted | ((labels == target) & (label_columns[labels] >= 0)),
         target,
         f"in the target is not a label of this tree: {_USE_ENCODE}. "
-        "Only leaves are labels unless the tree is built with internal_labels=True",
+        "Only leaves are labels unless the tree is built with internal_labels=True; "
+        'for an inner node that means "somewhere below", use partial_labels=True',
     )
     return labels, counted
 
 
+def as_tensor(values: object) -> Tensor:
+    """`values`, refused unless they are a tensor."""
+    if not isinstance(values, Tensor):
+        raise TypeError(f"expected a tensor, not a {type(values).__name__}: convert it with torch.as_tensor")
+    return values
+
+
 def check_width(scores: Tensor, width: int, what: str) -> None:
     """Refuse scores whose last dimension is not `width`, which `what` names."""
-    if not isinstance(scores, Tensor) or not scores.is_floating_point():
-        raise TypeError(f"expected a floating-point tensor, got {getattr(scores, 'dtype', type(scores))}")
+    if not as_tensor(scores).is_floating_point():
+        raise TypeError(f"expected a floating-point tensor, got {scores.dtype}")
     if scores.ndim == 0 or scores.shape[-1] != width:
         raise ValueError(f"expected shape [..., {width}] ({what}), got {list(scores.shape)}")
 
 
 def check_rows(scores: Tensor, target: Tensor) -> None:
     """Refuse a target that has not one entry for each row of `scores`."""
-    if scores.shape[:-1] != target.shape:
+    if as_tensor(scores).shape[:-1] != as_tensor(target).shape:
         raise ValueError(
             f"a tensor of shape {list(scores.shape)} needs a target of shape {list(scores.shape[:-1])}, "
             f"got {list(target.shape)}"

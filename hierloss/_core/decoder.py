@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hierloss._core.checks import as_long, check_rows, check_width
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.loss import Scores, check_scores
+from hierloss._core.loss import Scores, columns_last
 from hierloss._core.tables import Tables
 from hierloss._core.thresholds import Proposals, decide, theorem6_thresholds, tune_thresholds
 from hierloss._core.tree_module import TreeModule
@@ -27,6 +27,7 @@ class CascadeDecoder(TreeModule):
     Args:
         tree: The labels.
         thresholds: One number, or one per level. The default is Theorem 6's, which are cautious.
+        dim: The dimension of the columns; 1 for scores `[batch, columns, height, width]`.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
     >>> tree.decode(CascadeDecoder(tree)(torch.tensor([[0.0, -1.0, 0.9, 0.2, -0.2]])))
@@ -36,12 +37,12 @@ class CascadeDecoder(TreeModule):
     thresholds: Tensor
 
     def __init__(
-        self, tree: Hierarchy, *, thresholds: float | Sequence[float] | Tensor | None = None
+        self, tree: Hierarchy, *, thresholds: float | Sequence[float] | Tensor | None = None, dim: int = -1
     ) -> None:
         super().__init__(tree, fingerprint=True)
         values = theorem6_thresholds(tree) if thresholds is None else checked_thresholds(thresholds, tree)
-        self.register_buffer("thresholds", values)
-        self._label_starts = label_starts(tree)
+        self._add_buffer("thresholds", values)
+        self._label_starts, self.dim = label_starts(tree), dim
 
     def forward(self, scores: Scores) -> Tensor:
         proposals = self._propose(scores)
@@ -72,7 +73,7 @@ class CascadeDecoder(TreeModule):
         if isinstance(scores, Proposals):
             check_width(scores.confidence, self.tree.height, "tree.height")
             return scores
-        check_scores(scores, self.tree)
+        scores = columns_last(scores, self.dim, self.tree)
         if not isinstance(scores, Tensor):
             return _stacked([row_max(u) for u in scores])
 
@@ -124,8 +125,8 @@ def better_of(first: Best | None, second: Best) -> Best:
 
 
 def checked_thresholds(thresholds: float | Sequence[float] | Tensor, tree: Hierarchy) -> Tensor:
-    """One threshold per level, as a new tensor."""
-    values = torch.as_tensor(thresholds, dtype=torch.float32).detach()
+    """One threshold per level, as a new tensor on the CPU."""
+    values = torch.as_tensor(thresholds, dtype=torch.float32, device="cpu").detach()
     if values.shape not in ((), (tree.height,)) or values.isnan().any():
         raise ValueError(
             f"thresholds must be one number, or one for each of {tree.height} levels: {thresholds}"

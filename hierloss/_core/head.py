@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.checks import check_rows, check_width, checked_labels
+from hierloss._core.checks import as_long, check_rows, check_width, checked_labels
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.log_odds import LogOdds
-from hierloss._core.sums import PathSums, sum_upward_
+from hierloss._core.path_sums import PathSums
+from hierloss._core.sums import sum_upward_
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
+
+_SHORT = 5.0  # the root-mean-square length of centred features below which `initialize` is cautious
 
 
 class CascadeHead(TreeModule):
@@ -60,12 +63,16 @@ class CascadeHead(TreeModule):
         self._bias_columns = outputs
         self._sums = PathSums(tree, outputs) if self.path_sums else None
         self._log_odds = LogOdds(tree, margin) if coupled else None
-        bound = 0.1 / math.sqrt(in_features)
-        self.weight = nn.Parameter(
-            torch.empty(len(self._weight_columns), in_features).uniform_(-bound, bound)
-        )
-        self.bias = nn.Parameter(torch.full((len(outputs),), 0.0 if coupled else -1.0))
-        self.register_buffer("center", torch.zeros(in_features))
+        self.weight = nn.Parameter(torch.empty(len(self._weight_columns), in_features))
+        self.bias = nn.Parameter(torch.empty(len(outputs)))
+        self._add_buffer("center", torch.zeros(in_features, device="cpu"))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        bound = 0.1 / math.sqrt(self.in_features)
+        nn.init.uniform_(self.weight, -bound, bound)
+        nn.init.constant_(self.bias, 0.0 if self.kind == "coupled" else -1.0)
 
     def forward(self, features: Tensor) -> Tensor:
         outputs = self._affine(features)
@@ -84,12 +91,19 @@ class CascadeHead(TreeModule):
 
     @torch.no_grad()
     def initialize(self, features: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
-        """Centre the features, and point each weight vector at the mean of its rows."""
+        """Centre the features, and point each weight vector at the mean of its rows.
+
+        Short features of unequal lengths, as an untrained body gives, get short vectors: long ones would
+        make that body's first steps unstable.
+        """
         tables, n = self._tables(self.weight.device), len(self.tree)
         rows, labels, length = center_rows_(self.center, features, target, tables, ignore_index)
         sums = rows.new_zeros(self.tree.num_scores, self.in_features).index_add_(0, labels, rows)
         sums[n:] = sums[tables.column_nodes[n:]]
         sum_upward_(sums.T, tables.parents, self.tree.level_starts[1:])
+        norms = (rows + self.center).norm(dim=1)
+        if length < _SHORT and norms.max() > 1.01 * norms.min():
+            length = _SHORT**2 / length
         self._set_vectors(F.normalize(sums, dim=1) * ((10 if self.kind == "coupled" else 4) / length))
         self.bias.fill_(0 if self.kind == "coupled" else -3)
         return self
@@ -117,7 +131,7 @@ class CascadeHead(TreeModule):
     def _vectors(self) -> Tensor:
         """Each column's whole weight vector; zero for a column that has none."""
         if self.path_sums:
-            return PathSums(self.tree, self._weight_columns).to(self.weight.device)(self.weight)
+            return PathSums(self.tree, self._weight_columns)(self.weight)
         vectors = self.weight.new_zeros(self.tree.num_scores, self.in_features)
         return vectors.index_copy_(0, self._weight_columns.to(vectors.device), self.weight)
 
@@ -131,8 +145,9 @@ class CascadeHead(TreeModule):
 
     def _affine(self, features: Tensor) -> Tensor:
         check_width(features, self.in_features, "in_features")
-        weight = self.weight if self._sums is None else self._sums(self.weight)
-        return F.linear(features - self.center, weight, self.bias)
+        self._tables(features.device)  # which refuses weights that were never filled in
+        linear = F.linear if self._sums is None else self._sums.linear
+        return linear(features - self.center, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.tree!r}, kind={self.kind!r}, path_sums={self.path_sums}"
@@ -146,7 +161,9 @@ def center_rows_(
     Returns those rows less their mean, their labels, and their root-mean-square length.
     """
     check_width(features, len(center), "in_features")
-    labels, counted = checked_labels(target.to(center.device), tables.label_columns, ignore_index)
+    labels, counted = checked_labels(
+        as_long(target, "target").to(center.device), tables.label_columns, ignore_index
+    )
     check_rows(features, target)
     rows = features.to(center.device)[counted].float()
     if not len(rows) or not rows.isfinite().all():

@@ -177,11 +177,12 @@ class Hierarchy:
         """The node id of each label: a path, else a code, else a name that only one node has."""
         if isinstance(labels, str):
             raise TypeError(f"expected a list of labels, got one string; write [{labels!r}]")
-        return torch.tensor([self._lookup.find(label) for label in labels], dtype=torch.long)
+        device = "cpu" if torch.get_default_device().type == "meta" else None  # meta ids have no values
+        return torch.tensor([self._lookup.find(label) for label in labels], dtype=torch.long, device=device)
 
     def decode(self, ids: Tensor | Sequence[int]) -> list[str]:
         r"""The path of each node, `""` for the root. A `>` within a name is written `\>`."""
-        nodes = torch.as_tensor(ids).cpu()
+        nodes = torch.as_tensor(ids, device="cpu")
         if nodes.ndim != 1:
             raise ValueError(f"expected one dimension of node ids, got shape {list(nodes.shape)}")
         rows = checked_nodes(nodes, len(self)).tolist() if len(nodes) else []
@@ -266,7 +267,7 @@ class Hierarchy:
     def _id(self, node: int | str | Sequence[str]) -> int:
         if isinstance(node, str | tuple | list):
             return self._lookup.find(node)
-        return int(checked_nodes(torch.as_tensor(node), len(self)))
+        return int(checked_nodes(torch.as_tensor(node, device="cpu"), len(self)))
 
 
 def tables_of(tree: Hierarchy, device: torch.device | None = None) -> Tables:

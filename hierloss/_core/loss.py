@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import at_least_float32, check_rows, check_width, checked_labels
+from hierloss._core.checks import as_tensor, at_least_float32, check_width
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.tables import Tables
-from hierloss._core.tree_module import TreeModule
-from hierloss._core.wide import is_eager_cpu, row_blocks
+from hierloss._core.sums import sum_downward_, sum_upward_
+from hierloss._core.targets import Labels, Shares, Targets, is_soft
+from hierloss._core.tree_module import Constant, TreeModule
+from hierloss._core.wide import is_eager_cpu, is_transformed, row_blocks
 
 Reduction = Literal["mean", "sum", "none"]
 Scores = Tensor | Sequence[Tensor]
@@ -25,33 +27,48 @@ def cascade_hinge_loss(
     reduction: Reduction = "mean",
     ignore_index: int = -100,
     level_weights: Sequence[float] | Tensor | None = None,
+    weight: Sequence[float] | Tensor | None = None,
+    label_smoothing: float = 0.0,
+    partial_labels: bool = False,
+    dim: int = -1,
 ) -> Tensor:
     """The functional form of `CascadeHingeLoss`, which describes the arguments."""
     check_reduction(reduction)
-    check_scores(scores, tree)
-    weights = checked_level_weights(level_weights, tree)
-    tables = tables_of(tree, first_of(scores).device)
-    return _cascade_hinge(scores, target, tables, weights, reduction, ignore_index, tree.internal_labels)
+    targets = Targets(
+        tree,
+        weight=weight,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        partial_labels=partial_labels,
+    )
+    scores = columns_last(scores, dim, tree)
+    λ = checked_level_weights(level_weights, tree).to(first_of(scores).device, non_blocking=True)
+    return _cascade_hinge(scores, target, targets, λ, reduction, dim)
 
 
 class CascadeHingeLoss(TreeModule):
     """ψ_cas(y, u) = Σ_j λ_j ψ_OvA(anc_j(y), u_j), with ψ_OvA(t, u) = (1 − u_t)₊ + Σ_{i≠t} (1 + u_i)₊.
 
-    It takes scores `[..., tree.num_scores]`, or a list of h tensors `[..., n_j]`, and a target `[...]` of
-    node ids from `tree.encode`. Half-precision scores are added up, and give a loss, in float32.
+    It takes scores `[..., tree.num_scores]`, or a list of h tensors `[..., n_j]`. The target is node ids
+    `[...]` from `tree.encode`, or a distribution `[..., labels]` or `[..., nodes]`, which gives the expected
+    loss. Half-precision scores are added up, and give a loss, in float32.
 
     Args:
         tree: The labels.
         reduction: `"mean"` over the rows that count, `"sum"` or `"none"`.
         ignore_index: A target that gives no loss and no gradient.
         level_weights: λ_1..λ_h; all 1 by default.
+        weight: A factor for each of `tree.labels`, or for each node. As in `CrossEntropyLoss`, a mean
+            over node ids is divided by the sum of their weights.
+        label_smoothing: The share of the target that is spread evenly over all labels.
+        partial_labels: Whether an inner node as a target means "somewhere below this node". The columns
+            below it then have no loss and no gradient.
+        dim: The dimension of the columns; 1 for scores `[batch, columns, height, width]`.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
     >>> CascadeHingeLoss(tree)(torch.tensor([[0.0, -1.0, 1.0, 0.5, -1.0]]), tree.encode(["c"]))
     tensor(0.5000)
     """
-
-    _level_weights: Tensor
 
     def __init__(
         self,
@@ -60,52 +77,111 @@ class CascadeHingeLoss(TreeModule):
         reduction: Reduction = "mean",
         ignore_index: int = -100,
         level_weights: Sequence[float] | Tensor | None = None,
+        weight: Sequence[float] | Tensor | None = None,
+        label_smoothing: float = 0.0,
+        partial_labels: bool = False,
+        dim: int = -1,
     ) -> None:
         super().__init__(tree)
         check_reduction(reduction)
-        self.reduction, self.ignore_index = reduction, ignore_index
-        self.register_buffer("_level_weights", checked_level_weights(level_weights, tree), persistent=False)
+        self.reduction, self.dim = reduction, dim
+        self.targets = Targets(
+            tree,
+            weight=weight,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            partial_labels=partial_labels,
+        )
+        self._level_weights = Constant(checked_level_weights(level_weights, tree))
+        self._weight = self.targets.weight  # so that it moves with the module
+
+    @property
+    def ignore_index(self) -> int:
+        return self.targets.ignore_index
+
+    @ignore_index.setter
+    def ignore_index(self, value: int) -> None:
+        self.targets.ignore_index = value
 
     def forward(self, scores: Scores, target: Tensor) -> Tensor:
-        check_scores(scores, self.tree)
-        tables, options = self._tables(first_of(scores).device), (self.reduction, self.ignore_index)
-        return _cascade_hinge(
-            scores, target, tables, self._level_weights, *options, self.tree.internal_labels
-        )
+        scores = columns_last(scores, self.dim, self.tree)
+        λ = self._level_weights.on(first_of(scores).device)
+        return _cascade_hinge(scores, target, self.targets, λ, self.reduction, self.dim)
 
 
 def _cascade_hinge(
-    scores: Scores,
-    target: Tensor,
-    tables: Tables,
-    level_weights: Tensor,
-    reduction: Reduction,
-    ignore_index: int,
-    internal_labels: bool,
+    scores: Scores, target: Tensor, targets: Targets, λ: Tensor, reduction: Reduction, dim: int
 ) -> Tensor:
-    labels, counted = checked_labels(target, tables.label_columns, ignore_index)
-    check_rows(first_of(scores), target)
-    labels = labels.reshape(-1)
-    weights = level_weights.to(labels.device, at_least_float32(first_of(scores).dtype), non_blocking=True)
+    first = first_of(scores)
+    dtype = at_least_float32(first.dtype)
+    truth = targets.read(target.movedim(dim, -1) if is_soft(target, first) else target, first, dtype)
+    rows = (
+        scores.reshape(-1, first.shape[-1])
+        if isinstance(scores, Tensor)
+        else [u.reshape(-1, u.shape[-1]) for u in scores]
+    )
+    losses = row_losses(rows, truth, targets.tree, λ.to(dtype))
+    if reduction == "none":
+        return losses.view(first.shape[:-1])
+    return losses.sum() if reduction == "sum" else weighted_mean(losses, truth.weights)
+
+
+def row_losses(scores: Scores, truth: Labels | Shares, tree: Hierarchy, λ: Tensor) -> Tensor:
+    """The weighted ψ_cas of each row of either form of scores, which have two dimensions."""
+    tables = tables_of(tree, λ.device)
+    if isinstance(truth, Shares):
+        return _expected_losses(scores, truth, tree, λ)
     if isinstance(scores, Tensor):
-        losses = _Hinge.apply(
-            scores.reshape(-1, scores.shape[-1]),
-            (tables.membership * weights).sum(1),
-            tables.target_columns[labels],
-            weights,
-            not internal_labels,
-        )
+        weights, positives = (tables.membership * λ).sum(1), tables.target_columns[truth.nodes]
+        losses = _hinge(scores, weights, positives, λ, not tree.internal_labels)
     else:
-        ancestors = tables.ancestors[labels]
-        levels = [ova_hinge(u.reshape(-1, u.shape[-1]), ancestors[:, j]) for j, u in enumerate(scores, 1)]
-        losses = (torch.stack(levels, 1) * weights).sum(1)
-    return reduce_rows(losses.view(target.shape), counted, reduction)
+        ancestors = tables.ancestors[truth.nodes]
+        losses = (torch.stack([ova_hinge(u, ancestors[:, j]) for j, u in enumerate(scores, 1)], 1) * λ).sum(1)
+    return torch.where(truth.weights > 0, losses, 0) * truth.weights
+
+
+def _expected_losses(scores: Scores, truth: Shares, tree: Hierarchy, λ: Tensor) -> Tensor:
+    """Each column has its hinge as a positive and as a negative, weighted by the belief that it is one.
+
+    The belief in a partial label above a column counts for neither.
+    """
+    tables, n, starts = tables_of(tree, λ.device), len(tree), tree.level_starts
+    exactly, within, _ = truth
+    in_subtree = sum_upward_(exactly + within, tables.parents, starts)
+    at_or_above = sum_downward_(within.clone(), tables.parents, starts)
+    total, above = in_subtree[:, :1], at_or_above - within
+
+    def hinges(u: Tensor, positive: Tensor, unknown: Tensor) -> Tensor:
+        u = torch.where(total > 0, u.to(λ.dtype), 0).clamp(-1e30, 1e30)  # 0 × ∞ is to be 0
+        return positive * (1 - u).relu() + (total - positive - unknown).clamp_min(0) * (1 + u).relu()
+
+    if isinstance(scores, Tensor):
+        inner, first = tables.column_nodes[n:], 0 if tree.internal_labels else 1
+        positive = torch.cat([exactly[:, :1], in_subtree[:, 1:], exactly[:, inner]], 1)
+        unknown = torch.cat([at_or_above[:, :1], above[:, 1:], at_or_above[:, inner]], 1)
+        terms = hinges(scores[:, first:], positive[:, first:], unknown[:, first:])
+        return (terms * (tables.membership[first:] * λ).sum(1)).sum(1)
+    levels = []
+    for u, (start, end) in zip(scores, pairwise(starts[1:]), strict=True):
+        positive = torch.cat([exactly[:, :start], in_subtree[:, start:end]], 1)
+        levels.append(hinges(u, positive, torch.cat([at_or_above[:, :start], above[:, start:end]], 1)).sum(1))
+    return (torch.stack(levels, 1) * λ).sum(1)
 
 
 def ova_hinge(scores: Tensor, target: Tensor) -> Tensor:
     """ψ_OvA of each row of `scores` `[rows, classes]`, for class indices `[rows]`."""
     ones = scores.new_ones(scores.shape[1], dtype=at_least_float32(scores.dtype))
-    return _Hinge.apply(scores, ones, target[:, None], ones.new_ones(1), False)
+    return _hinge(scores, ones, target[:, None], ones.new_ones(1), False)
+
+
+def _hinge(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skip_root: bool) -> Tensor:
+    """`_Hinge`; under `torch.func`, the same sum in plain operations."""
+    if not is_transformed():
+        return _Hinge.apply(u, w, positives, λ, skip_root)
+    negative = (u.to(w.dtype) + 1).relu().scatter(1, positives, 0.0)[:, int(skip_root) :]
+    return ((1 - u.gather(1, positives).to(w.dtype)).relu() * λ).sum(1) + (
+        negative * w[int(skip_root) :]
+    ).sum(1)
 
 
 class _Hinge(torch.autograd.Function):
@@ -148,15 +224,37 @@ def reduce_rows(losses: Tensor, counted: Tensor, reduction: Reduction) -> Tensor
     return losses.sum() if reduction == "sum" else losses.sum() / counted.sum().clamp_min(1)
 
 
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    """The sum of losses that are weighted already, over that of their weights. The mean of none is 0."""
+    total = weights.sum()
+    return losses.sum() / torch.where(total > 0, total, 1)
+
+
 def first_of(scores: Scores) -> Tensor:
     """The scores if they are one tensor, else the first level's: either tells the rows, type and device."""
     return scores if isinstance(scores, Tensor) else scores[0]
 
 
-def check_scores(scores: Scores, tree: Hierarchy) -> None:
-    """Refuse scores that have neither of the two forms."""
+def columns_last(scores: Scores, dim: int, tree: Hierarchy) -> Scores:
+    """Either form of scores, checked, with the columns moved from `dim` to the end."""
+    if dim != -1:
+        scores = (
+            [u.movedim(dim, -1) for u in scores]
+            if isinstance(scores, list | tuple)
+            else as_tensor(scores).movedim(dim, -1)
+        )
+    _check_scores(scores, tree)
+    return scores
+
+
+def _check_scores(scores: Scores, tree: Hierarchy) -> None:
     if not isinstance(scores, list | tuple):
-        check_width(scores, tree.num_scores, "tree.num_scores")  # type: ignore[arg-type]
+        hint = (
+            "tree.num_scores; for columns in dimension 1, pass dim=1"
+            if getattr(scores, "ndim", 0) > 2
+            else "tree.num_scores"
+        )
+        check_width(scores, tree.num_scores, hint)  # type: ignore[arg-type]
         return
     if len(scores) != tree.height:
         raise ValueError(f"expected a tensor for each of the tree's {tree.height} levels, got {len(scores)}")
@@ -172,12 +270,12 @@ def check_reduction(reduction: str) -> None:
 
 
 def checked_level_weights(level_weights: Sequence[float] | Tensor | None, tree: Hierarchy) -> Tensor:
-    """One weight per level, as a tensor."""
+    """One weight per level, on the CPU."""
     if level_weights is None:
-        return torch.ones(tree.height)
+        return torch.ones(tree.height, device="cpu")
     values = level_weights.tolist() if isinstance(level_weights, Tensor) else level_weights
     if not isinstance(values, Sequence) or len(values) != tree.height:
         raise ValueError(f"level_weights needs one number for each of {tree.height} levels, got {values!r}")
     if not all(0 <= value < math.inf for value in values):
         raise ValueError(f"level_weights must be finite and not negative, got {values!r}")
-    return torch.tensor(values, dtype=torch.float32)
+    return torch.tensor(values, dtype=torch.float32, device="cpu")

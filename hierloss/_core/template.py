@@ -54,7 +54,7 @@ class CascadeTemplate(TreeModule):
         super().__init__(tree, fingerprint=True)
         self._loss, self._predictor = loss, predictor
         self._untuned = checked_thresholds(thresholds, tree)
-        self.register_buffer("thresholds", self._untuned.clone())
+        self._add_buffer("thresholds", self._untuned)
 
     @property
     def level_sizes(self) -> tuple[int, ...]:

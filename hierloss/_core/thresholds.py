@@ -48,7 +48,7 @@ def theorem6_thresholds(tree: Hierarchy) -> Tensor:
         α = (depths[:end].max() + depths[:end] - 2 * depths[shared]).max()
         β = lengths[start:end].max()
         thresholds.append(float((α - β) / (α + β)))
-    return torch.tensor(thresholds, dtype=torch.float32)
+    return torch.tensor(thresholds, dtype=torch.float32, device="cpu")
 
 
 def tune_thresholds(

@@ -20,6 +20,7 @@ from hierloss._data.splits import Split, joined, row_bytes, row_keys, split_rows
 from hierloss._settings import DataSettings, FileData
 
 _FEW_TUNING_ROWS = 100
+_READINGS = {False: '"exactly this node"', True: '"somewhere below"'}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,9 @@ def read_corpus(
         by_position: Whether to split as format 1 did, in order to resume one of its runs.
     """
     tree, given, columns, notes = gather(data if isinstance(data, FileData) else demo_data(), kind)
+    partial_rows = None
+    if columns.partial_labels:
+        given, partial_rows = _without_partial_rows(given, tree, notes)
     if len(labels := given["train"].target.unique()) == 1:
         raise ValueError(
             f"every training row has the label {tree.decode(labels)[0]!r}; a model needs two or more"
@@ -78,12 +82,22 @@ def read_corpus(
     earlier = torch.zeros(0, dtype=torch.long) if earlier is None else earlier
     split = format_1.split_by_position if by_position else split_rows
     splits, moved = split(given, data, were_trained_on(given["train"], earlier))
+    if partial_rows is not None:  # they only train, and never where they repeat a row that is set aside
+        aside = torch.cat([splits[name].keys for name in ("tuning", "held_out", "test")])
+        free = (~torch.isin(partial_rows.keys, aside)).nonzero()[:, 0]
+        splits["train"] = joined([splits["train"], partial_rows.take(free)])
     trained_on = torch.cat([splits["train"].keys, earlier]).unique()
 
     size = {name: len(split.target) for name, split in splits.items()}
     rows = {"train": size["train"], "validation": size["tuning"] + size["held_out"], "test": size["test"]}
     used = torch.cat([split.target for split in splits.values()])
-    tree = tree.with_internal_labels(not torch.isin(used, tree.leaves).all())
+    if inner := int((~torch.isin(used, tree.leaves)).sum()):
+        taken, other = _READINGS[columns.partial_labels], _READINGS[not columns.partial_labels]
+        notes.append(
+            f"Rows labelled with an inner node: {inner:,}, read as {taken}. "
+            f"For {other}, set data.partial_labels={str(not columns.partial_labels).lower()}."
+        )
+    tree = tree.with_internal_labels(inner > 0 and not columns.partial_labels)
     notes += [*moved, *_notes_on_repeats(given, splits, trained_on), *_notes_on_labels(tree, splits, used)]
     if "val" not in given:  # repeats are not independent evidence, and here they all land in one half
         splits["held_out"] = splits["held_out"].distinct()
@@ -91,6 +105,18 @@ def read_corpus(
         splits["train"] = _with_label_names(splits["train"], tree)
     again = partial(read_corpus, data, kind, earlier=earlier, by_position=True)
     return Corpus(tree, splits, columns, trained_on, rows, notes, again)
+
+
+def _without_partial_rows(
+    given: dict[str, Split], tree: Hierarchy, notes: list[str]
+) -> tuple[dict[str, Split], Split]:
+    """The rows whose labels are leaves, and the other training rows, on which no answer can be scored."""
+    is_full = {name: torch.isin(rows.target, tree.leaves) for name, rows in given.items()}
+    for name in sorted(given.keys() - {"train"}):
+        if left_out := int((~is_full[name]).sum()):
+            notes.append(f"Rows left out of data.{name} because their labels are partial: {left_out:,}.")
+    full = {name: rows.take(is_full[name].nonzero()[:, 0]) for name, rows in given.items()}
+    return full, given["train"].take((~is_full["train"]).nonzero()[:, 0])
 
 
 def _notes_on_repeats(given: dict[str, Split], splits: dict[str, Split], trained_on: Tensor) -> list[str]:
@@ -139,7 +165,7 @@ def _notes_on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) ->
 
 def _with_label_names(train: Split, tree: Hierarchy) -> Split:
     """The name of each leaf, and of each internal label in use, as one more training row."""
-    nodes = torch.cat([tree.leaves, train.target]).unique().tolist()
+    nodes = torch.cat([tree.leaves, train.target[torch.isin(train.target, tree.labels)]]).unique().tolist()
     words = {node: text for node in nodes if node and (text := name_as_text(tree, node))}
     texts = list(words.values())
     return joined(

@@ -20,7 +20,11 @@ def gather(data: FileData, kind: Kind) -> tuple[Hierarchy, dict[str, Split], Col
     """The tree, the splits that the user gave, the columns that they have, and notes."""
     inputs = data.text if isinstance(data, TextData) else getattr(data, "columns", None)
     columns = Columns(
-        None if inputs is None else as_names(inputs), as_names(data.label), kind, data.taxonomy_options.sep
+        None if inputs is None else as_names(inputs),
+        as_names(data.label),
+        kind,
+        data.taxonomy_options.sep,
+        data.partial_labels,
     )
     if data.train is None:
         raise ValueError("there is no training file; name one, as in data.train=train.csv")

@@ -26,6 +26,7 @@ class Columns(NamedTuple):
     label: list[str]  # one column, or one for each level
     kind: Kind
     sep: str | None = None  # what separates the names in a label, if not `>`
+    partial_labels: bool = False  # whether an inner node as a label means "somewhere below"
 
 
 class Rows(NamedTuple):

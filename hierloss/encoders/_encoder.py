@@ -34,6 +34,7 @@ class Encoder(nn.Module):
 
     out_features: int  # `fit` finds this out by itself
     reads_text: bool = False  # whether the inputs are prose, whose case and spacing mean little
+    mixed_precision: bool = False  # whether `embed` runs in half precision on a CUDA GPU
 
     def prepare(self, inputs: Any) -> Any:
         """A batch of inputs as the argument of `forward`: a tensor, or a tuple or dict of tensors.
@@ -74,6 +75,11 @@ class Encoder(nn.Module):
         """The features of all rows, in order and in evaluation mode, as float32 on the CPU."""
         return self._apply_to_all(self, self.prepare_all(inputs))
 
+    @property
+    def embedding_dtype(self) -> torch.dtype:
+        """What `embed` computes in on the present device."""
+        return half_dtype() if self.mixed_precision and device_of(self).type == "cuda" else torch.float32
+
     def _apply_to_all(self, function: Callable[[Any], Tensor], prepared: "Prepared") -> Tensor:
         results = torch.empty(0, getattr(self, "out_features", 0))
         for rows, batch in self._apply_in_batches(function, prepared, torch.arange(prepared.rows)):
@@ -85,12 +91,14 @@ class Encoder(nn.Module):
         self, function: Callable[[Any], Tensor], prepared: "Prepared", rows: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of the `rows` at a time, and what `function` makes of them."""
-        device = device_of(self)
+        device, dtype = device_of(self), self.embedding_dtype
         bar = tqdm(total=len(rows), desc="Embedding", unit=" rows", leave=False, delay=3, disable=None)
         with bar, evaluating(self):
             for batch in prepared.cut(rows, device):
-                with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                    result = function(to_device(prepared.batch(batch), device)).float().cpu()
+                inputs = to_device(prepared.batch(batch), device)
+                result = _computed_in(dtype, device, function, inputs)
+                if dtype == torch.float16 and not result.isfinite().all():  # T5, for one, overflows
+                    result = _computed_in(torch.float32, device, function, inputs)
                 bar.update(len(batch))
                 yield batch, result
 
@@ -117,6 +125,18 @@ class Prepared:
             batches.append(rows[:size])
             rows = rows[size:]
         return batches
+
+
+def half_dtype() -> torch.dtype:
+    """The half precision that suits this machine's GPU."""
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _computed_in(
+    dtype: torch.dtype, device: torch.device, function: Callable[[Any], Tensor], inputs: Any
+) -> Tensor:
+    with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        return function(inputs).float().cpu()
 
 
 def is_frozen(module: nn.Module) -> bool:

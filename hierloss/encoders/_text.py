@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from hierloss._settings import TextEncoderSettings as Defaults
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import Prepared
-from hierloss.encoders._pretrained import open_pretrained
+from hierloss.encoders._pretrained import most_tokens, open_pretrained
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
 _TOKENIZED_AT_ONCE = 4096
@@ -57,8 +57,9 @@ class TextEncoder(WhitenedEncoder):
             raise ValueError(f"max_length must be at least 3, got {max_length!r}")
         self.dropout = nn.Dropout(dropout)
         self.tokenizer, self.model = open_pretrained(str(name), weights=_weights)
-        limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 0)
-        self.max_length = int(min(max_length, *(limit for limit in limits if limit > 0)))
+        self._unused = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        limits = max_length, self.tokenizer.model_max_length, most_tokens(self.model) or 0
+        self.max_length = int(min(limit for limit in limits if limit > 0))
         self.pooling, self.words = pooling, words
         vocabulary, width = self.model.get_input_embeddings().weight.shape
         self.out_features = self.model.config.hidden_size + (width if words else 0)
@@ -74,8 +75,8 @@ class TextEncoder(WhitenedEncoder):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         super().requires_grad_(requires_grad)
-        if getattr(self.model, "pooler", None) is not None:
-            self.model.pooler.requires_grad_(False)  # unused, and DDP waits for every gradient
+        for weight in self._unused:
+            weight.requires_grad_(False)
         return self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:

@@ -17,6 +17,7 @@ class WhitenedEncoder(Encoder):
 
     whitening: "Whitening"
     dropout: nn.Dropout
+    mixed_precision = True
 
     def raw(self, batch: Any) -> Tensor:
         raise NotImplementedError
@@ -51,7 +52,7 @@ class Whitening(nn.Module):
         super().__init__()
         self.register_buffer("center", torch.zeros(features))
         self.register_buffer("matrix", torch.eye(features) * FEATURE_LENGTH)
-        self.register_buffer("fitted", torch.tensor(False))
+        self.register_buffer("fitted", torch.tensor(0.0))  # no bool, which could not be averaged
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.center.to(features.device)) @ self.matrix.to(features.device)

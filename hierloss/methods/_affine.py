@@ -20,6 +20,10 @@ class Affine(nn.Module):
         self.bias = nn.Parameter(torch.zeros(out_features))
         self.register_buffer("center", torch.zeros(in_features))
 
+    def reset_parameters(self) -> None:
+        for tensor in (self.weight, self.bias, self.center):
+            nn.init.zeros_(tensor)
+
     def forward(self, features: Tensor) -> Tensor:
         check_width(features, len(self.center), "in_features")
         return F.linear(features - self.center, self.weight, self.bias).float()

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
+from hierloss._core.tree_module import Constant
 from hierloss.methods._affine import Affine
 from hierloss.methods._method import Method, checked_target
 
@@ -20,8 +21,6 @@ class AllVsAll(Method):
     a third label, on which it was never trained.
     """
 
-    _pairs: Tensor
-
     def __init__(self, in_features: int, tree: Hierarchy) -> None:
         super().__init__(in_features, tree)
         size = len(tree.labels)
@@ -30,14 +29,14 @@ class AllVsAll(Method):
                 f"all_vs_all trains a classifier for each pair of labels and takes at most {MAX_LABELS} "
                 f"labels, but this tree has {size:,}; use flat_ova or another method"
             )
-        self.register_buffer("_pairs", torch.triu_indices(size, size, 1), persistent=False)
-        self.duels = Affine(in_features, self._pairs.shape[1])
+        self._pairs = Constant(torch.triu_indices(size, size, 1, device="cpu"))
+        self.duels = Affine(in_features, self._pairs.cpu.shape[1])
 
     @torch.no_grad()
     def initialize(self, features: Tensor, target: Tensor) -> None:
         """Put each boundary midway between the two labels' means. A label without rows always loses."""
         sums, counts, length = self.duels.center_on(features, target, self.tree)
-        first, second = self._pairs
+        first, second = self._pairs.on(sums.device)
         means, seen = sums / counts.clamp_min(1)[:, None], (counts > 0).float()
         weight = F.normalize(means[first] - means[second], dim=1) * _SCALE / length
         weight *= (seen[first] * seen[second])[:, None]
@@ -63,6 +62,6 @@ class AllVsAll(Method):
 
     def label_logits(self, features: Tensor) -> Tensor:
         votes = self.duels(features).clamp(-1, 1)
-        first, second = (labels.expand_as(votes) for labels in self._pairs)
+        first, second = (labels.expand_as(votes) for labels in self._pairs.on(votes.device))
         totals = votes.new_zeros(votes.shape[0], len(self._tables(features.device).labels))
         return totals.scatter_add(1, first, votes).scatter_add(1, second, -votes)

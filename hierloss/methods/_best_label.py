@@ -51,7 +51,7 @@ class BestLabel(Method):
         # Walking down from the root, an edge on the way to the truth leads nearer to it and any other away.
         path = tables.ancestors[tables.labels[truth]]
         steps = tables.lengths.float().repeat(len(truth), 1)
-        steps.scatter_(1, path, -steps.gather(1, path))
+        steps = steps.scatter(1, path, -steps.gather(1, path))
         beyond_root = sum_downward_(steps, tables.parents, self.tree.level_starts).index_select(
             1, tables.labels
         )

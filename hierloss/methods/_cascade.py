@@ -1,15 +1,22 @@
 """The cascade hinge loss and its decoder, on either kind of head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 
+from hierloss._core.checks import at_least_float32, check_width
 from hierloss._core.decoder import CascadeDecoder
 from hierloss._core.fused import blocked_proposals, fused_cascade_loss
+from hierloss._core.fused.coupled import CoupledStep
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.loss import CascadeHingeLoss, Scores
+from hierloss._core.log_odds import cross_entropy_of
+from hierloss._core.loss import CascadeHingeLoss, Scores, row_losses, weighted_mean
+from hierloss._core.targets import Labels, Shares, is_soft
+from hierloss._core.wide import is_eager_cpu, is_transformed
 from hierloss.methods._headed import Headed
 from hierloss.methods._method import Batches
 
@@ -18,12 +25,10 @@ _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
 
 
 class _HingeCascade(Headed):
-    def __init__(self, head: CascadeHead, **options: Any) -> None:
+    def __init__(self, head: CascadeHead, thresholds: float | None, **options: Any) -> None:
         super().__init__(head, **options)
-        self.criterion, self.decoder = CascadeHingeLoss(head.tree), CascadeDecoder(head.tree)
-
-    def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        return self.criterion(self.head(self.hidden(features)), target)
+        self.criterion = CascadeHingeLoss(head.tree, **self._target_options)
+        self.decoder = CascadeDecoder(head.tree, thresholds=thresholds)
 
     def predict(self, features: Tensor) -> Tensor:
         return self.decoder(self._to_decode(features))
@@ -37,12 +42,80 @@ class _HingeCascade(Headed):
 
 
 class Cascade(_HingeCascade):
-    """The default: a coupled `CascadeHead`, `CascadeHingeLoss` and `CascadeDecoder` in one module."""
+    """A head, its loss and its decoder in one module, to take the place of `nn.Linear` and cross-entropy.
 
-    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0, margin: float = 2.0) -> None:
+    It is a coupled `CascadeHead`. Its loss is a mean of cross-entropy and of `CascadeHingeLoss` per level,
+    so the learning rates that suit cross-entropy suit it too. It answers with the deepest node whose
+    probability is above ½, until `tune` finds better thresholds.
+
+    Args:
+        in_features: The width of the features.
+        tree: The labels.
+        hidden: The width of a residual layer before the head; 0 for none.
+        margin: The log-odds from which a node has no hinge loss.
+        cross_entropy: Cross-entropy's share of the loss; 0 leaves the hinge alone.
+        weight: As for `CascadeHingeLoss`, and so are `label_smoothing`, `partial_labels` and soft targets.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> head, features = Cascade(8, tree), torch.zeros(2, 8)
+    >>> head.loss(features, tree.encode(["a", "c"])).backward()
+    >>> tree.decode(head.predict(features))
+    ['b', 'b']
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        tree: Hierarchy,
+        *,
+        hidden: int = 0,
+        margin: float = 2.0,
+        cross_entropy: float = 0.5,
+        weight: Sequence[float] | Tensor | None = None,
+        label_smoothing: float = 0.0,
+        partial_labels: bool = False,
+    ) -> None:
+        if not 0 <= cross_entropy <= 1:
+            raise ValueError(f"cross_entropy is a share from 0 to 1, got {cross_entropy!r}")
         super().__init__(
-            CascadeHead(in_features, tree, kind="coupled", margin=margin), hidden=hidden, margin=margin
+            CascadeHead(in_features, tree, kind="coupled", margin=margin),
+            thresholds=0.0,
+            hidden=hidden,
+            margin=margin,
+            cross_entropy=cross_entropy,
+            weight=weight,
+            label_smoothing=label_smoothing,
+            partial_labels=partial_labels,
         )
+        self._margin, self._entropy = margin, cross_entropy
+        self._step = CoupledStep(tree, margin, cross_entropy)
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        check_width(features, self.in_features, "in_features")
+        self._tables(features.device)
+        truth = self.criterion.targets.read(target, features, at_least_float32(features.dtype))
+        rows, weight = self.hidden(features).reshape(-1, self.in_features), self.head.weight
+        quick = (
+            is_eager_cpu(rows)
+            and len(rows)
+            and type(weight) is nn.Parameter
+            and not torch.is_autocast_enabled("cpu")
+        )
+        if quick and isinstance(truth, Labels) and rows.dtype == weight.dtype == truth.weights.dtype:
+
+            def plain(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+                state = {"weight": weight, "bias": bias, "center": torch.zeros_like(self.head.center)}
+                return self._summed_loss(functional_call(self.head, state, rows), truth)
+
+            summed = self._step.loss(rows - self.head.center, weight, self.head.bias, truth, plain)
+        else:
+            summed = self._summed_loss(self.head(rows), truth)
+        return weighted_mean(summed, truth.weights)
+
+    def _summed_loss(self, scores: Tensor, truth: Labels | Shares) -> Tensor:
+        λ = truth.weights.new_full([self.tree.height], (1 - self._entropy) / self.tree.height)
+        entropy = cross_entropy_of(scores.to(λ.dtype), self._margin, truth, self.tree)
+        return row_losses(scores, truth, self.tree, λ).sum() + self._entropy * entropy.sum()
 
 
 class OvaCascade(_HingeCascade):
@@ -51,12 +124,16 @@ class OvaCascade(_HingeCascade):
     On a large tree the head and the loss are computed together, without storing the scores.
     """
 
-    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0) -> None:
-        super().__init__(CascadeHead(in_features, tree), hidden=hidden)
+    def __init__(
+        self, in_features: int, tree: Hierarchy, *, hidden: int = 0, partial_labels: bool = False
+    ) -> None:
+        super().__init__(
+            CascadeHead(in_features, tree), thresholds=None, hidden=hidden, partial_labels=partial_labels
+        )
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        if not self._is_large(features):
-            return super().loss(features, target)
+        if not self._is_large(features) or self._target_options or is_soft(target, features):
+            return self.criterion(self.head(self.hidden(features)), target)
         return fused_cascade_loss(*self._operands(features), target, self.tree)
 
     def _to_decode(self, features: Tensor) -> Scores:
@@ -66,7 +143,7 @@ class OvaCascade(_HingeCascade):
 
     def _is_large(self, features: Tensor) -> bool:
         least = _FUSED_ON_CPU if features.is_cpu else _FUSED_ON_GPU
-        return self.tree.num_scores >= least and not torch.compiler.is_compiling()
+        return self.tree.num_scores >= least and not (torch.compiler.is_compiling() or is_transformed())
 
     def _operands(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.hidden(features) - self.head.center, self.head.weight, self.head.bias

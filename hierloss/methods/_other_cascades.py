@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.template import CascadeTemplate
+from hierloss._core.tree_module import Constant
 from hierloss.methods._affine import Affine
 from hierloss.methods._method import Batches, Method
 
@@ -56,8 +57,6 @@ class BepCascade(Method):
     A level answers with the node that the signs of its scores spell, if every |u_k| is above τ.
     """
 
-    _codes: Tensor
-
     def __init__(self, in_features: int, tree: Hierarchy) -> None:
         super().__init__(in_features, tree)
         self.cascade = CascadeTemplate(tree, loss=_bep_hinge, predictor=_spell, thresholds=0.5)
@@ -65,14 +64,15 @@ class BepCascade(Method):
         self.bits = Affine(in_features, sum(self._widths))
         ancestors = tree.ancestors[tree.labels]
         codes = [_code(ancestors[:, j], width) for j, width in enumerate(self._widths, 1)]
-        self.register_buffer("_codes", torch.cat(codes, 1).float(), persistent=False)
+        self._codes = Constant(torch.cat(codes, 1).float())
 
     @torch.no_grad()
     def initialize(self, features: Tensor, target: Tensor) -> None:
         """Point each bit's weight vector from the mean of its negative rows to that of its positive ones."""
         sums, counts, length = self.bits.center_on(features, target, self.tree)
-        balance = counts.float() @ self._codes / counts.sum()
-        directions = F.normalize((self._codes - balance).T @ sums, dim=1)
+        codes = self._codes.on(sums.device)
+        balance = counts.float() @ codes / counts.sum()
+        directions = F.normalize((codes - balance).T @ sums, dim=1)
         self.bits.weight.copy_(directions * _SCALE / length)
         self.bits.bias.copy_(balance)
 
@@ -83,7 +83,7 @@ class BepCascade(Method):
         return self.cascade(self._scores(features))
 
     def label_logits(self, features: Tensor) -> Tensor:
-        return F.linear(self.bits(features), self._codes).float()
+        return F.linear(self.bits(features), self._codes.on(features.device)).float()
 
     def tune(self, batches: Batches) -> None:
         self.cascade.tune_batches((self._scores(features), target) for features, target in batches)

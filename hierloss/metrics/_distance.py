@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.tree_module import Constant
 from hierloss.metrics._metric import TreeMetric, checked_count
 
 
@@ -13,12 +14,10 @@ class _Distance(TreeMetric):
     """Counts the edges of each distinct length between answers and truths, and last the answers."""
 
     higher_is_better = False
-    _length_ids: Tensor
 
     def _add_edge_counts(self, option: object = None) -> None:
-        # Not a buffer: the lengths must survive a model's cast to half precision.
         self._lengths, length_ids = tables_of(self.tree).lengths.double().unique(return_inverse=True)
-        self.register_buffer("_length_ids", length_ids.to(self.device), persistent=False)
+        self._length_ids = Constant(length_ids)
         self._add_counts(len(self._lengths) + 1, option=option)
 
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
@@ -27,7 +26,7 @@ class _Distance(TreeMetric):
         paths = tables.ancestors[ends]
         on_path = torch.arange(self.tree.height + 1, device=ends.device) <= tables.levels[ends, None]
         crossed = (on_path & (paths[0] != paths[1])) * counted[:, None]
-        self._counts.index_add_(0, self._length_ids[paths].flatten(), crossed.flatten())
+        self._counts.index_add_(0, self._length_ids.on(paths.device)[paths].flatten(), crossed.flatten())
         self._counts[-1:].add_(counted.sum())
 
     def compute(self) -> Tensor:

@@ -48,7 +48,7 @@ class RankingError(TreeMetric):
     def _closeness(self, target: Tensor) -> Tensor:
         """`[rows, labels]`: −d(y, label), plus the constant that makes each row's least value 0."""
         tables = self._tables
-        lengths = tables.lengths if target.is_mps else tables.lengths.double()
+        lengths = tables.lengths.double() if target.is_cpu or target.is_cuda else tables.lengths
         path = tables.ancestors[target]
         gains = (-lengths).repeat(len(target), 1).scatter_(1, path, lengths[path])
         closeness = sum_downward_(gains, tables.parents, self.tree.level_starts)[:, tables.labels]

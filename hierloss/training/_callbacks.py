@@ -44,7 +44,7 @@ class BestEpoch(L.Callback):
         if trainer.current_epoch == 0:
             self.history, self.weights = [], {}
 
-    def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         if (distance := float(trainer.callback_metrics["val/tree_distance"])) <= self.distance:

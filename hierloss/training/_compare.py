@@ -40,7 +40,7 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
         if not corpus.rows["test"]:
             raise ValueError("compare needs test rows; give data.test or a larger data.test_fraction")
         for method in methods:
-            check_method(method, corpus.tree)
+            check_method(method, corpus)
         print(corpus.describe(), flush=True)
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)

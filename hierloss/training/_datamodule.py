@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from hashlib import blake2b
 from os import PathLike
 from typing import Any
 
@@ -29,7 +30,8 @@ class CorpusDataModule(L.LightningDataModule):
         self.corpus, self.seed, self._batch_size = corpus, run.seed, batch_size
         self._run = run
         self._features: dict[Encoder, dict[str, Tensor]] = {}  # of frozen encoders, by split
-        self._caches: dict[Encoder, VectorCache | None] = {}
+        self._digests: dict[Encoder, bytes | None] = {}
+        self._caches: dict[bytes, VectorCache] = {}
 
     @property
     def tree(self) -> Hierarchy:
@@ -57,7 +59,9 @@ class CorpusDataModule(L.LightningDataModule):
         if not isinstance(encoder, WhitenedEncoder) or encoder.whitening.fitted:
             return self.features(encoder, "train", shared=True)
         raw = self._raw_features(encoder, "train", shared=True)
-        encoder.whitening.fit(raw, self.corpus.splits["train"].target)
+        target = self.corpus.splits["train"].target
+        full = torch.isin(target, self.tree.labels)  # rows with a partial label are no class of their own
+        encoder.whitening.fit(*(raw, target) if full.all() else (raw[full], target[full]))
         features = encoder.whitening(raw)
         if encoder.frozen:
             self._features[encoder] = {"train": features}
@@ -125,16 +129,19 @@ class CorpusDataModule(L.LightningDataModule):
     def _cache(self, encoder: WhitenedEncoder) -> VectorCache | None:
         if not (encoder.frozen and self._run.cache_gb):
             return None
-        if encoder not in self._caches:
-            digest = encoder.digest()
-            self._caches[encoder] = (
-                VectorCache(self._run.cache_dir, self._run.cache_gb, digest) if digest else None
-            )
-        return self._caches[encoder]
+        if encoder not in self._digests:
+            self._digests[encoder] = encoder.digest()
+        if (digest := self._digests[encoder]) is None:
+            return None
+        if (dtype := encoder.embedding_dtype) != torch.float32:
+            digest = blake2b(digest + str(dtype).encode()).digest()
+        if digest not in self._caches:
+            self._caches[digest] = VectorCache(self._run.cache_dir, self._run.cache_gb, digest)
+        return self._caches[digest]
 
     def _forget(self, encoder: Encoder) -> None:
         self._features.pop(encoder, None)
-        self._caches.pop(encoder, None)
+        self._digests.pop(encoder, None)
 
 
 class TextDataModule(CorpusDataModule):
@@ -149,6 +156,7 @@ class TextDataModule(CorpusDataModule):
         taxonomy: A taxonomy file or a tree; by default the tree of the labels of all splits.
         taxonomy_options: For `hierloss.io.read_hierarchy`.
         label_names: Whether each label's own name is a training row too.
+        partial_labels: Whether an inner node as a label means "somewhere below"; the method needs it too.
         batch_size: Rows per process; by default 64 for fine-tuning and 256 for a frozen encoder.
         split_seed: Picks the rows that are split off.
         seed: Picks the order of the batches.
@@ -167,6 +175,7 @@ class TextDataModule(CorpusDataModule):
         taxonomy: str | PathLike[str] | Hierarchy | None = None,
         taxonomy_options: Mapping[str, Any] | None = None,
         label_names: bool = TextData.label_names,
+        partial_labels: bool = TextData.partial_labels,
         val_fraction: float = TextData.val_fraction,
         test_fraction: float = TextData.test_fraction,
         batch_size: int | None = None,
@@ -184,6 +193,7 @@ class TextDataModule(CorpusDataModule):
             taxonomy=taxonomy,
             taxonomy_options=taxonomy_settings(taxonomy_options),
             label_names=label_names,
+            partial_labels=partial_labels,
             val_fraction=val_fraction,
             test_fraction=test_fraction,
             batch_size=batch_size,

@@ -162,7 +162,7 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 def _difference(before: dict[str, Any], now: dict[str, Any], group: str = "") -> str | None:
     """The first setting that differs, as `key=old, not new`."""
-    for key in before | now:
+    for key in before | now if group == "trainer." else before:  # a later release may have more settings
         old, new = before.get(key), now.get(key)
         if group + key in _FREE_TO_CHANGE or old == new:
             continue

@@ -21,6 +21,7 @@ from hierloss.encoders._encoder import device_of, is_frozen
 from hierloss.encoders._whitening import WhitenedEncoder
 from hierloss.methods import Method
 from hierloss.metrics._summary import summarize
+from hierloss.training._averaging import allow_averaging
 from hierloss.training._batches import Embedded, from_every_process, rank_and_world
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
@@ -84,7 +85,7 @@ class HierarchicalModule(L.LightningModule):
         )
         method.tune(tuning)
         calibrator = Calibrator(method.tree).to(device_of(method))
-        calibrator.fit(method.label_logits, method.predict, tuning, held_out)
+        calibrator.fit_batches(method.label_logits, method.predict, tuning, held_out)
         return Classifier(self.encoder, method, calibrator, data.corpus.columns, data.corpus.trained_on)
 
     def save_model(self, folder: str | PathLike[str], data: CorpusDataModule) -> None:
@@ -123,8 +124,8 @@ class HierarchicalModule(L.LightningModule):
             trained = [parameter for parameter in part.parameters() if parameter.requires_grad]
             groups.append({"params": [p for p in trained if p.ndim > 1], "lr": lr, "weight_decay": decay})
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
-        # Lightning cannot clip the scaled gradients of a fused optimizer.
-        optimizer = torch.optim.AdamW(groups, fused=not self.trainer.gradient_clip_val)
+        # Lightning cannot clip for a fused optimizer. `fused=False` would turn `foreach` off as well.
+        optimizer = torch.optim.AdamW(groups, fused=None if self.trainer.gradient_clip_val else True)
         if not math.isfinite(steps := self.trainer.estimated_stepping_batches):
             raise ValueError(
                 "the learning rate falls to zero over the run, so it needs max_epochs or max_steps"
@@ -135,6 +136,9 @@ class HierarchicalModule(L.LightningModule):
     def on_fit_start(self) -> None:
         self.train()
         data, encoder = self.trainer.datamodule, self.encoder  # type: ignore[attr-defined]
+        allow_averaging(self.trainer, self._end_validation)
+        if isinstance(encoder, WhitenedEncoder):
+            encoder.mixed_precision = "mixed" in self.trainer.precision
         if isinstance(data, CorpusDataModule) and isinstance(encoder, Encoder):
             if not self._started:
                 self._fit_statistics(data, encoder)
@@ -184,6 +188,9 @@ class HierarchicalModule(L.LightningModule):
         return self.method.predict(self._features(batch))
 
     def on_validation_epoch_end(self) -> None:
+        self._end_validation()
+
+    def _end_validation(self) -> None:
         self._evaluate("val", tune=self.trainer.state.fn == "fit" and not self.trainer.sanity_checking)
 
     def on_test_epoch_end(self) -> None:
@@ -210,6 +217,7 @@ class HierarchicalModule(L.LightningModule):
             "tree": self.method.tree.to_dict(),
             "method": parts.describe_method(self.method),
             "encoder": {"name": parts.encoder_key(self.encoder), "description": self._encoder_description},
+            "merged_encoder": parts.merged_state(self.encoder),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -231,9 +239,13 @@ class HierarchicalModule(L.LightningModule):
         if "method" not in arguments and saved["method"]["name"]:
             arguments["method"] = parts.rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
         key, description = saved["encoder"]["name"], saved["encoder"]["description"]
+        state = checkpoint["state_dict"]
+        if "encoder" not in arguments and (merged := saved.get("merged_encoder")):
+            state = {name: value for name, value in state.items() if not name.startswith("encoder.")}
+            state |= {f"encoder.{name}": value for name, value in merged.items()}
         if key == "own" or (key and "encoder" not in arguments):  # format 1 has no key for the user's own
             arguments["encoder"] = parts.rebuild_encoder(key, description, arguments.get("encoder"))
         module = cls(**checkpoint["hyper_parameters"] | arguments)
         module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"])
+        module.load_state_dict(state)
         return module.to(map_location)

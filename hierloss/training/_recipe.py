@@ -1,15 +1,16 @@
 """The training recipe: from settings to an encoder, a method and the module that trains them."""
 
+import inspect
 import math
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import lightning as L
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.parts import ENCODERS, encoder_key, method_key
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.corpus import Corpus
 from hierloss._data.rows import Kind
 from hierloss._settings import MethodSettings, Settings, TextEncoderSettings
 from hierloss.encoders import Encoder, TextEncoder
@@ -33,11 +34,11 @@ class RecipeModule(HierarchicalModule):
     ) -> None:
         seed_all(settings.seed)
         if earlier:
-            method = _method_like(earlier, settings.method, data.tree)
+            method = _method_like(earlier, settings.method, data.corpus)
         else:
             wide = isinstance(encoder, TextEncoder) and encoder.frozen
             method = _build_method(
-                settings.method, encoder.out_features, data.tree, hidden=512 if wide else 0
+                settings.method, encoder.out_features, data.corpus, hidden=512 if wide else 0
             )
         if (encoder_lr := getattr(settings.encoder, "lr", 0.0)) is None:
             pretrained = any(
@@ -106,9 +107,9 @@ def build_encoder(settings: Settings, data: CorpusDataModule, earlier: Classifie
     return encoder
 
 
-def check_method(settings: MethodSettings, tree: Hierarchy) -> None:
+def check_method(settings: MethodSettings, corpus: Corpus) -> None:
     """Refuse options or a tree that the method cannot take, without waiting for an encoder to load."""
-    _build_method(settings, 1, tree, hidden=0)
+    _build_method(settings, 1, corpus, hidden=0)
 
 
 def default_epochs(data: CorpusDataModule, encoder: Any, batches_per_step: int = 1) -> int:
@@ -120,19 +121,26 @@ def default_epochs(data: CorpusDataModule, encoder: Any, batches_per_step: int =
     return min(max(least, math.ceil(steps * rows_per_step / len(data.corpus.splits["train"].target))), most)
 
 
-def _build_method(settings: MethodSettings, in_features: int, tree: Hierarchy, *, hidden: int) -> Method:
+def _build_method(settings: MethodSettings, in_features: int, corpus: Corpus, *, hidden: int) -> Method:
     """`hidden` is the width for a method whose settings leave it open."""
     options = _options(settings)
     if options.get("hidden", 0) is None:
         options["hidden"] = hidden
-    return _METHODS[settings.name](in_features, tree, **options)
+    if corpus.columns.partial_labels:
+        if "partial_labels" not in inspect.signature(_METHODS[settings.name]).parameters:
+            raise ValueError(
+                f"method={settings.name} takes no partial labels; cascade, ova_cascade and softmax do"
+            )
+        options["partial_labels"] = True
+    return _METHODS[settings.name](in_features, corpus.tree, **options)
 
 
-def _method_like(earlier: Classifier, settings: MethodSettings, tree: Hierarchy) -> Method:
-    """With the earlier model's options, which its weights depend on."""
+def _method_like(earlier: Classifier, settings: MethodSettings, corpus: Corpus) -> Method:
+    """With those of the earlier model's options that its weights depend on."""
     if (name := method_key(earlier.method)) != settings.name:
         raise ValueError(f"start_from holds a model with method={name}; set the same")
-    return type(earlier.method)(earlier.method.in_features, tree, **earlier.method.options)
+    shape = {key: value for key, value in earlier.method.options.items() if key in ("hidden", "margin")}
+    return _build_method(replace(settings, **shape), earlier.method.in_features, corpus, hidden=0)
 
 
 def _options(settings: Any) -> dict[str, Any]:

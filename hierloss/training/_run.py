@@ -27,7 +27,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
         corpus = read_corpus(
             settings.data, input_kind(settings), earlier=seen, by_position=folder.resumes_format_1
         )
-        check_method(settings.method, corpus.tree)
+        check_method(settings.method, corpus)
         say(corpus.describe())
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)

@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from hierloss._settings import Settings, as_list
 from hierloss.encoders import Encoder
+from hierloss.encoders._encoder import half_dtype
 from hierloss.encoders._own import OwnEncoder
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
@@ -38,7 +39,7 @@ def build_trainer(
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     on_gpu = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
     if options["precision"] == "auto":
-        half = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "16"
+        half = "bf16" if on_gpu and half_dtype() == torch.bfloat16 else "16"
         options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and not settings.trainer.one_process):
         # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
@@ -67,7 +68,6 @@ def build_trainer(
         "enable_progress_bar": _any_is(ProgressBar, callbacks),
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
-        "deterministic": "warn" if on_gpu else None,
     }
     return L.Trainer(callbacks=callbacks, plugins=plugins, **defaults | options)
 

@@ -24,7 +24,7 @@ def simulate(rows, overconfidence=2.0):
 
 def evidence_of(logits, target):
     calibrator = Calibrator(TREE)
-    chains = calibrator.chains(*calibrator(logits))
+    chains = calibrator.chains(*calibrator.masses(logits))
     return Evidence(*chains, is_correct(TREE, chains.nodes, target[:, None]))
 
 
@@ -61,7 +61,7 @@ def test_a_refusal_names_a_precision_that_can_be_promised():
 def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
     torch.manual_seed(seed)
     calibrator, target = Calibrator(ref.tree), ref.targets(6, seed)
-    p, mass = calibrator(2 * torch.randn(6, len(ref.labels)))
+    p, mass = calibrator.masses(2 * torch.randn(6, len(ref.labels)))
     under = torch.tensor([[ref.is_under(y, v) for v in range(ref.n)] for y in ref.labels])
     torch.testing.assert_close(mass, p @ under.float())
     torch.testing.assert_close(mass[:, 0], torch.ones(6))
@@ -77,14 +77,16 @@ def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
 
 @pytest.mark.parametrize("overconfidence", [0.01, 1, 50])
 def test_the_temperature_undoes_overconfidence(overconfidence):
-    scale = fit_logit_scale(TREE, lambda logits: logits, [simulate(3000, overconfidence) for _ in range(2)])
+    scale = fit_logit_scale(
+        TREE.labels, lambda logits: logits, [simulate(3000, overconfidence) for _ in range(2)]
+    )
     assert scale * overconfidence == pytest.approx(1, abs=0.06)
 
 
 def test_the_temperature_is_finite_where_every_row_is_right_or_the_logits_say_nothing():
     logits = torch.eye(len(TREE.labels))
-    assert 1 < fit_logit_scale(TREE, lambda x: x, [(logits, TREE.labels)]) < 20
-    assert fit_logit_scale(TREE, lambda x: 0 * x, [(logits, TREE.labels)]) == 1
+    assert 1 < fit_logit_scale(TREE.labels, lambda x: x, [(logits, TREE.labels)]) < 20
+    assert fit_logit_scale(TREE.labels, lambda x: 0 * x, [(logits, TREE.labels)]) == 1
 
 
 def test_confidence_is_calibrated_even_where_no_temperature_would_do():
@@ -96,8 +98,8 @@ def test_confidence_is_calibrated_even_where_no_temperature_would_do():
     def predict(logits):
         return TREE.labels[logits.argmax(1)]
 
-    calibrator = Calibrator(TREE).fit(lambda x: x, predict, [distorted(3000)], [distorted(1)])
+    calibrator = Calibrator(TREE).fit_batches(lambda x: x, predict, [distorted(3000)], [distorted(1)])
     logits, target = distorted(20_000)
-    correct, stated = predict(logits) == target, calibrator(logits)[0].amax(1)
+    correct, stated = predict(logits) == target, calibrator.masses(logits)[0].amax(1)
     assert calibration_error(stated, correct) > 0.04
-    assert calibration_error(calibrator.confidence(stated), correct) < 0.025
+    assert calibration_error(calibrator.corrected(stated), correct) < 0.025

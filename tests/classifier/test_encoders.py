@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,31 +8,86 @@ import torch
 import transformers as hf
 from scipy import sparse
 
+import hierloss
 from hierloss._classifier.parts import load_encoder, save_encoder
 from hierloss.encoders import TextEncoder
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._whitening import Whitening
+from hierloss.training import HierarchicalModule
+from tests.toy import ARCHITECTURES, save_architecture, toy_rows
 
 TEXTS = ["dog", "owl night hoot egg", "rose thorn"]
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        lambda: hf.DistilBertConfig(vocab_size=30, dim=8, n_layers=1, n_heads=2, hidden_dim=8),
-        lambda: hf.T5Config(vocab_size=30, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2),
-        lambda: hf.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2),
-    ],
-)
-def test_other_architectures_ignore_padding_and_survive_saving(tiny_encoder, tmp_path, config):
-    hf.AutoModel.from_config(config()).bfloat16().save_pretrained(tmp_path)
-    hf.AutoTokenizer.from_pretrained(tiny_encoder).save_pretrained(tmp_path)
-    encoder = TextEncoder(tmp_path)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_other_architectures_ignore_padding_and_survive_saving(tiny_encoder, tmp_path, kind):
+    encoder = TextEncoder(save_architecture(kind, tiny_encoder, tmp_path))
+    encoder(encoder.tokenize(TEXTS)).square().sum().backward()
+    assert all(
+        weight.requires_grad == (weight.grad is not None) for weight in encoder.parameters()
+    )  # for DDP
     assert {parameter.dtype for parameter in encoder.parameters()} == {torch.float32}
     features = encoder.embed(TEXTS)
     torch.testing.assert_close(features, torch.cat([encoder.embed([text]) for text in TEXTS]))
     save_encoder(encoder, tmp_path / "saved")
     torch.testing.assert_close(load_encoder("text", tmp_path / "saved", None).embed(TEXTS), features)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("dpr", {"intermediate_size": 8}, "does not give a vector"),
+        ("m2m_100", {"decoder_layers": 1, "decoder_attention_heads": 2}, "cannot run on token ids alone"),
+    ],
+)
+def test_a_model_that_cannot_encode_is_refused_when_opened(tiny_encoder, tmp_path, kind, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        TextEncoder(save_architecture(kind, tiny_encoder, tmp_path, **settings))
+
+
+def test_roberta_is_cut_to_the_positions_that_it_has(tiny_encoder, tmp_path):
+    encoder = TextEncoder(save_architecture("roberta", tiny_encoder, tmp_path, max_position_embeddings=14))
+    assert encoder.max_length == 12
+    assert encoder.embed(["dog " * 30]).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "change", [{"model_type": "deberta-v2"}, {"num_hidden_layers": 2}, {"intermediate_size": 9}]
+)
+def test_weights_that_do_not_fit_are_named(tiny_encoder, tmp_path, change):
+    file = shutil.copytree(tiny_encoder, tmp_path / "copy") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ValueError, match=r"lack \d+ weights.*encoder\.layer\.\d"):
+        TextEncoder(file.parent)
+
+
+def test_an_unused_weight_may_be_missing_and_no_kernel_is_fetched(tiny_encoder, tmp_path):
+    folder = shutil.copytree(tiny_encoder, tmp_path / "copy")
+    hf.BertModel.from_pretrained(folder, add_pooling_layer=False).save_pretrained(folder)
+    with torch.inference_mode(), mock.patch.object(hf.PreTrainedModel, "set_use_kernels") as kernels:
+        encoder = TextEncoder(folder)
+    assert not any(call.args[0] for call in kernels.call_args_list)
+    assert encoder.embed(TEXTS).equal(TextEncoder(tiny_encoder).embed(TEXTS))
+    assert not encoder.frozen
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_model_with_lora_saves_and_loads(tiny_encoder, tmp_path, wrapped):
+    import peft
+
+    encoder, lora = TextEncoder(tiny_encoder), peft.LoraConfig(r=2, init_lora_weights=False)
+    if wrapped:
+        encoder.model = peft.get_peft_model(encoder.model, lora)
+    else:
+        encoder.model.add_adapter(lora)
+    model = hierloss.fit(toy_rows(100), encoder=encoder, max_epochs=1, output_dir=tmp_path)
+    features = model.encoder.embed(TEXTS)
+    assert all("lora" in name for name, weight in model.encoder.named_parameters() if weight.requires_grad)
+    for opened in (
+        hierloss.Classifier.load(tmp_path / "model"),
+        HierarchicalModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt"))),
+    ):
+        torch.testing.assert_close(opened.encoder.embed(TEXTS), features, atol=1e-3, rtol=1e-3)
 
 
 def test_features_are_the_mean_state_beside_the_weighted_words(tiny_encoder):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from hierloss import CascadeDecoder, CascadeHead, CascadeHingeLoss, Hierarchy
+from hierloss import Cascade, CascadeDecoder, CascadeHead, CascadeHingeLoss, Hierarchy
 from hierloss._core.log_odds import LogOdds
 from tests.reference import random_tree, seeds, trees
 
@@ -103,3 +103,20 @@ def test_bad_options():
         CascadeHead(2, tree, kind="joint")
     with pytest.raises(ValueError, match="finite"):
         CascadeHead(2, tree).initialize(torch.full((1, 2), torch.nan), torch.tensor([1]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sgd_is_stable_after_initialize_on_an_untrained_body(seed):
+    torch.manual_seed(seed)
+    tree = Hierarchy.from_paths([f"g{n % 4} > s{n % 8} > l{n}" for n in range(16)])
+    index = torch.arange(16).repeat(8)
+    inputs, target = 3 * torch.eye(16)[index] + 0.5 * torch.randn(128, 16), tree.labels[index]
+    body = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 32))
+    head = Cascade(32, tree)
+    head.initialize(body(inputs), target)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.1, momentum=0.9)
+    for _ in range(40):
+        optimizer.zero_grad()
+        head.loss(body(inputs), target).backward()
+        optimizer.step()
+    assert tree.distance(head(body(inputs)), target).mean() < 0.2

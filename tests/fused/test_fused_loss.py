@@ -106,7 +106,7 @@ def test_without_a_bias_and_with_strided_operands(sparse_grad):
 def test_huge_gradients_accumulate_like_any_other(sparse_grad, dtype, monkeypatch):
     case = problem(wide_tree()).to(dtype)
     expected = case.fused()[2]
-    monkeypatch.setattr(hinge, "_HUGE", 1)
+    monkeypatch.setattr("hierloss._core.wide._HUGE", 1)
     assert torch.equal(case.fused(sparse_grad=sparse_grad)[2], expected)
     case.weight.requires_grad_()
     fused_cascade_loss(*case, sparse_grad=sparse_grad).backward()

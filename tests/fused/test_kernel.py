@@ -15,7 +15,6 @@ from hierloss._core.fused import search
 from hierloss.functional import blocked_proposals
 from tests.fused.problems import OFFSETS, assert_as_accurate, problem, wide_tree
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 
@@ -71,7 +70,7 @@ def test_triton_is_optional_and_imported_only_when_used(monkeypatch):
         case.fused(impl="triton")
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("impl", ["triton", "blocked"])
 @pytest.mark.parametrize("offset", OFFSETS)
 @pytest.mark.parametrize("sparse_grad", [False, True])
@@ -85,7 +84,7 @@ def test_cuda_equals_the_plain_loss(impl, offset, sparse_grad, rows):
     assert case.fused(impl=impl)[0].isnan() == (rows > 0)
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("offset", [8, -80])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
@@ -97,7 +96,7 @@ def test_cuda_in_half_precision(offset, dtype, autocast):
         assert_as_accurate(case.fused(impl="triton", sparse_grad=True), case.plain(), exact)
 
 
-@cuda
+@pytest.mark.cuda
 def test_cuda_proposals():
     *head, _, tree = problem(wide_tree(12, True)).to("cuda")
     assert_close(blocked_proposals(*head, tree), CascadeDecoder(tree)._propose(F.linear(*head)))

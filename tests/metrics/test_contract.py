@@ -3,7 +3,6 @@
 import pickle
 from datetime import timedelta
 from functools import partial
-from socket import if_nameindex
 
 import pytest
 import torch
@@ -86,7 +85,7 @@ def test_update_never_reads_a_value(make):
     assert all(tensor.is_meta for tensor in [*metric.buffers(), *metric.metric_state.values()])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.cuda
 @every_metric
 def test_cuda_agrees_and_does_not_wait(make):
     metric, batch = make(TREE).cuda(), [tensor.cuda() for tensor in rows(make, 50)]
@@ -132,10 +131,7 @@ def run_rank(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_two_processes_agree_with_one_even_if_one_has_no_rows(tmp_path, monkeypatch):
-    monkeypatch.setenv(
-        "GLOO_SOCKET_IFNAME", next(name for _, name in if_nameindex() if name.startswith("lo"))
-    )
+def test_two_processes_agree_with_one_even_if_one_has_no_rows(tmp_path, loopback):
     torch.multiprocessing.spawn(run_rank, args=(tmp_path,), nprocs=2)
     (first, summary), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     for make, *found in zip(ON_NODES + ON_LOGITS, first, second, strict=True):

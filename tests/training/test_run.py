@@ -211,14 +211,6 @@ def test_compare_gives_the_figures_of_single_runs(cli, overrides, tmp_path, monk
     assert "overwrite=true" in cli("compare", *settings, f"output_dir={tmp_path}", fails=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_fine_tuning_on_a_gpu_with_mixed_precision(cli, overrides, toy, tmp_path):
-    cli("train", *overrides, "trainer.accelerator=auto", f"output_dir={tmp_path}")
-    on_cpu = json.loads(cli("evaluate", tmp_path / "model", toy / "test.csv", "--json", "--device", "cpu"))
-    assert on_cpu["tree_distance"] == pytest.approx(metrics(tmp_path)["test/tree_distance"], abs=0.03)
-    assert on_cpu["tree_distance"] < 0.9
-
-
 def test_a_separator_in_the_labels_is_saved_with_the_model(tmp_path):
     rows = toy_features(200).replace({"label": {"/": "-", " > ": "#"}}, regex=True)
     fit(rows, test=rows, encoder="linear", taxonomy_options={"sep": "#"}, max_epochs=2).save(

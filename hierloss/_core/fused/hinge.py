@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -18,9 +17,9 @@ from torch.nn import functional as F
 
 from hierloss._core.fused.linear import Linear
 from hierloss._core.fused.search import Search
+from hierloss._core.wide import empty_rows
 
 _MOST_LISTED = 2**20  # active scores in all; this bounds the memory
-_HUGE = 2**25  # bytes from which malloc always maps fresh pages
 _CROWDED = 1 / 32  # the active share of a block above which matrix products beat a list
 
 
@@ -122,7 +121,7 @@ def _collect(
 ) -> Linear:
     """The sum of gradients over disjoint columns, for the `kept` columns or else all `width` of them."""
     size = width if kept is None else len(kept)
-    weight, bias = _zero_rows(first.weight, size), first.bias.new_zeros(size)
+    weight, bias = empty_rows(first.weight, size).zero_(), first.bias.new_zeros(size)
     features = torch.zeros_like(first.features)
     for columns, part in chain([(listed, first)], blocks):
         places = columns if kept is None else torch.searchsorted(kept, columns)
@@ -130,14 +129,6 @@ def _collect(
         weight.index_copy_(0, places, part.weight.to(weight.dtype))
         bias.index_copy_(0, places, part.bias.to(bias.dtype))
     return Linear(features, weight, bias)
-
-
-def _zero_rows(like: Tensor, rows: int) -> Tensor:
-    """A tensor of zeros. A large one comes from NumPy, whose huge pages Linux fills much sooner."""
-    row_bytes = like.shape[1] * like.itemsize
-    if like.is_cpu and rows * row_bytes >= _HUGE:
-        return torch.from_numpy(np.empty((rows, row_bytes), np.uint8)).view(like.dtype).zero_()
-    return like.new_zeros(rows, like.shape[1])
 
 
 def _row_sparse(rows: Tensor, values: Tensor, size: int) -> Tensor:

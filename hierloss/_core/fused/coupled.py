@@ -1,0 +1,182 @@
+"""A coupled head with its hinge and cross-entropy in one step, on the CPU, without the scores.
+
+A score is the log-odds of a set of labels. Off the target's path it has a loss only if the set's probability
+is above 1 / (1 + e^margin), which few are. So the sets' masses are summed densely, the loss comes from a
+short list, and each label's gradient is its mass times the sum of the slopes of the sets that hold it.
+
+The mass outside a set is the total less its own, which cancels badly for the sets that hold the likeliest
+label. That label's path is therefore taken out of the sums. It cuts the other labels into *rings*: ring j
+holds those that leave the path below level j. Sums of rings then give both masses without a subtraction.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.path_sums import PathSums, add_rows_
+from hierloss._core.targets import Labels
+from hierloss._core.wide import row_blocks
+
+_FLOOR = -80.0  # logits further below the peak count as this, which keeps their masses normal numbers
+_FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit is further down than this
+
+
+class CoupledStep:
+    """The tables of a tree's *sets*: first its upper nodes, those above the last level, then its labels."""
+
+    def __init__(self, tree: Hierarchy, margin: float, entropy: float) -> None:
+        tables, self.margin, self.entropy = tables_of(tree), margin, entropy
+        self.tables, self.starts, labels = tables, tree.level_starts, tables.labels
+        self.sums = PathSums(tree, columns := tables.label_columns[labels])
+        self.upper, self.homes = self.sums.upper, self.sums.homes.cpu
+        # [labels, h + 1]: the sets that hold a label, from the root down; a short path is filled with 0.
+        within = torch.arange(tree.height, device="cpu") <= tables.levels[self.homes, None]
+        own = self.upper + torch.arange(len(labels), device="cpu")
+        self.paths = torch.cat([tables.ancestors[self.homes, :-1] * within, own[:, None]], 1)
+        levels = tables.membership.sum(1).double()
+        self.set_weights = torch.cat([levels[: self.upper], levels[columns]]) * (1 - entropy) / tree.height
+        self.set_weights[0] = 0
+
+    def loss(
+        self, x: Tensor, weight: Tensor, bias: Tensor, truth: Labels, plain: Callable[..., Tensor]
+    ) -> Tensor:
+        """The sum of the rows' weighted losses. `plain(x, weight, bias)` is the same by autograd."""
+        return _Step.apply(x, weight, bias, truth, self, plain, torch.is_grad_enabled())
+
+    def from_logits_(self, sets: Tensor, truth: Labels) -> Tensor | None:
+        """The loss, for `sets` `[sets, rows]` that end in the logits. Those become their gradient.
+
+        None if a target is too improbable for this way of adding up.
+        """
+        upper, masses, rows = (
+            sets[: self.upper],
+            sets[self.upper :],
+            torch.arange(sets.shape[1], device="cpu"),
+        )
+        target = self.paths[torch.searchsorted(self.tables.labels, truth.nodes)].T
+        masses -= masses.amax(0)
+        logit = sets[target[-1], rows]
+        if not (logit > _FARTHEST_TARGET).all():
+            return None
+        peaks = (masses.amax(1) == 0).nonzero()[:, 0]  # `argmax` over all the labels would be slow
+        top = self.paths[peaks[masses[peaks].argmax(0)]].T
+        masses.clamp_min_(_FLOOR).mul_(1 / math.log(2)).exp2_()
+        sets[top[-1], rows] = 0
+        rings = self._sum_up_(upper, masses, top)
+        total = 1 + rings.sum(0)
+
+        # The sets on the likeliest label's path, below the root.
+        on_top = top[1:] == target[1:]
+        inside, outside = 1 + F.pad(rings[1:], (0, 0, 0, 1)).flip(0).cumsum(0).flip(0), rings.cumsum(0)
+        loss, d_inside, d_outside = self._hinge(top[1:], inside, outside, on_top, truth.weights)
+        d_rings = F.pad(d_inside.cumsum(0), (0, 0, 1, 0)) + F.pad(d_outside, (0, 0, 0, 1)).flip(0).cumsum(
+            0
+        ).flip(0)
+
+        # The others: those on the target's path, and the probable ones.
+        least = total / (1 + math.exp(self.margin))
+        among = torch.cat([(sets.amax(1) > least.min()).nonzero()[:, 0], target.flatten()]).unique()
+        listed = sets[among] > least
+        listed[torch.searchsorted(among, target.contiguous()), rows] = target != top
+        which, row = (listed & (among > 0)[:, None]).nonzero().T
+        which = among[which]
+        inside, positive = sets[which, row], (target[:, row] == which).any(0)
+        more, d_inside, d_outside = self._hinge(
+            which, inside, total[row] - inside, positive, truth.weights[row]
+        )
+        d_rings += (
+            torch.zeros_like(total).index_add_(0, row, d_outside) + self.entropy * truth.weights / total
+        )
+        loss = loss + more + self.entropy * (truth.weights * (total.log() - logit)).sum()
+
+        # Down again. Each label's slope is that of its ring plus those of the listed sets that hold it.
+        slope, is_label = d_inside - d_outside, which >= self.upper
+        upper.zero_().index_put_((which[~is_label], row[~is_label]), slope[~is_label])
+        upper[0] = d_rings[0]
+        for level, (start, end) in enumerate(pairwise(self.starts[1:-1]), 1):
+            upper[start:end] += upper.index_select(0, self.tables.parents[start:end])
+            on_path = top[level] > 0
+            upper[top[level, on_path], rows[on_path]] = d_rings[level, on_path]
+        for block, homes in row_blocks(masses, self.homes):
+            block *= upper.index_select(0, homes)
+        sets.index_put_((which[is_label], row[is_label]), (slope * inside)[is_label], accumulate=True)
+        sets[top[-1], rows] = d_rings[-1]
+        sets[target[-1], rows] -= self.entropy * truth.weights
+        return loss
+
+    def _sum_up_(self, upper: Tensor, masses: Tensor, top: Tensor) -> Tensor:
+        """Fill in the masses of the upper nodes, but leave those on the `top` path at 0; return the rings."""
+        rows, rings = (
+            torch.arange(upper.shape[1], device="cpu"),
+            upper.new_zeros(len(top) - 1, upper.shape[1]),
+        )
+        add_rows_(upper.zero_(), self.homes, masses)
+        for level, (start, end) in reversed(list(enumerate(pairwise(self.starts[1:-1]), 1))):
+            on_path = top[level] > 0
+            place = top[level, on_path], rows[on_path]
+            rings[level, on_path], upper[place] = upper[place], 0
+            add_rows_(upper[:start], self.tables.parents[start:end], upper[start:end])
+        rings[0] = upper[0]
+        return rings
+
+    def _hinge(
+        self, sets: Tensor, inside: Tensor, outside: Tensor, positive: Tensor, row_weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The summed loss of some sets, and its slopes in the masses inside and outside each."""
+        outside, sign = outside.clamp_min(math.exp(_FLOOR)), 1 - 2.0 * positive
+        excess = (1 + sign * (inside.log() - outside.log()) / self.margin).relu()
+        weights = self.set_weights[sets].to(inside.dtype) * row_weights
+        slope = (excess > 0) * weights * sign / self.margin
+        return (weights * excess).sum(), slope / inside, -slope / outside
+
+
+class _Step(torch.autograd.Function):
+    """The gradient for the logits is made in the forward pass, in their own memory."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        truth: Labels,
+        step: CoupledStep,
+        plain: Any,
+        wanted: bool,
+    ) -> Tensor:
+        upper, sets = step.sums.of_upper_nodes(weight), x.new_empty(len(step.set_weights), len(x))
+        logits = sets[step.upper :]
+        for span, vectors in step.sums.blocks(weight, upper):
+            torch.addmm(bias[span, None], vectors, x.T, out=logits[span])
+        loss = step.from_logits_(sets, truth)
+        exact = loss is not None
+        grad_x = (
+            step.sums.feature_gradient(logits, weight, upper)
+            if exact and wanted and ctx.needs_input_grad[0]
+            else None
+        )
+        ctx.save_for_backward(x, weight, bias, logits if exact else None, grad_x)
+        ctx.step, ctx.plain = step, plain
+        return loss if loss is not None else plain(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, grad_logits, grad_x = ctx.saved_tensors
+        needed, again = ctx.needs_input_grad[:3], torch.is_grad_enabled()
+        if grad_logits is None or again:
+            with torch.enable_grad():
+                wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+                found = iter(torch.autograd.grad(ctx.plain(*inputs), wanted, grad, create_graph=again))
+            return *(next(found) if need else None for need in needed), None, None, None, None
+        return (
+            grad_x * grad if needed[0] else None,
+            ctx.step.sums.weight_gradient(grad_logits, inputs[0] * grad) if needed[1] else None,
+            grad_logits.sum(1) * grad if needed[2] else None,
+            *[None] * 4,
+        )

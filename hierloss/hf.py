@@ -1,0 +1,189 @@
+"""A transformers model with a `Cascade` for its head, for the plain `Trainer` and for PEFT."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from os import PathLike
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.utils import ModelOutput
+
+from hierloss._classifier.parts import FORMAT, check_format
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.tree_module import check_tree
+from hierloss.encoders._encoder import evaluating, to_device
+from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unused, read_config
+from hierloss.methods import Cascade
+from hierloss.metrics._summary import summarize
+
+__all__ = ["AutoModelForHierarchicalClassification", "compute_metrics"]
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+class AutoModelForHierarchicalClassification:
+    """Opens a text model with a `Cascade` on the mean of its tokens, as the other Auto classes do.
+
+    The model's `labels` are node ids. It gives `loss`, `logits` with a column for each of `tree.labels`, and
+    `nodes`, its answers. It has a `tree` and a `tune(batches)`, and `save_pretrained` keeps both the tree and
+    the thresholds.
+    """
+
+    @staticmethod
+    def from_pretrained(name: str | PathLike[str], *, tree: Hierarchy | None = None, **options: Any) -> Any:
+        """Open a model. Its own code is never run.
+
+        Args:
+            name: A model on huggingface.co or a folder.
+            tree: The labels, for a new head. A model that this class saved has its own.
+            options: Those of `Cascade`, such as `label_smoothing`, and those that transformers takes. With
+                `ignore_mismatched_sizes=True` and a `tree`, a saved model gets a new head.
+        """
+        config = read_config(str(name), **{key: options[key] for key in _HUB_OPTIONS if key in options})
+        is_saved, wants_info = hasattr(config, "hierloss"), options.pop("output_loading_info", False)
+        renew = is_saved and tree is not None and options.get("ignore_mismatched_sizes")
+        defaults = {"use_kernels": False} | ({"hierloss": None} if renew else {})
+        model, loaded = _model_class(config.__class__).from_pretrained(
+            name, tree=tree, output_loading_info=True, **defaults | options
+        )
+        absent = set(loaded["missing_keys"])
+        if renew or not is_saved:
+            absent -= set(model.classifier.state_dict(prefix="classifier."))
+        if renew:
+            model.classifier.reset_parameters()
+        freeze_unused(model.base_model)
+        check_complete(model, absent)
+        return (model, loaded) if wants_info else model
+
+
+def compute_metrics(tree: Hierarchy) -> Callable[[Any], dict[str, float]]:
+    """A `compute_metrics` for the `Trainer`, which gives `tree_distance` and the other figures of a run."""
+    check_tree(tree)
+
+    def figures(evaluation: Any) -> dict[str, float]:
+        nodes, target = torch.as_tensor(evaluation.predictions[1]), torch.as_tensor(evaluation.label_ids)
+        return summarize(tree, nodes[target != -100], target[target != -100])
+
+    return figures
+
+
+@dataclass
+class _Output(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    nodes: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+
+
+class _Model(transformers.PreTrainedModel):
+    """`_model_class` joins this to an architecture's own base class, which knows how to load its weights."""
+
+    accepts_loss_kwargs = False  # so the Trainer itself divides the loss when it accumulates gradients
+
+    def __init__(self, config: Any, tree: Hierarchy | None = None, **options: Any) -> None:
+        super().__init__(config)
+        tree, options = _tree_and_options(config, tree, options)
+        self.add_module(self.base_model_prefix, auto_class(config).from_config(config))
+        self.classifier = Cascade(config.hidden_size, tree, **options)  # the name that PEFT trains and saves
+        config.hierloss = {"format": FORMAT, "tree": tree.to_dict(), "options": self.classifier.options}
+        config.id2label, config.label2id = dict(enumerate(tree.decode(tree.labels))), None
+        self.post_init()
+
+    @property
+    def tree(self) -> Hierarchy:
+        return self.classifier.tree
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **inputs: Any,
+    ) -> _Output:
+        features, outputs = self._encode(input_ids, attention_mask, token_type_ids, **inputs)
+        return _Output(
+            None if labels is None else self.classifier.loss(features, labels.to(features.device)),
+            self.classifier.label_logits(features),
+            self.classifier(features.detach()),
+            outputs.get("hidden_states"),
+            outputs.get("attentions"),
+        )
+
+    @torch.no_grad()
+    def tune(self, batches: Iterable[Mapping[str, Tensor]]) -> None:
+        """Fit the thresholds to validation batches, such as `trainer.get_eval_dataloader()`."""
+        moved = (to_device(dict(batch), self.device) for batch in batches)
+        labelled = ((batch.pop("labels"), batch) for batch in moved)
+        with evaluating(self):
+            self.classifier.tune((self._encode(**inputs)[0], labels) for labels, inputs in labelled)
+
+    def _encode(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **inputs: Any,
+    ) -> tuple[Tensor, Any]:
+        """The head's features, which have one scale in any architecture, and the body's outputs."""
+        inputs |= {"return_dict": True} | (
+            {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        )
+        outputs = self.base_model(input_ids=input_ids, attention_mask=attention_mask, **inputs)
+        states, weight = outputs[0].float(), self.classifier.head.weight
+        if attention_mask is not None:
+            states = states * attention_mask[:, -states.shape[1] :, None].to(states.device)
+        return F.layer_norm(states.sum(1), states.shape[-1:]).to(weight.device, weight.dtype), outputs
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """transformers calls this for each module, the innermost first, and marks what it has loaded."""
+        if module is self.classifier and not getattr(module.head.weight, "_is_hf_initialized", False):
+            module.reset_parameters()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _empty_model, (type(self.config),), self.__getstate__()
+
+
+@cache
+def _model_class(config_class: type) -> Any:
+    body: Any = transformers.MODEL_MAPPING[config_class]
+    body = body[0] if isinstance(body, tuple) else body
+    base = next(cls for cls in body.__mro__ if cls.__name__.endswith("PreTrainedModel"))
+    name = f"{config_class.__name__.removesuffix('Config')}ForHierarchicalClassification"
+    attributes = {"config_class": config_class, "base_model_prefix": base.base_model_prefix or "model"}
+    return type(name, (_Model, base), attributes | {"__module__": __name__})
+
+
+def _empty_model(config_class: type) -> Any:
+    return object.__new__(_model_class(config_class))
+
+
+def _tree_and_options(
+    config: Any, tree: Hierarchy | None, options: dict[str, Any]
+) -> tuple[Hierarchy, dict[str, Any]]:
+    """Those that were given, or for a saved model its own."""
+    if (saved := getattr(config, "hierloss", None)) is None:
+        if tree is None:
+            raise ValueError(f"{config.name_or_path!r} holds no tree, so its new head needs tree=")
+        return tree, options
+    check_format(saved.get("format"), config.name_or_path)
+    own = Hierarchy.from_dict(saved["tree"])
+    if tree is not None and tree.to_dict() != own.to_dict():
+        raise ValueError(
+            f"{config.name_or_path!r} was trained on another tree, {own!r}; leave out tree=, "
+            "or for a new head add ignore_mismatched_sizes=True"
+        )
+    return own, saved["options"] | options
