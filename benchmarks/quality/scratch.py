@@ -19,7 +19,7 @@ from hierloss._data.splits import joined
 WIDTH, BATCH, EPOCHS = 128, 128, 15
 OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], tuple[float, ...]]] = {
     "AdamW": (partial(torch.optim.AdamW, fused=True), (1e-3, 3e-3, 1e-2, 3e-2, 0.1)),
-    "SGD": (partial(torch.optim.SGD, momentum=0.9, fused=True), (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)),
+    "SGD": (partial(torch.optim.SGD, momentum=0.9, fused=True), (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)),
 }
 SYSTEMS = ("cross-entropy, argmax", "cross-entropy, `MajorityDecoder`", "`Cascade`")
 

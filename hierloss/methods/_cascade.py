@@ -45,8 +45,9 @@ class Cascade(_HingeCascade):
     """A head, its loss and its decoder in one module, to take the place of `nn.Linear` and cross-entropy.
 
     It is a coupled `CascadeHead`. Its loss is a mean of cross-entropy and of `CascadeHingeLoss` per level,
-    so the learning rates that suit cross-entropy suit it too. It answers with the deepest node whose
-    probability is above ½, until `tune` finds better thresholds.
+    so the learning rates that suit cross-entropy suit it too. Until `tune` finds better thresholds, it
+    answers with the deepest node whose score is above ¼: a probability of 0.62 at the default margin. That
+    is more than Theorem 1's ½ because a trained network is surer than it should be.
 
     Args:
         in_features: The width of the features.
@@ -79,7 +80,7 @@ class Cascade(_HingeCascade):
             raise ValueError(f"cross_entropy is a share from 0 to 1, got {cross_entropy!r}")
         super().__init__(
             CascadeHead(in_features, tree, kind="coupled", margin=margin),
-            thresholds=0.0,
+            thresholds=0.25,
             hidden=hidden,
             margin=margin,
             cross_entropy=cross_entropy,
