@@ -8,11 +8,13 @@ import lightning as L
 import pandas as pd
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from hierloss import Classifier
 from hierloss._data.corpus import read_corpus
 from hierloss._data.rows import given_inputs
 from hierloss._settings import FeatureData
+from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.training import HierarchicalModule, TextDataModule
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -125,6 +127,11 @@ def test_format_2_gives_the_answers_that_it_gave(tmp_path):
         ).eval()
         nodes = loaded(loaded.encoder.prepare(given_inputs(rows, model.columns)))
         assert model.tree.decode(nodes) == list(rows[name])
+    model = AutoModelForHierarchicalClassification.from_pretrained(tmp_path / "hf")
+    inputs = AutoTokenizer.from_pretrained(tmp_path / "hf")(
+        list(rows.text), padding=True, return_tensors="pt"
+    )
+    assert model.tree.decode(model(**inputs).nodes) == list(rows.hf)
 
 
 @pytest.mark.parametrize("key", ["method", "encoder", "columns", "files", "method.options", "columns.label"])
