@@ -42,6 +42,7 @@ class AutoModelForHierarchicalClassification:
     """
 
     @staticmethod
+    @torch.inference_mode(False)  # a probe's gradient tells which weights the body needs
     def from_pretrained(name: str | PathLike[str], *, tree: Hierarchy | None = None, **options: Any) -> Any:
         """Open a model. Its own code is never run.
 
@@ -49,16 +50,17 @@ class AutoModelForHierarchicalClassification:
             name: A model on huggingface.co or a folder.
             tree: The labels, for a new head. A model that this class saved has its own.
             options: Those of `Cascade`, such as `label_smoothing`, and those that transformers takes. With
-                `ignore_mismatched_sizes=True` and a `tree`, a saved model gets a new head.
+                `ignore_mismatched_sizes=True` and another `tree`, a saved model gets a new head.
         """
         config = read_config(str(name), **{key: options[key] for key in _HUB_OPTIONS if key in options})
         is_saved, wants_info = hasattr(config, "hierloss"), options.pop("output_loading_info", False)
-        renew = is_saved and tree is not None and options.get("ignore_mismatched_sizes")
+        is_other = is_saved and tree is not None and tree.to_dict() != config.hierloss.get("tree")
+        renew = is_other and options.get("ignore_mismatched_sizes")
         defaults = {"use_kernels": False} | ({"hierloss": None} if renew else {})
         model, loaded = _model_class(config.__class__).from_pretrained(
             name, tree=tree, output_loading_info=True, **defaults | options
         )
-        absent = set(loaded["missing_keys"])
+        absent = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
         if renew or not is_saved:
             absent -= set(model.classifier.state_dict(prefix="classifier."))
         if renew:
@@ -68,13 +70,17 @@ class AutoModelForHierarchicalClassification:
         return (model, loaded) if wants_info else model
 
 
-def compute_metrics(tree: Hierarchy) -> Callable[[Any], dict[str, float]]:
-    """A `compute_metrics` for the `Trainer`, which gives `tree_distance` and the other figures of a run."""
+def compute_metrics(tree: Hierarchy, *, partial_labels: bool = False) -> Callable[[Any], dict[str, float]]:
+    """A `compute_metrics` for the `Trainer`, which gives `tree_distance` and the other figures of a run.
+
+    With `partial_labels`, rows that are labelled with an inner node are left out.
+    """
     check_tree(tree)
 
     def figures(evaluation: Any) -> dict[str, float]:
         nodes, target = torch.as_tensor(evaluation.predictions[1]), torch.as_tensor(evaluation.label_ids)
-        return summarize(tree, nodes[target != -100], target[target != -100])
+        scored = torch.isin(target, tree.leaves) if partial_labels else target != -100
+        return summarize(tree, nodes[scored], target[scored])
 
     return figures
 

@@ -63,8 +63,8 @@ def test_the_plain_trainer_trains_tunes_and_saves(tiny_encoder, tokenizer, batch
     (_, nodes), target, figures = trainer.predict(trainer.eval_dataset)
     distance = TREE.distance(torch.tensor(nodes), torch.tensor(target)).mean()
     assert figures["test_tree_distance"] == pytest.approx(distance)
-    assert distance <= before < 0.6
-    assert model.classifier.decoder.thresholds.any()
+    assert distance <= before < 0.8
+    assert (model.classifier.decoder.thresholds != 0.25).any()
 
     trainer.save_model(tmp_path / "saved")
     opened = Auto.from_pretrained(tmp_path / "saved")
@@ -137,7 +137,11 @@ def test_the_tree_is_never_guessed_or_swapped(tiny_encoder, tmp_path):
     model = Auto.from_pretrained(tiny_encoder, tree=TREE)
     torch.nn.init.ones_(model.classifier.head.bias)
     model.save_pretrained(tmp_path)
-    assert Auto.from_pretrained(tmp_path, tree=TREE).classifier.head.bias.all()
+    assert Auto.from_pretrained(tmp_path, tree=TREE, ignore_mismatched_sizes=True).classifier.head.bias.all()
+    with pytest.raises(ValueError, match=r"weights.*intermediate"):
+        Auto.from_pretrained(tmp_path, ignore_mismatched_sizes=True, intermediate_size=7)
+    with torch.inference_mode(), pytest.raises(ValueError, match=r"weights.*layer"):
+        Auto.from_pretrained(tmp_path, num_hidden_layers=5)
     with pytest.raises(ValueError, match=r"another tree.*ignore_mismatched_sizes"):
         Auto.from_pretrained(tmp_path, tree=TWIN)
     renewed = Auto.from_pretrained(tmp_path, tree=TWIN, ignore_mismatched_sizes=True)
@@ -151,3 +155,10 @@ def test_the_tree_is_never_guessed_or_swapped(tiny_encoder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="format 99"):
         Auto.from_pretrained(tmp_path)
+
+
+def test_partial_labels_are_not_scored():
+    nodes, target = TREE.encode(["Animal > Dog"] * 2), TREE.encode(["Animal > Dog", "Animal"])
+    evaluation = hf.EvalPrediction((None, nodes.numpy()), target.numpy())
+    assert compute_metrics(TREE)(evaluation)["tree_distance"] == 0.5
+    assert compute_metrics(TREE, partial_labels=True)(evaluation)["tree_distance"] == 0

@@ -22,7 +22,8 @@ class Calibrator(TreeModule):
     """Calibrated confidence and a promise of precision for any model's logits `[..., classes]`.
 
     One half of the validation rows fits a temperature, and then Platt scaling for the nodes that are given
-    as answers. The other half fits nothing, and vouches for a precision. All of it is in the `state_dict`.
+    as answers. The other half fits nothing, and is held out to check a precision. All of it is in the
+    `state_dict`. Methods other than `fit`, `predict`, `probabilities` and `confidence` are not public.
 
     Args:
         tree: The labels.
@@ -46,6 +47,10 @@ class Calibrator(TreeModule):
         self._add_buffer("platt", torch.tensor([1.0, 0.0], device="cpu"))
         self.evidence: list[Evidence] = []  # of the two halves; on the CPU, and in the state by hooks
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.evidence = []
+
     def fit(self, logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Fit to validation rows that the model was not trained or tuned on. `target` holds node ids."""
         rows, counted = self._rows(logits), as_long(target, "target").flatten() != ignore_index
@@ -57,7 +62,9 @@ class Calibrator(TreeModule):
             )
         require(rows.isfinite(), rows, "is among the logits, which must be finite")
         if rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01:
-            raise ValueError("each row sums to 1, as probabilities do; pass logits, or their logarithms")
+            raise ValueError(
+                "each row sums to 1, as probabilities do; pass logits, or p.clamp_min(1e-12).log()"
+            )
         classes, tables = self._classes.on(rows.device), self._tables(rows.device)
         checked_labels(nodes, tables.label_columns.index_fill(0, classes, 0), ignore_index)
         order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
@@ -78,11 +85,11 @@ class Calibrator(TreeModule):
         min_level: int = 1,
         leaves_only: bool = False,
     ) -> Tensor:
-        """A node id for each row: the deepest node above ½, or with `precision` the deepest that keeps it.
+        """A node id for each row: the deepest node with a probability above ½.
 
-        The promise is that this share of the answers other than the root is correct, with a chance of
-        `confidence_level`; a `ValueError` says if the rows cannot back it. `min_level` and `leaves_only`
-        turn shallower answers into the root, so that the promise is about the others.
+        With `precision`, answers are backed off until that share of those other than the root is correct,
+        with a chance of `confidence_level`; a `ValueError` says if the rows cannot back that. `min_level`
+        and `leaves_only` turn shallower answers into the root, so that the promise is about the others.
         """
         rule, (p, mass) = self.rule(precision, confidence_level, min_level, leaves_only), self.masses(logits)
         nodes = majority_node(mass) if rule.cut is None else self.chains(p, mass).answer(rule.cut)
@@ -96,7 +103,7 @@ class Calibrator(TreeModule):
         """The chance that each row's answer in `nodes` is the truth or above it; 1 for the root."""
         nodes = checked_nodes(nodes, len(self.tree), "nodes")
         check_rows(logits, nodes)
-        stated = self.corrected(self.probabilities(logits).gather(-1, nodes[..., None])[..., 0])
+        stated = self.platt_scaled(self.probabilities(logits).gather(-1, nodes[..., None])[..., 0])
         return stated.masked_fill(nodes == 0, 1)
 
     def masses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +113,7 @@ class Calibrator(TreeModule):
             p, self._classes.on(device), self._tables(device), self.tree.level_starts
         )
 
-    def corrected(self, probability: Tensor) -> Tensor:
+    def platt_scaled(self, probability: Tensor) -> Tensor:
         """The chance that an answer with this subtree probability is correct."""
         slope, intercept = self.platt.to(probability.device)
         return torch.sigmoid(slope * _log_odds(probability) + intercept)

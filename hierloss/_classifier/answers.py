@@ -49,11 +49,11 @@ def answer(method: Method, calibrator: Calibrator, features: Tensor, rule: Rule,
     for (batch,) in in_batches(method, features):
         p, mass = calibrator.masses(method.label_logits(batch))
         nodes = method.predict(batch) if rule.cut is None else calibrator.chains(p, mass).answer(rule.cut)
-        confidence = calibrator.corrected(mass.gather(1, nodes[:, None])[:, 0]).masked_fill(
+        confidence = calibrator.platt_scaled(mass.gather(1, nodes[:, None])[:, 0]).masked_fill(
             nodes == 0, torch.nan
         )
         top = p[:, candidates].topk(min(top_k, len(candidates)))
-        shares = calibrator.corrected(top.values)
+        shares = calibrator.platt_scaled(top.values)
         room = 1 - (shares.cumsum(1) - shares)  # labels exclude each other, so these must not add up past 1
         part = nodes, confidence, labels[candidates[top.indices]], torch.minimum(shares, room).clamp_min(0)
         parts.append([column.cpu() for column in part])

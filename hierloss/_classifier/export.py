@@ -29,7 +29,7 @@ class _Graph(nn.Module):
         features = self.encoder(torch.where(mask[0] > 0, values, -1) if mask else values)
         nodes = self.method.predict(features)
         _, mass = self.calibrator.masses(self.method.label_logits(features))
-        confidence = self.calibrator.corrected(mass.gather(1, nodes[:, None])[:, 0])
+        confidence = self.calibrator.platt_scaled(mass.gather(1, nodes[:, None])[:, 0])
         return nodes, torch.where(nodes > 0, confidence, torch.nan)
 
 

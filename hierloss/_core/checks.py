@@ -45,7 +45,8 @@ def checked_labels(target: Tensor, label_columns: Tensor, ignore_index: int) -> 
         target,
         f"in the target is not a label of this tree: {_USE_ENCODE}. "
         "Only leaves are labels unless the tree is built with internal_labels=True; "
-        'for an inner node that means "somewhere below", use partial_labels=True',
+        'for an inner node that means "somewhere below", give the loss partial_labels=True, '
+        "and elsewhere set that target to -100",
     )
     return labels, counted
 

@@ -138,8 +138,7 @@ class CascadeHead(TreeModule):
     def _set_vectors(self, vectors: Tensor) -> None:
         """The inverse of `_vectors`."""
         if self.path_sums:
-            tables = self._tables(vectors.device)
-            above = torch.cat([tables.parents, tables.column_nodes[len(self.tree) :]])
+            above = self._tables(vectors.device).homes
             vectors = vectors - vectors[above] * (above > 0)[:, None]
         self.weight.copy_(vectors[self._weight_columns])
 

@@ -42,7 +42,7 @@ class LogOdds(TreeModule):
         self._level_columns = Constant(tables.membership.T.nonzero()[:, 1])
         self.level_masks = tables.membership.T.float().contiguous()  # [h, columns], for the CPU
         self._label_columns = tables.label_columns[tables.labels]
-        above, starts = torch.cat([tables.parents, tables.column_nodes[len(tree) :]]), tree.level_starts
+        above, starts = tables.homes, tree.level_starts
         spans = [(len(tree), tree.num_scores), *reversed(list(pairwise(starts[2:])))]
         self._levels_upward = [(above[start:end], slice(start, end)) for start, end in spans if start < end]
         self._level_sizes = tables.membership.sum(0).tolist()

@@ -103,6 +103,14 @@ class CascadeHingeLoss(TreeModule):
     def ignore_index(self, value: int) -> None:
         self.targets.ignore_index = value
 
+    @property
+    def label_smoothing(self) -> float:
+        return self.targets.smoothing
+
+    @label_smoothing.setter
+    def label_smoothing(self, value: float) -> None:
+        self.targets.smoothing = value
+
     def forward(self, scores: Scores, target: Tensor) -> Tensor:
         scores = columns_last(scores, self.dim, self.tree)
         λ = self._level_weights.on(first_of(scores).device)

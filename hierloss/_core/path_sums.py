@@ -19,13 +19,13 @@ class PathSums(TreeModule):
     """Maps one vector per score column to, for each of `columns`, the sum of those on its path.
 
     A path runs from level 1 down to the column's node, and on to the column itself if that stands for
-    exactly an internal node. Column 0 is its own path. A column's *home* is the last node above it.
+    exactly an internal node. Column 0 is its own path.
     """
 
     def __init__(self, tree: Hierarchy, columns: Tensor) -> None:
         super().__init__(tree)
         tables, self.upper = tables_of(tree), tree.level_starts[-2]  # the nodes that are above the last level
-        homes = torch.cat([tables.parents, tables.column_nodes[len(tree) :]])[columns]
+        homes = tables.homes[columns]
         self.columns, self.homes = Constant(columns), Constant(homes)
         self._is_last_level = columns.tolist() == list(range(self.upper, tree.num_scores))
         self._spans = list(pairwise(tree.level_starts[1:-1]))  # of the upper levels
@@ -86,11 +86,8 @@ class PathSums(TreeModule):
         return rows if features.ndim == 2 else rows.view(*features.shape[:-1], len(bias))
 
     def weight_gradient(self, grad_outputs: Tensor, features: Tensor) -> Tensor:
-        """The same for the weight."""
-        grad, parents = (
-            empty_rows(features, self.tree.num_scores),
-            tables_of(self.tree).parents,
-        )
+        """The gradient of `linear` for the weight, from that for its transposed outputs. For the CPU."""
+        grad, parents = (empty_rows(features, self.tree.num_scores), tables_of(self.tree).parents)
         own = torch.mm(grad_outputs, features, out=grad[self.upper :] if self._is_last_level else None)
         add_rows_((grad[: self.upper] if self._is_last_level else grad).zero_(), self.homes.cpu, own)
         for start, end in reversed(self._spans):

@@ -25,6 +25,11 @@ class Tables(NamedTuple):
     column_nodes: Tensor  # [c]: the node that a column answers with
     membership: Tensor  # [c, h]: whether a column takes part in level j + 1
 
+    @property
+    def homes(self) -> Tensor:
+        """`[c]`: the last node above each column: a node's parent, or the node that it means exactly."""
+        return torch.cat([self.parents, self.column_nodes[self.parents.shape[0] :]])
+
 
 def level_starts(parents: Sequence[int]) -> tuple[int, ...]:
     """The first node id of each level, and then n, for nodes in level order."""

@@ -86,6 +86,8 @@ def read_corpus(
         aside = torch.cat([splits[name].keys for name in ("tuning", "held_out", "test")])
         free = (~torch.isin(partial_rows.keys, aside)).nonzero()[:, 0]
         splits["train"] = joined([splits["train"], partial_rows.take(free)])
+        if repeats := len(partial_rows.keys) - len(free):
+            notes.append(f"Partial rows left out for repeating a validation or test row: {repeats:,}.")
     trained_on = torch.cat([splits["train"].keys, earlier]).unique()
 
     size = {name: len(split.target) for name, split in splits.items()}

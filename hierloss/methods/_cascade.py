@@ -35,7 +35,7 @@ class _HingeCascade(Headed):
 
     @torch.no_grad()
     def tune(self, batches: Batches) -> None:
-        self.decoder.tune_batches((self._to_decode(features), target) for features, target in batches)
+        self.decoder.tune_batches((self._to_decode(x), self._exact(target)) for x, target in batches)
 
     def _to_decode(self, features: Tensor) -> Scores:
         return self.head(self.hidden(features))
@@ -44,10 +44,10 @@ class _HingeCascade(Headed):
 class Cascade(_HingeCascade):
     """A head, its loss and its decoder in one module, to take the place of `nn.Linear` and cross-entropy.
 
-    It is a coupled `CascadeHead`. Its loss is a mean of cross-entropy and of `CascadeHingeLoss` per level,
-    so the learning rates that suit cross-entropy suit it too. Until `tune` finds better thresholds, it
-    answers with the deepest node whose score is above ¼: a probability of 0.62 at the default margin. That
-    is more than Theorem 1's ½ because a trained network is surer than it should be.
+    It is a coupled `CascadeHead`. Its loss is a weighted mean of cross-entropy and of `CascadeHingeLoss`
+    divided by the tree's height, so the learning rates that suit cross-entropy suit it too. Until `tune`
+    finds better thresholds, it answers with the deepest node whose score is above ¼: a probability of 0.62
+    at the default margin. That is more than ½ because a trained network is surer than it should be.
 
     Args:
         in_features: The width of the features.
@@ -55,7 +55,7 @@ class Cascade(_HingeCascade):
         hidden: The width of a residual layer before the head; 0 for none.
         margin: The log-odds from which a node has no hinge loss.
         cross_entropy: Cross-entropy's share of the loss; 0 leaves the hinge alone.
-        weight: As for `CascadeHingeLoss`, and so are `label_smoothing`, `partial_labels` and soft targets.
+        weight: As for `CascadeHingeLoss`, and so are the others and soft targets.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
     >>> head, features = Cascade(8, tree), torch.zeros(2, 8)
@@ -73,6 +73,7 @@ class Cascade(_HingeCascade):
         margin: float = 2.0,
         cross_entropy: float = 0.5,
         weight: Sequence[float] | Tensor | None = None,
+        ignore_index: int = -100,
         label_smoothing: float = 0.0,
         partial_labels: bool = False,
     ) -> None:
@@ -85,10 +86,11 @@ class Cascade(_HingeCascade):
             margin=margin,
             cross_entropy=cross_entropy,
             weight=weight,
+            ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             partial_labels=partial_labels,
         )
-        self._margin, self._entropy = margin, cross_entropy
+        self._margin, self._ce_share = margin, cross_entropy
         self._step = CoupledStep(tree, margin, cross_entropy)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
@@ -114,9 +116,9 @@ class Cascade(_HingeCascade):
         return weighted_mean(summed, truth.weights)
 
     def _summed_loss(self, scores: Tensor, truth: Labels | Shares) -> Tensor:
-        λ = truth.weights.new_full([self.tree.height], (1 - self._entropy) / self.tree.height)
+        λ = truth.weights.new_full([self.tree.height], (1 - self._ce_share) / self.tree.height)
         entropy = cross_entropy_of(scores.to(λ.dtype), self._margin, truth, self.tree)
-        return row_losses(scores, truth, self.tree, λ).sum() + self._entropy * entropy.sum()
+        return row_losses(scores, truth, self.tree, λ).sum() + self._ce_share * entropy.sum()
 
 
 class OvaCascade(_HingeCascade):

@@ -1,5 +1,6 @@
 """What the cascades and their softmax rival share, so that they differ in their loss and decoder alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from hierloss._core.checks import as_long
 from hierloss._core.head import CascadeHead
 from hierloss.methods._method import Method
 
+_TARGET_DEFAULTS = {"weight": None, "ignore_index": -100, "label_smoothing": 0, "partial_labels": False}
 _SLOWER = 3  # the hidden weights are stored this much too large, so Adam moves them slower than the head's
 
 
@@ -38,11 +40,24 @@ class HiddenLayer(nn.Module):
 class Headed(Method):
     """A `CascadeHead`, after a hidden layer of width `hidden` unless that is 0."""
 
-    def __init__(self, head: CascadeHead, *, hidden: int, **options: Any) -> None:
-        if options.get("weight") is not None:  # options are saved as plain values
-            options["weight"] = torch.as_tensor(options["weight"], device="cpu").tolist()
-        given = {key: options.pop(key, None) for key in ("weight", "label_smoothing", "partial_labels")}
-        self._target_options = {key: value for key, value in given.items() if value}
+    def __init__(
+        self,
+        head: CascadeHead,
+        *,
+        hidden: int,
+        weight: Sequence[float] | Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        partial_labels: bool = False,
+        **options: Any,
+    ) -> None:
+        given = {  # as plain values, which can be saved
+            "weight": None if weight is None else torch.as_tensor(weight, device="cpu").tolist(),
+            "ignore_index": ignore_index,
+            "label_smoothing": label_smoothing,
+            "partial_labels": partial_labels,
+        }
+        self._target_options: dict[str, Any] = {k: v for k, v in given.items() if v != _TARGET_DEFAULTS[k]}
         super().__init__(head.in_features, head.tree, hidden=hidden, **options, **self._target_options)
         if not isinstance(hidden, int) or hidden < 0:
             raise ValueError(f"hidden must be a whole number from 0 up, got {hidden!r}")
@@ -50,10 +65,15 @@ class Headed(Method):
         self.head = head
 
     def initialize(self, features: Tensor, target: Tensor) -> None:
-        if self._target_options.get("partial_labels"):  # such rows are in no class mean
-            is_inner = torch.isin(as_long(target, "target"), self._tables(target.device).parents)
-            target = target.masked_fill(is_inner, -100)
-        self.head.initialize(features, target)
+        self.head.initialize(features, self._exact(target))
 
     def label_logits(self, features: Tensor) -> Tensor:
         return self.head.label_logits(self.hidden(features))
+
+    def _exact(self, target: Tensor) -> Tensor:
+        """`target` with -100 for the rows that are ignored, and for those whose label is only partial."""
+        target = as_long(target, "target")
+        skipped = target == self._target_options.get("ignore_index", -100)
+        if self._target_options.get("partial_labels"):
+            skipped |= torch.isin(target, self._tables(target.device).parents)
+        return target.masked_fill(skipped, -100)

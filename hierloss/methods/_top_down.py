@@ -24,12 +24,12 @@ class TopDown(Method):
         super().__init__(in_features, tree)
         self.head = CascadeHead(in_features, tree)
         tables, n = tables_of(tree), len(tree)
-        choosers = torch.cat([tables.parents, tables.column_nodes[n:]])
+        choosers = tables.homes
         choosers[0] = 0 if tree.internal_labels else n  # stopping at the root is then no node's choice
         columns = tables.target_columns
         choices = columns.masked_fill(columns == F.pad(columns[:, :-1], (1, 0), value=-1), tree.num_scores)
         self._choosers = Constant(choosers)  # [columns]: the node at which a column is one of the choices
-        self._choices = Constant(choices)  # [n, h]: the columns on the way to a label, padded with c
+        self._choices = Constant(choices)  # [n, h]: the columns on the way to a label, then `num_scores`
 
     def initialize(self, features: Tensor, target: Tensor) -> None:
         self.head.initialize(features, target)
@@ -49,10 +49,8 @@ class TopDown(Method):
         return nodes
 
     def label_logits(self, features: Tensor) -> Tensor:
-        log_p, choices = (
-            self._log_p(features),
-            self._choices.on(features.device)[self._tables(features.device).labels],
-        )
+        log_p, labels = self._log_p(features), self._tables(features.device).labels
+        choices = self._choices.on(features.device)[labels]
         total = log_p.index_select(1, choices[:, 0])
         for columns in choices.T[1:]:
             total = total + log_p.index_select(1, columns)
@@ -61,10 +59,8 @@ class TopDown(Method):
     def _log_p(self, features: Tensor) -> Tensor:
         """Each choice's log-probability at its node, and then a 0 for the padding."""
         u = self.head(features).float() * _SCALE
-        choosers, per_node = (
-            self._choosers.on(u.device).expand_as(u),
-            u.new_zeros(u.shape[0], len(self.tree) + 1),
-        )
+        choosers = self._choosers.on(u.device).expand_as(u)
+        per_node = u.new_zeros(u.shape[0], len(self.tree) + 1)
         peaks = per_node.scatter_reduce(1, choosers, u.detach(), "amax", include_self=False)
         u = u - peaks.gather(1, choosers)
         return F.pad(u - per_node.scatter_add(1, choosers, u.exp()).gather(1, choosers).log(), (0, 1))

@@ -76,6 +76,8 @@ class RunFolder:
             draft.unlink()
         for draft in self._work.glob(".model.*.part"):
             shutil.rmtree(draft)
+        if self.resume_from and self.resumes_format_1:
+            return f"Resuming {self.path}, which an earlier release began, with today's training recipe."
         if self.resume_from:
             return f"Resuming in {self.path}."
         return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."

@@ -102,4 +102,4 @@ def test_confidence_is_calibrated_even_where_no_temperature_would_do():
     logits, target = distorted(20_000)
     correct, stated = predict(logits) == target, calibrator.masses(logits)[0].amax(1)
     assert calibration_error(stated, correct) > 0.04
-    assert calibration_error(calibrator.corrected(stated), correct) < 0.025
+    assert calibration_error(calibrator.platt_scaled(stated), correct) < 0.025

@@ -145,3 +145,15 @@ def test_numpy_is_asked_to_be_a_tensor():
     ):
         with pytest.raises(TypeError, match=r"torch\.as_tensor"):
             call()
+
+
+@pytest.mark.parametrize(("options", "mark"), [({"partial_labels": True}, 2), ({"ignore_index": 0}, 0)])
+def test_rows_without_an_exact_label_take_no_part_in_starting_and_tuning(options, mark):
+    tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    target = tree.labels.repeat(40)
+    features, cut = torch.eye(5)[target] + torch.randn(120, 5) / 2, (target > 2) & (torch.arange(120) > 30)
+    head, plain = Cascade(5, tree, **options), Cascade(5, tree)
+    for model, marked in ((head, target.masked_fill(cut, mark)), (plain, target.masked_fill(cut, -100))):
+        model.initialize(features, marked)
+        model.tune([(features, marked)])
+    assert_close(head.state_dict(), plain.state_dict())

@@ -105,10 +105,11 @@ def test_weight_averaging(build, model, rule):
         assert_close(outcome(each), expected, **CLOSE)
 
 
-def test_compile_as_one_graph_and_export(model):
+def test_compile_as_one_graph_and_export(model, request):
+    backend = "aot_eager" if request.node.name.endswith("[cascade]") else "eager"  # which is quicker
     torch.compiler.reset()
     expected = outcome(model)
-    assert_close(outcome(model, torch.compile(model, fullgraph=True, backend="eager")), expected, **CLOSE)
+    assert_close(outcome(model, torch.compile(model, fullgraph=True, backend=backend)), expected, **CLOSE)
     program = torch.export.export(model, (FEATURES, TARGET))
     assert_close(program.module()(FEATURES, TARGET), expected[:2], **CLOSE)
     assert_close(outcome(model), expected)

@@ -91,3 +91,16 @@ def test_the_sums_are_kept_in_evaluation_until_the_weights_change(change, monkey
     assert head(features).equal(head(features)) and len(calls) == 1
     change(head)
     assert_close(head(features), plain_scores(ref, head, features - head.center)[1])
+
+
+@pytest.mark.parametrize(("spread", "twice"), [(1.0, True), (100.0, False)])
+def test_features_may_depend_on_the_heads_own_weight(spread, twice):
+    ref = random_tree(3)
+    cascade, x, target = Cascade(4, ref.tree), torch.randn(9, 4), ref.targets(9)
+    weight = torch.nn.init.normal_(cascade.head.weight, std=spread)
+    soft = (target[:, None] == ref.tree.labels).float()  # which takes the plain path
+    found, expected = (
+        torch.autograd.grad(cascade.loss(x * weight[1], y), weight, create_graph=twice)
+        for y in (target, soft)
+    )
+    assert_close(found, expected, rtol=1e-3, atol=1e-3 * spread)

@@ -28,10 +28,13 @@ _FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit i
 
 
 class CoupledStep:
-    """The tables of a tree's *sets*: first its upper nodes, those above the last level, then its labels."""
+    """Computes `Cascade`'s loss and its gradient.
 
-    def __init__(self, tree: Hierarchy, margin: float, entropy: float) -> None:
-        tables, self.margin, self.entropy = tables_of(tree), margin, entropy
+    Its tables run over a tree's *sets*: first the upper nodes, those above the last level, then the labels.
+    """
+
+    def __init__(self, tree: Hierarchy, margin: float, ce_share: float) -> None:
+        tables, self.margin, self.ce_share = tables_of(tree), margin, ce_share
         self.tables, self.starts, labels = tables, tree.level_starts, tables.labels
         self.sums = PathSums(tree, columns := tables.label_columns[labels])
         self.upper, self.homes = self.sums.upper, self.sums.homes.cpu
@@ -40,7 +43,7 @@ class CoupledStep:
         own = self.upper + torch.arange(len(labels), device="cpu")
         self.paths = torch.cat([tables.ancestors[self.homes, :-1] * within, own[:, None]], 1)
         levels = tables.membership.sum(1).double()
-        self.set_weights = torch.cat([levels[: self.upper], levels[columns]]) * (1 - entropy) / tree.height
+        self.set_weights = torch.cat([levels[: self.upper], levels[columns]]) * (1 - ce_share) / tree.height
         self.set_weights[0] = 0
 
     def loss(
@@ -54,11 +57,8 @@ class CoupledStep:
 
         None if a target is too improbable for this way of adding up.
         """
-        upper, masses, rows = (
-            sets[: self.upper],
-            sets[self.upper :],
-            torch.arange(sets.shape[1], device="cpu"),
-        )
+        upper, masses = sets[: self.upper], sets[self.upper :]
+        rows = torch.arange(sets.shape[1], device="cpu")
         target = self.paths[torch.searchsorted(self.tables.labels, truth.nodes)].T
         masses -= masses.amax(0)
         logit = sets[target[-1], rows]
@@ -73,11 +73,9 @@ class CoupledStep:
 
         # The sets on the likeliest label's path, below the root.
         on_top = top[1:] == target[1:]
-        inside, outside = 1 + F.pad(rings[1:], (0, 0, 0, 1)).flip(0).cumsum(0).flip(0), rings.cumsum(0)
+        inside, outside = 1 + _sums_from(rings[1:]), rings.cumsum(0)
         loss, d_inside, d_outside = self._hinge(top[1:], inside, outside, on_top, truth.weights)
-        d_rings = F.pad(d_inside.cumsum(0), (0, 0, 1, 0)) + F.pad(d_outside, (0, 0, 0, 1)).flip(0).cumsum(
-            0
-        ).flip(0)
+        d_rings = F.pad(d_inside.cumsum(0), (0, 0, 1, 0)) + _sums_from(d_outside)
 
         # The others: those on the target's path, and the probable ones.
         least = total / (1 + math.exp(self.margin))
@@ -91,9 +89,9 @@ class CoupledStep:
             which, inside, total[row] - inside, positive, truth.weights[row]
         )
         d_rings += (
-            torch.zeros_like(total).index_add_(0, row, d_outside) + self.entropy * truth.weights / total
+            torch.zeros_like(total).index_add_(0, row, d_outside) + self.ce_share * truth.weights / total
         )
-        loss = loss + more + self.entropy * (truth.weights * (total.log() - logit)).sum()
+        loss = loss + more + self.ce_share * (truth.weights * (total.log() - logit)).sum()
 
         # Down again. Each label's slope is that of its ring plus those of the listed sets that hold it.
         slope, is_label = d_inside - d_outside, which >= self.upper
@@ -107,15 +105,13 @@ class CoupledStep:
             block *= upper.index_select(0, homes)
         sets.index_put_((which[is_label], row[is_label]), (slope * inside)[is_label], accumulate=True)
         sets[top[-1], rows] = d_rings[-1]
-        sets[target[-1], rows] -= self.entropy * truth.weights
+        sets[target[-1], rows] -= self.ce_share * truth.weights
         return loss
 
     def _sum_up_(self, upper: Tensor, masses: Tensor, top: Tensor) -> Tensor:
         """Fill in the masses of the upper nodes, but leave those on the `top` path at 0; return the rings."""
-        rows, rings = (
-            torch.arange(upper.shape[1], device="cpu"),
-            upper.new_zeros(len(top) - 1, upper.shape[1]),
-        )
+        rows = torch.arange(upper.shape[1], device="cpu")
+        rings = upper.new_zeros(len(top) - 1, len(rows))
         add_rows_(upper.zero_(), self.homes, masses)
         for level, (start, end) in reversed(list(enumerate(pairwise(self.starts[1:-1]), 1))):
             on_path = top[level] > 0
@@ -134,6 +130,11 @@ class CoupledStep:
         weights = self.set_weights[sets].to(inside.dtype) * row_weights
         slope = (excess > 0) * weights * sign / self.margin
         return (weights * excess).sum(), slope / inside, -slope / outside
+
+
+def _sums_from(rows: Tensor) -> Tensor:
+    """Row i is the sum of `rows[i:]`, and so the last, an extra one, is 0."""
+    return F.pad(rows, (0, 0, 0, 1)).flip(0).cumsum(0).flip(0)
 
 
 class _Step(torch.autograd.Function):
@@ -171,6 +172,7 @@ class _Step(torch.autograd.Function):
         needed, again = ctx.needs_input_grad[:3], torch.is_grad_enabled()
         if grad_logits is None or again:
             with torch.enable_grad():
+                inputs = [tensor.view_as(tensor) for tensor in inputs]  # `x` may itself depend on `weight`
                 wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
                 found = iter(torch.autograd.grad(ctx.plain(*inputs), wanted, grad, create_graph=again))
             return *(next(found) if need else None for need in needed), None, None, None, None
