@@ -79,6 +79,8 @@ def compute_metrics(tree: Hierarchy, *, partial_labels: bool = False) -> Callabl
 
     def figures(evaluation: Any) -> dict[str, float]:
         nodes, target = torch.as_tensor(evaluation.predictions[1]), torch.as_tensor(evaluation.label_ids)
+        if target.ndim == 2:  # a soft target is scored by its likeliest node
+            target = target.argmax(1) if target.shape[1] == len(tree) else tree.labels[target.argmax(1)]
         scored = torch.isin(target, tree.leaves) if partial_labels else target != -100
         return summarize(tree, nodes[scored], target[scored])
 

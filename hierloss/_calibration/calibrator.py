@@ -1,5 +1,6 @@
 """The one calibrator, for hierloss's methods and for any other model's logits."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -67,6 +68,12 @@ class Calibrator(TreeModule):
             )
         classes, tables = self._classes.on(rows.device), self._tables(rows.device)
         checked_labels(nodes, tables.label_columns.index_fill(0, classes, 0), ignore_index)
+        if len(nodes) >= 100 and (classes[rows.argmax(1)] == nodes).float().mean() < 1 / len(classes):
+            warnings.warn(
+                "the likeliest class is right less often than by chance; if the logits are not in the order "
+                "of tree.labels, pass classes=",
+                stacklevel=2,
+            )
         order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
         size = max(16, 2**24 // len(self.tree))
         tuning, held_out = ([(rows[x], nodes[x]) for x in half.split(size)] for half in order.chunk(2))

@@ -13,7 +13,8 @@ def require(ok: Tensor, values: Tensor, problem: str) -> None:
     if not torch.compiler.is_compiling() and is_transformed():
         ok = torch.func.debug_unwrap(ok)  # that of all the calls that `vmap` stands for
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(ok.all(), f"a value {problem}")  # noqa: SLF001  (it has no public name)
+        message = f"a value {problem}".replace('"', "'")  # Inductor pastes it into C++ as it is
+        torch._assert_async(ok.all(), message)  # noqa: SLF001  (it has no public name)
     elif not ok.all():
         raise ValueError(f"{'a value' if is_transformed() else values[~ok][0].item()} {problem}")
 

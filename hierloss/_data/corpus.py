@@ -115,8 +115,17 @@ def _without_partial_rows(
     """The rows whose labels are leaves, and the other training rows, on which no answer can be scored."""
     is_full = {name: torch.isin(rows.target, tree.leaves) for name, rows in given.items()}
     for name in sorted(given.keys() - {"train"}):
+        if not is_full[name].any():
+            raise ValueError(f"data.{name} has only partial labels, which no answer can be scored on")
         if left_out := int((~is_full[name]).sum()):
             notes.append(f"Rows left out of data.{name} because their labels are partial: {left_out:,}.")
+    target = given["train"].target
+    reached = torch.isin(target, tree.ancestors[target[is_full["train"]]])
+    if len(unchecked := target[~reached].unique()):
+        notes.append(
+            f"Branches that have only partial labels: {len(unchecked):,}, such as "
+            f"{tree.decode(unchecked[:1])[0]!r}. Answers within them are guesses, which no figure covers."
+        )
     full = {name: rows.take(is_full[name].nonzero()[:, 0]) for name, rows in given.items()}
     return full, given["train"].take((~is_full["train"]).nonzero()[:, 0])
 

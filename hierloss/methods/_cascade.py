@@ -1,5 +1,6 @@
 """The cascade hinge loss and its decoder, on either kind of head."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,13 @@ class _HingeCascade(Headed):
 
     @torch.no_grad()
     def tune(self, batches: Batches) -> None:
-        self.decoder.tune_batches((self._to_decode(x), self._exact(target)) for x, target in batches)
+        def checked(target: Tensor) -> Tensor:
+            target = self._exact(target)
+            if not torch.isin(target[target != -100], self._tables(target.device).labels).all():
+                warnings.warn("tune got targets that are no labels; are they class indices?", stacklevel=2)
+            return target
+
+        self.decoder.tune_batches((self._to_decode(x), checked(target)) for x, target in batches)
 
     def _to_decode(self, features: Tensor) -> Scores:
         return self.head(self.hidden(features))

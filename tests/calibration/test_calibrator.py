@@ -71,3 +71,9 @@ def test_ignored_rows_and_gradients_change_nothing():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(Calibrator(TREE), *rows(100))
+
+
+def test_logits_in_another_order_warn():
+    tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    with pytest.warns(UserWarning, match="pass classes="):
+        Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), tree.labels.roll(1).repeat(40))

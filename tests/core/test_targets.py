@@ -157,3 +157,8 @@ def test_rows_without_an_exact_label_take_no_part_in_starting_and_tuning(options
         model.initialize(features, marked)
         model.tune([(features, marked)])
     assert_close(head.state_dict(), plain.state_dict())
+
+
+def test_tuning_on_class_indices_warns():
+    with pytest.warns(UserWarning, match="class indices"):
+        Cascade(2, Hierarchy.from_paths(["a", "b > c", "b > d"])).tune([(torch.randn(3, 2), torch.arange(3))])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 from datetime import timedelta
 
 import pytest
@@ -106,7 +107,9 @@ def test_weight_averaging(build, model, rule):
 
 
 def test_compile_as_one_graph_and_export(model, request):
-    backend = "aot_eager" if request.node.name.endswith("[cascade]") else "eager"  # which is quicker
+    backend = (
+        "inductor" if request.node.name.endswith("[cascade]") and shutil.which("g++") else "eager"
+    )  # which is quick
     torch.compiler.reset()
     expected = outcome(model)
     assert_close(outcome(model, torch.compile(model, fullgraph=True, backend=backend)), expected, **CLOSE)

@@ -2,10 +2,10 @@ import pandas as pd
 import pytest
 import torch
 
-from hierloss import Classifier, fit
+from hierloss import Classifier, Hierarchy, fit
 from hierloss._data.corpus import read_corpus
 from hierloss._settings import TextData
-from tests.toy import toy_features, toy_rows
+from tests.toy import LABELS, toy_features, toy_rows
 
 
 def half_cut(rows):
@@ -44,3 +44,10 @@ def test_partial_rows_do_not_hold_answers_back(method, tmp_path):
 def test_a_method_that_cannot_take_them_says_so(cli, overrides, tmp_path):
     settings = [*overrides, "method=top_down", "data.partial_labels=true", f"output_dir={tmp_path}"]
     assert "takes no partial labels" in cli("train", *settings, fails=True)
+
+
+def test_a_branch_without_any_full_label_is_named():
+    rows = toy_rows(400)
+    rows.loc[rows.label.str.startswith("Animal"), "label"] = "Animal"
+    data = TextData(train=rows, taxonomy=Hierarchy.from_paths(LABELS), partial_labels=True)
+    assert "only partial labels: 1, such as 'Animal'" in read_corpus(data, "text").describe()
