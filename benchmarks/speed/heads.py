@@ -53,7 +53,8 @@ def generated(height: int, setting: Setting) -> Trained:
             chosen = torch.randint(len(labels), (rows,), device=setting.device)
             return scale * torch.normal(means[chosen], _NOISE), labels[chosen]
 
-        return _fit(tree, (scale * means, labels), draw, max(400, len(labels) // BATCH), draw(_HELD_OUT))
+        start = F.normalize(means) * scale * (FEATURES * height) ** 0.5  # `initialize` trusts equal lengths
+        return _fit(tree, (start, labels), draw, max(400, len(labels) // BATCH), draw(_HELD_OUT))
 
     return Trained(tree, *_cached(setting.cache / f"generated_{height}.pt", train, setting.device))
 

@@ -1,6 +1,5 @@
 """Weight vectors that are sums of one vector for each node on a path, so that relatives share them."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Self
 
@@ -11,8 +10,6 @@ from torch.nn import functional as F
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tree_module import Constant, TreeModule
 from hierloss._core.wide import empty_rows, is_eager_cpu
-
-_BLOCK = 2**19  # elements
 
 
 class PathSums(TreeModule):
@@ -29,52 +26,23 @@ class PathSums(TreeModule):
         self.columns, self.homes = Constant(columns), Constant(homes)
         self._is_last_level = columns.tolist() == list(range(self.upper, tree.num_scores))
         self._spans = list(pairwise(tree.level_starts[1:-1]))  # of the upper levels
+        within = torch.arange(1, tree.height + 1, device="cpu") <= tables.levels[homes, None]
+        on_path = F.pad(within, (0, 1), value=True)
+        self._paths = torch.cat([tables.ancestors[homes, 1:], columns[:, None]], 1)[on_path]  # end to end
+        self._path_starts = on_path.sum(1).cumsum(0) - on_path.sum(1)
         self._kept: tuple[tuple[int, int], Tensor, Tensor] | None = None
 
     def forward(self, weight: Tensor) -> Tensor:
-        own = (
-            weight[self.upper :]
-            if self._is_last_level
-            else weight.index_select(0, self.columns.on(weight.device))
-        )
-        return self.of_upper_nodes(weight).index_select(0, self.homes.on(weight.device)) + own
-
-    def of_upper_nodes(self, weight: Tensor) -> Tensor:
-        """The sums for the nodes above the last level; 0 for the root."""
-        parents = self._tables(weight.device).parents
         if is_eager_cpu(weight) and not torch.is_grad_enabled():
-            sums = weight[: self.upper].clone()
-            sums[0] = 0
-            for start, end in self._spans[1:]:
-                sums[start:end] += sums.index_select(0, parents[start:end])
-            return sums
-        levels = [torch.zeros_like(weight[:1])]
-        for (start, end), own in zip(
-            self._spans, weight[: self.upper].tensor_split([s for s, _ in self._spans])[1:], strict=True
-        ):
-            levels.append(
-                own + levels[-1].index_select(0, parents[start:end] - (start - levels[-1].shape[0]))
-            )
-        return torch.cat(levels)
-
-    def blocks(self, weight: Tensor, upper: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """`forward` a few columns at a time, which stay in the CPU's cache. `upper` is `of_upper_nodes`."""
-        size = max(_BLOCK // weight.shape[1], 1)
-        for start in range(0, len(self.homes.cpu), size):
-            span = slice(start, start + size)
-            own = (
-                weight[self.upper :][span]
-                if self._is_last_level
-                else weight.index_select(0, self.columns.cpu[span])
-            )
-            yield span, upper.index_select(0, self.homes.cpu[span]).add_(own)
-
-    def feature_gradient(self, grad_outputs: Tensor, weight: Tensor, upper: Tensor) -> Tensor:
-        """The gradient of `linear` for the features, from that for its transposed outputs. For the CPU."""
-        grad = weight.new_zeros(grad_outputs.shape[1], weight.shape[1])
-        for span, vectors in self.blocks(weight, upper):
-            grad.addmm_(grad_outputs[span].T, vectors)
-        return grad
+            return F.embedding_bag(self._paths, weight.detach(), self._path_starts, mode="sum")
+        parents, levels = self._tables(weight.device).parents, [torch.zeros_like(weight[:1])]
+        upper = weight[: self.upper].tensor_split([start for start, _ in self._spans])[1:]
+        for (start, end), own in zip(self._spans, upper, strict=True):
+            above = parents[start:end] - (start - levels[-1].shape[0])
+            levels.append(own + levels[-1].index_select(0, above))
+        columns = self.columns.on(weight.device)
+        own = weight[self.upper :] if self._is_last_level else weight.index_select(0, columns)
+        return torch.cat(levels).index_select(0, self.homes.on(weight.device)) + own
 
     def linear(self, features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """`F.linear(features, self(weight), bias)`, which the CPU does in less time and memory."""
@@ -127,10 +95,7 @@ class _PathLinear(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, sums: PathSums) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.sums = sums
-        outputs = features.new_empty(len(features), len(bias))
-        for span, vectors in sums.blocks(weight, sums.of_upper_nodes(weight)):
-            torch.addmm(bias[span], features, vectors.T, out=outputs[:, span])
-        return outputs
+        return F.linear(features, sums(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -143,7 +108,5 @@ class _PathLinear(torch.autograd.Function):
                 else None
             )
             return grad @ vectors, grad_weight, grad.sum(0), None
-        grad_features = (
-            sums.feature_gradient(grad.T, weight, sums.of_upper_nodes(weight)) if needed[0] else None
-        )
+        grad_features = grad @ sums(weight) if needed[0] else None
         return grad_features, sums.weight_gradient(grad.T, features) if needed[1] else None, grad.sum(0), None

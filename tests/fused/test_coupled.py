@@ -55,7 +55,7 @@ def test_the_step_is_the_recipes_loss_with_its_gradient(ref, seed, spread, share
 
 
 def test_the_step_in_many_blocks_and_differentiated_twice(monkeypatch):
-    monkeypatch.setattr(path_sums, "_BLOCK", 8)
+    monkeypatch.setattr("hierloss._core.wide._BLOCK", 8)
     ref = random_tree(2, 12, internal_labels=True)
     model, features = drawn(Cascade(4, ref.tree).double()), torch.randn(3, 4).double().requires_grad_()
     for call in (lambda x: model.loss(x, ref.targets(3)), model.head):
@@ -85,8 +85,8 @@ def test_one_row_gets_the_scores_that_it_gets_in_a_batch(ref, seed, spread):
 )
 @torch.no_grad()
 def test_the_sums_are_kept_in_evaluation_until_the_weights_change(change, monkeypatch):
-    ref, calls, sums = random_tree(2), [], path_sums.PathSums.of_upper_nodes
-    monkeypatch.setattr(path_sums.PathSums, "of_upper_nodes", lambda *args: calls.append(1) or sums(*args))
+    ref, calls, sums = random_tree(2), [], path_sums.PathSums.forward
+    monkeypatch.setattr(path_sums.PathSums, "forward", lambda *args: calls.append(1) or sums(*args))
     head, features = drawn(CascadeHead(4, ref.tree, kind="coupled")).eval(), torch.randn(2, 4)
     assert head(features).equal(head(features)) and len(calls) == 1
     change(head)

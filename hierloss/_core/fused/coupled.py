@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.path_sums import PathSums, add_rows_
 from hierloss._core.targets import Labels
-from hierloss._core.wide import row_blocks
+from hierloss._core.wide import empty_rows, row_blocks
 
 _FLOOR = -80.0  # logits further below the peak count as this, which keeps their masses normal numbers
 _FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit is further down than this
@@ -60,13 +60,14 @@ class CoupledStep:
         upper, masses = sets[: self.upper], sets[self.upper :]
         rows = torch.arange(sets.shape[1], device="cpu")
         target = self.paths[torch.searchsorted(self.tables.labels, truth.nodes)].T
-        masses -= masses.amax(0)
-        logit = sets[target[-1], rows]
+        peak, most = masses.amax(0), sets.new_empty(len(sets))  # `most` is a set's largest mass in any row
+        logit = sets[target[-1], rows] - peak
         if not (logit > _FARTHEST_TARGET).all():
             return None
-        peaks = (masses.amax(1) == 0).nonzero()[:, 0]  # `argmax` over all the labels would be slow
+        for block, out in row_blocks(masses, most[self.upper :]):
+            torch.amax(block.sub_(peak).clamp_min_(_FLOOR).mul_(1 / math.log(2)).exp2_(), 1, out=out)
+        peaks = (most[self.upper :] == 1).nonzero()[:, 0]  # `argmax` over all the labels would be slow
         top = self.paths[peaks[masses[peaks].argmax(0)]].T
-        masses.clamp_min_(_FLOOR).mul_(1 / math.log(2)).exp2_()
         sets[top[-1], rows] = 0
         rings = self._sum_up_(upper, masses, top)
         total = 1 + rings.sum(0)
@@ -79,7 +80,8 @@ class CoupledStep:
 
         # The others: those on the target's path, and the probable ones.
         least = total / (1 + math.exp(self.margin))
-        among = torch.cat([(sets.amax(1) > least.min()).nonzero()[:, 0], target.flatten()]).unique()
+        torch.amax(upper, 1, out=most[: self.upper])
+        among = torch.cat([(most > least.min()).nonzero()[:, 0], target.flatten()]).unique()
         listed = sets[among] > least
         listed[torch.searchsorted(among, target.contiguous()), rows] = target != top
         which, row = (listed & (among > 0)[:, None]).nonzero().T
@@ -151,17 +153,11 @@ class _Step(torch.autograd.Function):
         plain: Any,
         wanted: bool,
     ) -> Tensor:
-        upper, sets = step.sums.of_upper_nodes(weight), x.new_empty(len(step.set_weights), len(x))
-        logits = sets[step.upper :]
-        for span, vectors in step.sums.blocks(weight, upper):
-            torch.addmm(bias[span, None], vectors, x.T, out=logits[span])
+        vectors, sets = step.sums(weight), empty_rows(x.T, len(step.set_weights))
+        logits = torch.addmm(bias[:, None], vectors, x.T, out=sets[step.upper :])
         loss = step.from_logits_(sets, truth)
         exact = loss is not None
-        grad_x = (
-            step.sums.feature_gradient(logits, weight, upper)
-            if exact and wanted and ctx.needs_input_grad[0]
-            else None
-        )
+        grad_x = logits.T @ vectors if exact and wanted and ctx.needs_input_grad[0] else None
         ctx.save_for_backward(x, weight, bias, logits if exact else None, grad_x)
         ctx.step, ctx.plain = step, plain
         return loss if loss is not None else plain(x, weight, bias)
