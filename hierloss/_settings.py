@@ -5,6 +5,7 @@ both have the same defaults. Nothing heavy is imported here.
 """
 
 import math
+import re
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -32,6 +33,25 @@ def _one_of(name: str, value: object, *choices: object) -> None:
         )
 
 
+def _check_text_options(settings: Any) -> None:
+    _one_of("quoting", settings.quoting, None, "double", "spaced", "backslash", "none")
+    try:
+        b" ".decode(settings.encoding or "utf-8", "ignore")
+    except LookupError:
+        raise ValueError(f"encoding is {settings.encoding!r}; name one such as utf-8 or cp1252") from None
+
+
+@dataclass
+class TableOptions:
+    """How to read a table of text. What is None is guessed."""
+
+    encoding: str | None = None
+    quoting: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_text_options(self)
+
+
 @dataclass
 class TaxonomyOptions:
     """How to read a taxonomy file; see `hierloss.io.read_hierarchy`."""
@@ -42,8 +62,39 @@ class TaxonomyOptions:
     columns: Any = None
     sheet: str | None = None
     lengths: bool = True
+    format: str | None = None
+    encoding: str | None = None
+    language: str | None = None
+    delimiter: str | None = None
+    quoting: str | None = None
+    split: str | None = None
+    header: int | None = None
+    skip: Any = None
+    code: Any = None
+    title: Any = None
+    parent: Any = None
+    level: Any = None
+
+    @property
+    def skipped_lines(self) -> list[int]:
+        spans = [re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", str(item)) for item in as_list(self.skip)]
+        if not all(spans):
+            raise ValueError(f"skip is {self.skip!r}; give line numbers, or ranges such as 10-12")
+        return [line for x in filter(None, spans) for line in range(int(x[1]), int(x[2] or x[1]) + 1)]
 
     def __post_init__(self) -> None:
+        self.columns, self.skip = (
+            list(x) if isinstance(x, tuple | range) else x for x in (self.columns, self.skip)
+        )
+        _check_text_options(self)
+        _at_least(0, "", self, "header")
+        formats = ("text", "json", "xml", "turtle", "rdfxml", "jsonld", "obo", "claml", "newick")
+        _one_of("format", self.format, None, *formats)
+        _one_of("split", self.split, None, "code", "spaces", "arrows", "colon", "outline", "none")
+        if self.delimiter not in (None, "tab", "none") and (
+            len(self.delimiter) != 1 or self.delimiter in '"\r\n'
+        ):
+            raise ValueError(f"delimiter is {self.delimiter!r}; give one character, or tab or none")
         _one_of("kind", self.kind, None, *TAXONOMY_KINDS)
         _one_of("keep_parent", self.keep_parent, None, "first", "last")
         if self.sep is not None and not (isinstance(self.sep, str) and self.sep.strip()):
@@ -85,6 +136,24 @@ class FileData(DataSettings):
     taxonomy: Any = None  # None: the tree of the labels of all splits
     partial_labels: bool = False  # whether an inner node as a label means "somewhere below", not "exactly"
     taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
+    nest_codes: Any = False  # true nests the labels' codes by their digits, and [2, 4] at these lengths
+    skip_invalid: bool = False  # whether to leave out the rows with a bad label, rather than refuse them
+    encoding: str | None = None  # of the tables, and so is `quoting`; None: guessed
+    quoting: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_text_options(self)
+        if not isinstance(self.nest_codes, bool):
+            self.nest_codes = (
+                list(self.nest_codes) if isinstance(self.nest_codes, tuple) else as_list(self.nest_codes)
+            )
+            if not all(isinstance(length, Integral) and int(length) > 0 for length in self.nest_codes):
+                raise ValueError(
+                    f"data.nest_codes is {self.nest_codes!r}; give true, or lengths such as [2,4]"
+                )
+        if self.nest_codes and self.taxonomy is not None:
+            raise ValueError("data.nest_codes makes the tree from the labels; leave out data.taxonomy, or it")
 
 
 @dataclass

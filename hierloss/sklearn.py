@@ -21,10 +21,10 @@ from sklearn.utils.validation import (
 from torch import Tensor, nn
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._data.labels import encode_labels, tree_from_labels
 from hierloss._data.rows import given_labels
+from hierloss._data.targets import encode_labels, tree_from_labels
 from hierloss._settings import DataSettings
-from hierloss.io._cells import cell_text
+from hierloss._tables.records import cell_text
 from hierloss.training._fit import fit
 
 __all__ = ["HierarchicalClassifier", "tree_distance_scorer"]

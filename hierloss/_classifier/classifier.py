@@ -20,8 +20,8 @@ from hierloss._classifier.answers import Answers, answer, as_frame, in_batches, 
 from hierloss._classifier.export import export_onnx
 from hierloss._classifier.folder import new_folder, open_folder
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._data.labels import encode_labels
 from hierloss._data.rows import Columns, as_names, count, given_inputs, read_rows
+from hierloss._data.targets import encode_labels
 from hierloss.encoders import Encoder
 from hierloss.methods import Method
 
@@ -126,7 +126,9 @@ class Classifier:
             inputs=as_names(text) if text else self.columns.inputs,
             label=as_names(label or self.columns.label),
         )
-        rows = read_rows(table, columns, labelled=True, labels_file=labels_file)
+        rows = read_rows(table, columns, labels_file=labels_file)
+        for note in rows.notes:
+            warnings.warn(note, stacklevel=2)
         assert rows.labels is not None
         target = encode_labels(rows.labels, self.tree)
         answers = self._answer(rows.inputs, rule)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from hierloss._calibration.calibrator import Calibrator
 from hierloss._classifier.parts import method_key
+from hierloss._tables.atomic import atomic_file
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder
-from hierloss.io._atomic import atomic_file
 from hierloss.methods import Method
 
 _EXPORTABLE = ("cascade", "ova_cascade", "softmax")

@@ -12,7 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from hierloss._classifier.parts import FORMAT, check_format
-from hierloss.io._atomic import naming
+from hierloss._tables.atomic import naming
 
 MANIFEST = "model.json"
 _KEYS = {

@@ -20,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         from hierloss._cli import commands
 
         getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would report it on exit
     except (ValueError, OSError) as error:
         if os.environ.get("HIERLOSS_TRACEBACK"):
             raise

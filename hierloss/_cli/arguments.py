@@ -42,9 +42,8 @@ def parse(argv: Sequence[str]) -> Namespace:
 
     predict = command("predict", "code the rows of a file")
     _add_coding_flags(predict)
-    predict.add_argument("-o", "--output", type=_path, required=True, help="a .csv, .parquet or .xlsx file")
+    _add_output_flags(predict, required=True)
     predict.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
-    predict.add_argument("--prefix", default="", help="put this before the names of the new columns")
 
     evaluate = command("evaluate", "score a model on a labelled file")
     _add_coding_flags(evaluate)
@@ -56,14 +55,17 @@ def parse(argv: Sequence[str]) -> Namespace:
 
     taxonomy = command("taxonomy", "show how a taxonomy file is read")
     taxonomy.add_argument("file", type=_path)
-    taxonomy.add_argument("--kind", help="the kind of file, where that is ambiguous")
-    taxonomy.add_argument(
-        "--keep-parent", metavar="WHICH", help="of several parents, keep the first or the last"
-    )
-    taxonomy.add_argument("--sep", help="what separates the names in a path")
-    taxonomy.add_argument("--columns", nargs="+", metavar="NAME", help="the only columns to read")
-    taxonomy.add_argument("--sheet", help="the sheet of a workbook")
-    taxonomy.add_argument("--no-lengths", dest="lengths", action="store_false", help="count every edge as 1")
+    _add_text_flags(taxonomy)
+    _add_taxonomy_flags(taxonomy)
+
+    check = command("check", "find the rows of a labelled table that training cannot use")
+    check.add_argument("file", type=_path, help="a table")
+    check.add_argument("--taxonomy", type=_path, metavar="FILE", help="what the labels must be in")
+    check.add_argument("--text", action="append", metavar="COLUMN", help="text column; repeat to join")
+    check.add_argument("--label", action="append", metavar="COLUMN", help="label column, once for each level")
+    _add_output_flags(check, required=False)
+    _add_text_flags(check)
+    _add_taxonomy_flags(check)
 
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")
@@ -109,6 +111,38 @@ def _add_coding_flags(parser: ArgumentParser) -> None:
     add("--min-level", type=int, default=1, metavar="N", help="flag shallower answers for review")
     add("--leaves-only", action="store_true", help="flag answers that are not leaves for review")
     add("--device", choices=["cpu", "cuda", "mps"], help="default: a CUDA GPU if there is one")
+    _add_text_flags(parser)
+
+
+def _add_text_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="that of the file, such as cp1250, if the guess is wrong")
+    parser.add_argument("--quoting", metavar="HOW", help="of its cells: double, spaced, backslash or none")
+
+
+def _add_output_flags(parser: ArgumentParser, *, required: bool) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=_path, required=required, help="a .csv, .parquet or .xlsx file")
+    add("--prefix", default="", help="put this before the names of the new columns")
+    add("--bom", action="store_true", help="start CSV with the mark by which Excel knows UTF-8")
+    add("--keep-formulas", action="store_true", help="do not guard CSV cells that a spreadsheet would run")
+
+
+def _add_taxonomy_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("how to read the taxonomy, where the guess is wrong").add_argument
+    add("--format", help="text, json, xml, turtle, rdfxml, jsonld, obo, claml or newick")
+    add("--language", help="that of the titles, such as fr")
+    add("--sheet", help="the sheet of a workbook")
+    add("--delimiter", metavar="MARK", help="the character between cells, or tab or none")
+    add("--split", metavar="HOW", help="how to cut a line: code, spaces, arrows, colon, outline or none")
+    add("--header", type=int, metavar="LINE", help="the line of the header, or 0 for none")
+    add("--skip", nargs="+", metavar="LINE", help="lines to leave out, such as 3 10-12")
+    add("--kind", help="how the nodes nest: paths, levels, edges, parents or codes")
+    for role in ("code", "title", "parent", "level"):
+        add(f"--{role}", metavar="COLUMN", help=f"the column of {role}s, by its header or its number")
+    add("--columns", nargs="+", metavar="COLUMN", help="the only columns to read; levels from the top down")
+    add("--sep", help="what separates the names in a path")
+    add("--keep-parent", metavar="WHICH", help="of several parents, keep the first or the last")
+    add("--no-lengths", dest="lengths", action="store_false", help="count every edge as 1")
 
 
 def _path(text: str) -> Path:

@@ -1,5 +1,6 @@
 """A tree for people to look at: as an outline, and as a picture."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -74,4 +75,5 @@ def _caption(tree: "Hierarchy", node: int, width: int) -> str:
     name = tree.names[node]
     code = f" [{tree.codes[node]}]" if tree.codes and tree.codes[node] != name else ""
     name = " ".join(name.split())
-    return (name if len(name) <= width else name[: width - 1] + "…") + code
+    caption = (name if len(name) <= width else name[: width - 1] + "…") + code
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], caption)

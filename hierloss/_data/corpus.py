@@ -18,6 +18,7 @@ from hierloss._data.labels import name_as_text
 from hierloss._data.rows import Columns, Kind
 from hierloss._data.splits import Split, joined, row_bytes, row_keys, split_rows, were_trained_on
 from hierloss._settings import DataSettings, FileData
+from hierloss._taxonomies.taxonomy import Taxonomy
 
 _FEW_TUNING_ROWS = 100
 _READINGS = {False: '"exactly this node"', True: '"somewhere below"'}
@@ -38,13 +39,13 @@ class Corpus:
     rows: dict[str, int]  # how many of the user's rows train, validate and test
     notes: list[str]  # what the user should know about them
     by_position: Callable[[], "Corpus"]  # reads the same rows, split as format 1 did
+    taxonomy: Taxonomy | None = None  # if the tree is from a file
 
     def describe(self) -> str:
         tree, rows = self.tree, ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
         labels = f"{len(tree.labels):,} labels" + (" (internal nodes too)" if tree.internal_labels else "")
-        return "\n".join(
-            [f"Rows: {rows}. Tree: {len(tree):,} nodes, {labels}, height {tree.height}.", *self.notes]
-        )
+        size = f"Rows: {rows}. Tree: {len(tree):,} nodes, {labels}, height {tree.height}."
+        return "\n".join([*([self.taxonomy.description] if self.taxonomy else []), size, *self.notes])
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -71,7 +72,7 @@ def read_corpus(
         earlier: The `trained_on` of the model to start from.
         by_position: Whether to split as format 1 did, in order to resume one of its runs.
     """
-    tree, given, columns, notes = gather(data if isinstance(data, FileData) else demo_data(), kind)
+    tree, given, columns, notes, taxonomy = gather(data if isinstance(data, FileData) else demo_data(), kind)
     partial_rows = None
     if columns.partial_labels:
         given, partial_rows = _without_partial_rows(given, tree, notes)
@@ -106,7 +107,7 @@ def read_corpus(
     if kind == "text" and getattr(data, "label_names", False):
         splits["train"] = _with_label_names(splits["train"], tree)
     again = partial(read_corpus, data, kind, earlier=earlier, by_position=True)
-    return Corpus(tree, splits, columns, trained_on, rows, notes, again)
+    return Corpus(tree, splits, columns, trained_on, rows, notes, again, taxonomy)
 
 
 def _without_partial_rows(
@@ -168,8 +169,8 @@ def _notes_on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) ->
         )
     if tree.height == 1:
         notes.append(
-            "The tree is flat. If the labels are codes, add data.taxonomy=FILE; "
-            "if they are paths such as A/B, add data.taxonomy_options.sep=/."
+            "The tree is flat. If the labels are codes, add data.taxonomy=FILE, or data.nest_codes=true to "
+            "nest them by their digits; if they are paths such as A/B, add data.taxonomy_options.sep=/."
         )
     return notes
 

@@ -1,23 +1,31 @@
 """The user's files and taxonomy into one tree and one set of rows for each split that was given."""
 
-from dataclasses import asdict
 from itertools import chain
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._data.labels import encode_labels, tree_from_labels
+from hierloss._data.labels import Labels
+from hierloss._data.problems import LabelCheck
 from hierloss._data.rows import Columns, Kind, Rows, as_names, read_rows
 from hierloss._data.splits import Split, joined, row_keys
-from hierloss._settings import FileData, TextData, as_list
-from hierloss.io import read_hierarchy
+from hierloss._data.targets import encode_labels, tree_from_codes, tree_from_labels
+from hierloss._settings import FileData, TableOptions, TextData, as_list
+from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
 
-def gather(data: FileData, kind: Kind) -> tuple[Hierarchy, dict[str, Split], Columns, list[str]]:
-    """The tree, the splits that the user gave, the columns that they have, and notes."""
+class Gathered(NamedTuple):
+    tree: Hierarchy
+    splits: dict[str, Split]  # those that the user gave
+    columns: Columns
+    notes: list[str]
+    taxonomy: Taxonomy | None  # if the tree is from a file
+
+
+def gather(data: FileData, kind: Kind) -> Gathered:
     inputs = data.text if isinstance(data, TextData) else getattr(data, "columns", None)
     columns = Columns(
         None if inputs is None else as_names(inputs),
@@ -28,26 +36,55 @@ def gather(data: FileData, kind: Kind) -> tuple[Hierarchy, dict[str, Split], Col
     )
     if data.train is None:
         raise ValueError("there is no training file; name one, as in data.train=train.csv")
+    taxonomy, tree = None, data.taxonomy
+    if not isinstance(tree, Hierarchy | None):
+        tree = (taxonomy := read_taxonomy(tree, data.taxonomy_options)).tree
+    options = TableOptions(data.encoding, data.quoting)
     found: dict[str, list[Rows]] = {}
     for split in ("train", "val", "test"):
         for source, labels_file in _sources(data, split):
             rows = read_rows(
-                source, columns, labelled=True, labels_file=labels_file, name=f"the {split} table"
+                source, columns, labels_file=labels_file, name=f"the {split} table", options=options
             )
             columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
             found.setdefault(split, []).append(rows)
             _check_alike(rows, found["train"][0])
 
-    if data.taxonomy is None:
-        tree = tree_from_labels([rows.labels for rows in chain(*found.values()) if rows.labels])
-    elif not isinstance(tree := data.taxonomy, Hierarchy):
-        tree = read_hierarchy(data.taxonomy, **asdict(data.taxonomy_options))
-    notes: list[str] = []
+    notes = [note for rows in chain(*found.values()) for note in rows.notes]
+    check = LabelCheck(_labels(found), tree, taxonomy.retired if taxonomy else {})
+    if not data.skip_invalid:
+        check.refuse("data.skip_invalid=true trains on the other rows.")
+    found = {split: [_valid(rows, check, notes) for rows in files] for split, files in found.items()}
+    if tree is None and data.nest_codes:
+        tree = tree_from_codes(_labels(found), None if data.nest_codes is True else data.nest_codes)
+    elif tree is None:
+        tree = tree_from_labels(_labels(found))
     given = {
         split: joined([_as_split(rows, tree, kind, notes) for rows in files])
         for split, files in found.items()
     }
-    return tree, given, columns, notes
+    return Gathered(tree, given, columns, notes, taxonomy)
+
+
+def _labels(found: dict[str, list[Rows]]) -> list[Labels]:
+    return [rows.labels for rows in chain(*found.values()) if rows.labels]
+
+
+def _valid(rows: Rows, check: LabelCheck, notes: list[str]) -> Rows:
+    """Rows with a bad label are left out, with a note."""
+    assert rows.labels is not None
+    if not (faulty := check.faulty(rows.labels)).any():
+        return rows
+    if faulty.all():
+        tree = check.matcher.tree if check.matcher else None
+        LabelCheck([rows.labels], tree, check.retired).refuse("That is all of them.")
+    notes.append(
+        f"{rows.labels.file}: rows left out for their label: {check.counts(rows.labels)}; first on line "
+        f"{rows.labels.lines[faulty][0]}."
+    )
+    kept = np.flatnonzero(~faulty)
+    inputs = [rows.inputs[row] for row in kept] if isinstance(rows.inputs, list) else rows.inputs[kept]
+    return rows._replace(inputs=inputs, labels=rows.labels.take(kept), table=rows.table.take(kept))
 
 
 def _sources(data: FileData, split: str) -> list[tuple[Any, Any]]:

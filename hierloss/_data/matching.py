@@ -1,13 +1,16 @@
 """Labels as people write them, matched to the nodes of a tree."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import cached_property
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path, split_path
-from hierloss.io._grid import OTHER_MARKS
-from hierloss.io._spelling import fold, lost_zero, nearest, quote, quote_all, same_number, tidy
+from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all, tidy
+from hierloss._taxonomies.lines import OTHER_MARKS
+from hierloss._taxonomies.words import is_code
 
 Label = str | tuple[str, ...]
 _CODE_AND_TITLE = re.compile(r"(\S+?)(?: ?[-–:.] | )(.+)")
@@ -22,25 +25,78 @@ class Matcher:
 
     def find(self, label: Label) -> list[int]:
         """Every node that the label could mean."""
-        return self._exact.find(label) or self._loose.find(label)
+        return self._exact.find(label) or self._loose.find(label) or self._rewritten(label)
 
-    def explain(self, label: Label) -> str:
+    def explain(self, label: Label, *, with_hint: bool = True) -> str:
         """Why a label does not mean one node, and what to do."""
         written = quote(label if isinstance(label, str) else join_path(label))
         if nodes := self.find(label):
             paths = quote_all(self.tree.decode(nodes))
             return f"the label {written} names {len(nodes)} nodes, {paths}; give its whole path"
         steps = split_path(label) if isinstance(label, str) else label
-        known = [*self._exact.codes, *self._exact.names]
         for step in steps:
-            if step not in known and (code := same_number(step, known)):
+            if step not in self._known and (code := self._numbers.get(as_number(step))):
                 return f"the label {written} is not in the taxonomy, but {code!r} is; {lost_zero(step, code)}"
         hint = ""
-        if near := nearest(steps[-1], known):
-            node = (self._exact.codes.get(near) or self._exact.names[near])[0]
-            path = quote(self.tree.decode([node])[0] or near)
-            hint = f"; the nearest is {path if near in self._exact.names else f'{near!r} ({path})'}"
+        if is_code(steps[-1]) and self._codes:
+            near = [self._described(code) for code in self._with_longest_start(steps[-1])]
+            hint = f"; the nearest {'is' if len(near) == 1 else 'are'} {', '.join(near)}" if near else ""
+        elif with_hint and (name := nearest(steps[-1], self._exact.names)):
+            hint = f"; the nearest is {quote(self.tree.decode(self._exact.names[name][:1])[0])}"
         return f"the label {written} is no path, code or name in the taxonomy{hint}"
+
+    def _rewritten(self, label: Label) -> list[int]:
+        """The node of `311811.0`, of `<iri>`, or of `44` where there is a `44-45`."""
+        if not isinstance(label, str):
+            steps = tuple(map(self._plain, label))
+            return self._exact.find(steps) if steps != label else []
+        return self._exact.find(plain) if (plain := self._plain(label)) != label else []
+
+    def _plain(self, text: str) -> str:
+        if text in self._known:
+            return text
+        if iri := re.fullmatch(r"<(\S+)>", text):
+            return iri[1]
+        if not (number := re.fullmatch(r"([0-9]+)(\.0)?", text)) or (number[2] and self._is_dotted):
+            return text
+        code = number[1]
+        around = (name for name, low, high in self._ranges if len(low) == len(code) and low <= code <= high)
+        return code if code in self._known else next(around, text)
+
+    def _with_longest_start(self, code: str) -> list[str]:
+        """Up to three codes with the longest start in common with this one, the nearest in length first."""
+        for size in range(len(code), 0, -1):
+            start = bisect_left(self._codes, code[:size])
+            if near := self._codes[start : bisect_left(self._codes, code[:size] + "\uffff", start)]:
+                return sorted(near, key=lambda other: abs(len(other) - len(code)))[:3]
+        return []
+
+    def _described(self, code: str) -> str:
+        name = self.tree.names[self._known[code][0]]
+        return repr(code) if name == code else f"{code!r} ({quote(name)})"
+
+    @cached_property
+    def _known(self) -> dict[str, list[int]]:
+        return self._exact.names | self._exact.codes
+
+    @cached_property
+    def _codes(self) -> list[str]:
+        return sorted(self._exact.codes or filter(is_code, self._known))
+
+    @cached_property
+    def _is_dotted(self) -> bool:
+        """Whether `10.0` could be a code that is missing, rather than 10."""
+        return any(re.fullmatch(r"[0-9]+\.0", code) for code in self._codes)
+
+    @cached_property
+    def _numbers(self) -> dict[Decimal | None, str]:
+        return {number: code for code in self._codes if (number := as_number(code)) is not None}
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, str, str]]:
+        matches = (re.fullmatch(r"([0-9]+)[-–]([0-9]+)", code) for code in self._codes)
+        ranges = [(x[0], x[1], x[2]) for x in matches if x and len(x[1]) == len(x[2])]
+        return ranges if all(low < high and low not in self._known for _, low, high in ranges) else []
 
     @cached_property
     def _loose(self) -> "_Index":

@@ -1,6 +1,6 @@
 """A file, a DataFrame or a pair of arrays into inputs and labels, for training and prediction alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +10,19 @@ from scipy import sparse
 from torch import Tensor
 
 from hierloss._data.labels import Labels, read_labels
-from hierloss.io._numbers import is_svmlight, numbered, read_array, read_numbers, read_svmlight
-from hierloss.io._source import File, Source
-from hierloss.io._spelling import tidy
-from hierloss.io._tables import Table, frame_table, read_table, table_from
+from hierloss._settings import TableOptions
+from hierloss._tables.numbers import (
+    decimal_mark,
+    is_svmlight,
+    numbered,
+    read_array,
+    read_numbers,
+    read_svmlight,
+)
+from hierloss._tables.reading import TableFile, open_table, read_table
+from hierloss._tables.source import File, Source
+from hierloss._tables.spelling import tidy
+from hierloss._tables.table import Table, frame_table
 
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
 Kind = Literal["text", "numbers", "own"]
@@ -36,19 +45,34 @@ class Rows(NamedTuple):
     names: list[str] | None  # the columns that the inputs came from
     labels: Labels | None
     table: Table  # the source's own cells and line numbers
+    notes: Sequence[str] = ()  # what was guessed about the file
+
+
+class RowFile(NamedTuple):
+    """A file whose rows can be read a part at a time."""
+
+    table: TableFile
+    inputs_of: Callable[[Table], Any]  # the inputs of one of the table's parts
+    names: list[str] | None  # the columns that they come from
+    label: list[str]  # the table's columns that hold the labels
 
 
 def read_rows(
-    source: Any, columns: Columns, *, labelled: bool, labels_file: File | None = None, name: str = "the table"
+    source: Any,
+    columns: Columns,
+    *,
+    labels_file: File | None = None,
+    name: str = "the table",
+    options: TableOptions | None = None,
 ) -> Rows:
-    """Read a file, a DataFrame or a pair `(inputs, labels)`.
+    """Read the labelled rows of a file, a DataFrame or a pair `(inputs, labels)`.
 
     Args:
         source: A file's content tells its format. Rows that have been read pass through.
         columns: What to read.
-        labelled: Whether to read the labels. If not, they may be missing.
         labels_file: A table with the label columns, row for row, for a file that has none.
         name: What messages call a source that is no file.
+        options: For a file of text.
     """
     if isinstance(source, Rows):
         return source
@@ -57,13 +81,15 @@ def read_rows(
     elif isinstance(source, pd.DataFrame):
         rows, label = _from_frame(source, columns, name, drop_empty=True), columns.label
     elif isinstance(source, str | PathLike):
-        rows, label = _from_file(Source(source), columns, labelled and labels_file is None)
+        file = open_rows(source, columns, options or TableOptions(), labelled=labels_file is None, keep=True)
+        whole, label = file.table.whole(), file.label
+        rows = Rows(
+            file.inputs_of(whole), file.names, None, whole, [f"{source}: {x}" for x in file.table.notes]
+        )
     else:
         raise TypeError(
             f"expected a file, a DataFrame or a pair (inputs, labels), got a {type(source).__name__}"
         )
-    if not labelled:
-        return rows
     table = rows.table
     if labels_file is not None:
         table, label = read_table(labels_file, expect=columns.label), columns.label
@@ -115,32 +141,48 @@ def as_names(columns: Any) -> list[str]:
     return [str(name) for name in names]
 
 
-def _from_file(source: Source, columns: Columns, own_labels: bool) -> tuple[Rows, list[str]]:
-    """The rows without their labels, and the columns of their table that hold those."""
+def open_rows(
+    file: File, columns: Columns, options: TableOptions, *, labelled: bool, keep: bool = False
+) -> RowFile:
+    """Open a table, an array or an svmlight file. `keep` holds a table's rows, to be quicker."""
+    source = Source(file, options.encoding)
     if columns.kind != "text" and source.format == "npy":
         values = read_array(source, any_shape=columns.kind == "own")
-        if own_labels:
+        if labelled:
             raise ValueError(f"{source.file} is an array and holds no labels; give a labels file with it")
-        return Rows(values, None, None, numbered(source, np.arange(1, len(values) + 1), {})), []
+        return _numbered_rows(source, values, np.arange(1, len(values) + 1), {})
     if columns.kind != "text" and source.format == "text" and is_svmlight(source):
         matrix, lines, written = read_svmlight(source)
-        if own_labels and not any(written):
+        if labelled and not any(written):
             raise ValueError(f"{source.file} holds no labels; start each line with one")
         label = columns.label[0] if len(columns.label) == 1 else "label"
-        table = numbered(source, lines, {label: written} if any(written) else {})
-        return Rows(matrix, None, None, table), [label]
+        return _numbered_rows(source, matrix, lines, {label: written} if any(written) else {})
 
-    expected = columns.label if own_labels or columns.kind != "text" else []
-    table = table_from(source, [*(columns.inputs or ()), *expected])
-    names = _input_names(table, columns, own_labels)
-    if columns.kind == "text":
-        inputs: Any = table.texts(names)
-    elif columns.kind == "own" and len(names) == 1:
-        stored: Any = table.typed if source.format == "parquet" else table.cells.columns  # which keeps bytes
-        inputs = stored[table.header.index(names[0])].to_pylist()
-    else:
-        inputs = read_numbers(table, names)
-    return Rows(inputs, columns.inputs or names, None, table), columns.label
+    expected = columns.label if labelled or columns.kind != "text" else []
+    table = open_table(source, [*(columns.inputs or ()), *expected], quoting=options.quoting, keep=keep)
+    names = _input_names(table.empty, columns, labelled)
+    is_one_cell = columns.kind == "own" and len(names) == 1
+    mark = None if columns.kind == "text" or is_one_cell else decimal_mark(table, names)
+
+    def inputs_of(part: Table) -> Any:
+        if is_one_cell:
+            stored: Any = (
+                part.typed if source.format == "parquet" else part.cells.columns
+            )  # which keeps bytes
+            return stored[part.header.index(names[0])].to_pylist()
+        return part.texts(names) if columns.kind == "text" else read_numbers(part, names, mark)
+
+    return RowFile(table, inputs_of, columns.inputs or names, columns.label)
+
+
+def _numbered_rows(source: Source, values: Any, lines: np.ndarray, labels: dict[str, list[str]]) -> RowFile:
+    def inputs_of(part: Table) -> Any:
+        return values if len(part) == len(lines) else values[np.searchsorted(lines, part.lines)]
+
+    table = numbered(source, lines, labels)
+    starts = range(0, len(lines), 4096)
+    parts = [table.take(np.arange(0)), *(table.take(np.arange(x, min(x + 4096, len(lines)))) for x in starts)]
+    return RowFile(TableFile(source, parts.__iter__, []), inputs_of, None, list(labels))
 
 
 def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty: bool) -> Rows:
@@ -161,7 +203,8 @@ def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty:
     elif columns.kind == "own" and len(names) == 1:
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
-        inputs = read_numbers(frame_table(cells, name, table.lines, names), names)  # or names the bad cell
+        written = frame_table(cells, name, table.lines, names)
+        inputs = read_numbers(written, names, decimal_mark([written], names))  # or names the bad cell
     return Rows(inputs, columns.inputs or names, None, table)
 
 

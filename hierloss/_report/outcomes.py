@@ -35,6 +35,7 @@ class Findings:
     split: str  # "test" or "validation"
     rows: dict[str, int]  # of every split
     notes: Sequence[str] = ()  # what the user should know about them
+    reading: str = ""  # how the taxonomy file was read
     target: Tensor
     prediction: Tensor
     confidence: Tensor  # NaN where the prediction is the root

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hierloss._core.display import outline, size_of
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._report.outcomes import Findings, OperatingPoint, Outcomes, likely_range
 from hierloss._report.plots import counts_plot, learning_plot, reliability_plot, tradeoff_plot
-from hierloss.io._atomic import write_text
+from hierloss._tables.atomic import write_text
 
 
 def write_report(path: str | Path, findings: Findings) -> None:
@@ -27,6 +28,8 @@ def write_report(path: str | Path, findings: Findings) -> None:
     page = environment.get_template("report.html").render(
         run=findings,
         tree=findings.tree,
+        size=size_of(findings.tree),
+        outline=outline(findings.tree),
         outcomes=outcomes,
         plots=_plots(findings, outcomes),
         likely_range=likely_range,

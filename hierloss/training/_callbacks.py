@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from hierloss.io._atomic import atomic_file
+from hierloss._tables.atomic import atomic_file
 
 
 class BestEpoch(L.Callback):

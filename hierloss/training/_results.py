@@ -86,6 +86,7 @@ class Results:
             split="test" if self.split == "test" else "validation",
             rows=self.corpus.rows,
             notes=self.corpus.notes,
+            reading=self.corpus.taxonomy.description if self.corpus.taxonomy else "",
             target=self.target,
             prediction=self.answers.nodes,
             confidence=self.answers.confidence,

@@ -77,14 +77,25 @@ def test_precision_backs_off_and_shallow_answers_are_flagged(classifier):
     ("suffix", "read"), [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel)]
 )
 def test_a_file_keeps_its_rows_and_columns(cli, run, classifier, tmp_path, monkeypatch, suffix, read):
-    monkeypatch.setattr("hierloss._cli.commands._ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("hierloss._tables.reading._ROWS_AT_ONCE", 2)
     (tmp_path / "new.csv").write_text("Id;TEXT\n01;dog bone\nNA;\n1.10;=owl hoot\n")
     output = tmp_path / f"coded.{suffix}"
     assert "1 flagged" in cli("predict", run / "model", tmp_path / "new.csv", "-o", output)
     coded = read(output, **{} if suffix == "parquet" else {"dtype": str, "keep_default_na": False})
     assert list(coded) == ["Id", "TEXT", *COLUMNS]
-    assert (list(coded.Id), coded.TEXT[2]) == (["01", "NA", "1.10"], "=owl hoot")
-    assert list(coded.prediction) == list(classifier.predict(list(coded.TEXT)).prediction)
+    assert (list(coded.Id), coded.TEXT[2]) == (["01", "NA", "1.10"], "'" * (suffix == "csv") + "=owl hoot")
+    assert list(coded.prediction) == list(classifier.predict(["dog bone", "", "=owl hoot"]).prediction)
+
+
+def test_csv_for_a_spreadsheet(cli, run, tmp_path):
+    (file := tmp_path / "new.csv").write_text("text\n=café\n", encoding="utf-8-sig")
+    command = ["predict", run / "model", file, "-o", output := tmp_path / "coded.csv"]
+    said = cli(*command)
+    assert "before them: 1. --keep-formulas" in said and "add --bom" in said
+    assert output.read_bytes().startswith(b"text,") and "\n'=café," in output.read_text("utf-8")
+    said = cli(*command, "--bom", "--keep-formulas")
+    assert "--bom" not in said and "formulas" not in said
+    assert output.read_text("utf-8").startswith("\ufefftext,") and "\n=café," in output.read_text("utf-8")
 
 
 def test_clashes_and_missing_columns(cli, run, tmp_path):
@@ -111,7 +122,11 @@ def test_codes_from_a_taxonomy_and_joined_columns(cli, overrides, tmp_path):
         "data.test=null",
         "data.text=[more,text]",
     ]
-    cli("train", *overrides, *files, f"data.taxonomy={tmp_path / 'codes.csv'}", f"output_dir={tmp_path}")
+    said = cli(
+        "train", *overrides, *files, f"data.taxonomy={tmp_path / 'codes.csv'}", f"output_dir={tmp_path}"
+    )
+    assert "Kind codes: nested by the codes' digits, code 'code', title 'title'." in said
+    assert "Animal [01]\n    Hen [011]" in (tmp_path / "report.html").read_text()
     result = Classifier.load(tmp_path / "model").predict(["dog bark bone", ""], top_k=1)
     assert result[["prediction", "code", "top1_code"]].to_numpy().tolist() == [
         ["Animal > Dog", "013", "013"],

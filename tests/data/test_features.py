@@ -3,7 +3,8 @@ import gzip
 import numpy as np
 import pytest
 
-from hierloss._data.rows import Columns, read_rows
+from hierloss._data.rows import Columns, Rows, open_rows, read_rows
+from hierloss._settings import TableOptions
 
 
 def read(tmp_path, content, columns=None, labelled=True, **options):
@@ -13,7 +14,11 @@ def read(tmp_path, content, columns=None, labelled=True, **options):
             np.save(out, content)
     else:
         file.write_bytes(gzip.compress(content.encode()))
-    return read_rows(file, Columns(columns, ["label"], "numbers"), labelled=labelled, **options)
+    columns = Columns(columns, ["label"], "numbers")
+    if labelled:
+        return read_rows(file, columns, **options)
+    table, inputs_of, names, _ = open_rows(file, columns, TableOptions(), labelled=False)
+    return Rows(inputs_of(table.whole()), names, None, table.whole())
 
 
 @pytest.mark.parametrize(

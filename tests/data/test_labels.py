@@ -4,8 +4,9 @@ import pytest
 
 from hierloss import Hierarchy
 from hierloss._core.nodes import nodes_from_parents
-from hierloss._data.labels import encode_labels, read_labels, tree_from_labels
-from hierloss.io._tables import read_table
+from hierloss._data.labels import read_labels
+from hierloss._data.targets import encode_labels, tree_from_labels
+from hierloss._tables.reading import read_table
 
 TITLES = {"01": "Farms", "011": "Crops", "019": "Other", "1.10": "Mines", "29": "Other", "28": "Coal, gas"}
 PARENTS = {"01": None, "011": "01", "019": "01", "1.10": None, "29": "1.10", "28": "1.10"}
@@ -45,6 +46,13 @@ def test_level_columns_end_at_their_last_cell(labels):
     assert codes(labels("Farms|Other|", "mines||", "01|011|")) == ["019", "1.10", "011"]
 
 
+def test_codes_as_other_programs_write_them(labels):
+    parents = {"44-45": None, "441": "44-45", "311811": None, "http://example.org/c123": None}
+    tree = Hierarchy(nodes_from_parents(parents, titles={}))
+    found = encode_labels(labels("311811.0", "44", "45", "<http://example.org/c123>"), tree)
+    assert [tree.codes[node] for node in found] == ["311811", "44-45", "44-45", "http://example.org/c123"]
+
+
 def test_the_exact_spelling_wins(labels):
     tree = Hierarchy.from_paths(["US", "us"])
     assert tree.decode(encode_labels(labels("us", "US"), tree)) == ["us", "US"]
@@ -57,12 +65,13 @@ def test_the_exact_spelling_wins(labels):
     [
         (
             ["01", "Crosp", "x", "Crosp"],
-            r"rows.csv, line 3: .*'Crosp'.*nearest is 'Farms > Crops' \(2 more rows",
+            r"rows.csv, line 3: .*'Crosp'.*nearest is 'Farms > Crops'\n.*line 4.*\n.*: 3 unknown",
         ),
         (["Other"], "line 2: .*'Farms > Other', 'Mines > Other'; give its whole path"),
         (["11"], "'011' is; a spreadsheet seems to have dropped its leading zero"),
         (["1.1"], "'1.10' is; .* trailing zero"),
-        (["29.0"], "'29' is; .* stored as a number"),
+        (["012"], r"the nearest are '011' \('Crops'\), '019' \('Other'\), '01'"),
+        (["011; 019"], "'011; 019' is several labels"),
         (["01", " "], "line 3: the label is empty"),
         (["|"], "line 2: the label is empty"),
         (["Farms||Crops"], "line 2: .* skips a level"),
@@ -89,7 +98,8 @@ def test_a_row_at_an_inner_node_makes_inner_nodes_labels(labels):
 
 
 @pytest.mark.parametrize(
-    ("label", "message"), [("A > > B", "empty name"), (">".join("a" * 101), "limit is 100")]
+    ("label", "message"),
+    [("A > > B", "empty name"), (">".join("a" * 101), "limit is 100"), ("A > B; C > D", "several labels")],
 )
 def test_labels_that_make_no_tree(labels, label, message):
     with pytest.raises(ValueError, match=f"line 3: .*{message}"):

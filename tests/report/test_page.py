@@ -102,7 +102,7 @@ def test_every_answer_is_the_root(show):
         findings(TREE, [(), ()], ["Dog", "Oak"], history=[], tradeoff=[nothing], promises={0.9: nothing})
     )
     assert words(page, "h1") == ["The model answers none of the rows."]
-    assert sections(page) == ["outcomes", "tradeoff", "levels"]
+    assert sections(page) == ["outcomes", "tradeoff", "levels", "tree"]
 
 
 def test_one_right_validation_row_after_one_epoch(show):

@@ -1,0 +1,54 @@
+"""`hierloss check`: the rows of a labelled table that training would refuse, leave out or be confused by."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hierloss._core.paths import join_path
+from hierloss._data.labels import Labels, path_of
+from hierloss._data.problems import LabelCheck
+from hierloss._data.splits import plain_text
+from hierloss._tables.spelling import fold, quote_all
+from hierloss._taxonomies.taxonomy import Taxonomy
+
+_HINTS = 200  # the unknown labels that get the hint of a similar name
+
+
+class Problems(NamedTuple):
+    rows: np.ndarray  # those that have a problem
+    found: pd.DataFrame  # for each, its `line`, its `problem` and the `reason`
+
+
+def find_problems(labels: Labels, texts: list[str] | None, taxonomy: Taxonomy | None) -> Problems:
+    check = LabelCheck([labels], taxonomy.tree if taxonomy else None, taxonomy.retired if taxonomy else {})
+    faults = {
+        label: (
+            kind.removeprefix("with ") if " " in kind else f"{kind} label",
+            check.reason(label, with_hint=at < _HINTS),
+        )
+        for at, (label, kind) in enumerate(check.kinds.items())
+    }
+    found = {
+        int(row): faults[labels.distinct[labels.index[row]]] for row in np.flatnonzero(check.faulty(labels))
+    }
+    groups: dict[str, list[int]] = {}
+    for row, text in enumerate(texts or ()):
+        if not text:
+            found.setdefault(row, ("no text", "the text is empty, so training leaves the row out"))
+        elif row not in found:
+            groups.setdefault(plain_text(text), []).append(row)
+
+    nodes = [str(check.nodes.get(label) or fold(join_path(path_of(label)))) for label in labels.distinct]
+    for rows in groups.values():
+        if len(rows) > 1 and len(uses := Counter(nodes[labels.index[row]] for row in rows)) > 1:
+            spelt = {nodes[at]: join_path(path_of(labels.distinct[at])) for at in labels.index[rows]}
+            listed = quote_all((spelt[node] for node, _ in uses.most_common()), most=5)
+            first = labels.lines[rows[0]]
+            reason = f"{len(rows):,} rows have this text, first on line {first}, with the labels {listed}"
+            found |= dict.fromkeys(rows, ("one text, several labels", reason))
+    order = np.array(sorted(found), np.int64)
+    frame = pd.DataFrame([found[row] for row in order.tolist()], columns=["problem", "reason"], dtype=object)
+    frame.insert(0, "line", labels.lines[order])
+    return Problems(order, frame)

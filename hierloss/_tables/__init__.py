@@ -1,0 +1,1 @@
+"""A file into cells, and cells into a file."""

@@ -1,0 +1,161 @@
+"""Rows of numbers: from columns of text in any spreadsheet's locale, a NumPy array or an svmlight file."""
+
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+from hierloss._tables.source import Source
+from hierloss._tables.spelling import quote, tidy
+from hierloss._tables.table import Table
+
+_EXPONENT = r"([eE][-+]?[0-9]+)?"
+_NOTATIONS = {  # by decimal mark
+    ".": re.compile(rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([, '’][0-9]{{3}})+)(\.[0-9]*)?|\.[0-9]+){_EXPONENT}"),
+    ",": re.compile(rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([. '’][0-9]{{3}})+)(,[0-9]*)?|,[0-9]+){_EXPONENT}"),
+}
+_TRUTH = {"true": "1", "false": "0"}
+_FIRST_PAIR = re.compile(r"(?:^|\s)(?:qid:\S+\s+)?(?=[0-9]+:[-+.0-9])")
+_PAIR = re.compile(r"[0-9]{1,9}:[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_COMMENT = re.compile(r"(?:^|\s)#.*")
+_SEVERAL_LABELS = re.compile(r"[0-9]+(, ?[0-9]+)+")
+
+
+def read_numbers(table: Table, columns: Sequence[str], mark: str | None) -> np.ndarray:
+    """The finite float32 values `[rows, columns]` of these columns, given the table's `decimal_mark`."""
+    values = np.empty((len(table), len(columns)), np.float32)
+    for at, name in enumerate(columns):
+        if mark is None:
+            values[:, at] = pc.cast(table.cells[name], pa.float32()).to_numpy()
+            continue
+        cells = table.cells[name].combine_chunks().dictionary_encode()
+        numbers = [_number(_plain(text), mark) for text in cells.dictionary.to_pylist()]
+        with np.errstate(over="ignore"):
+            values[:, at] = np.array(numbers)[cells.indices.to_numpy()]
+    if not (finite := np.isfinite(values)).all():
+        row, at = divmod(int(finite.argmin()), len(columns))
+        text = table.cells[columns[at]][row].as_py()
+        problem = f"{quote(text)} is not a finite number" if text.strip() else "the cell is empty"
+        raise ValueError(
+            f"{table.file}, line {table.lines[row]}, column {columns[at]!r}: {problem}; "
+            "give a number, or leave this column out of the features"
+        )
+    return values
+
+
+def decimal_mark(parts: Iterable[Table], columns: Sequence[str]) -> str | None:
+    """The one decimal mark of a table, or None if all its numbers are written as programs write them.
+
+    `1,234` could have either mark, so another cell must settle it.
+    """
+    with suppress(pa.ArrowInvalid):
+        for table in parts:
+            for name in columns:
+                pc.cast(table.cells[name], pa.float32())
+        return None
+    cells: dict[str, str] = {}  # where the first cell is that only this mark, or both, can read
+    for table, name in ((table, name) for table in parts for name in columns):
+        for text in table.cells[name].unique().to_pylist():
+            plain = _plain(text)
+            marks = "".join(mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain))
+            if marks not in cells and (len(marks) == 1 or "," in plain):
+                line = table.lines[pc.index(table.cells[name], text).as_py()]
+                cells[marks] = f"line {line}, column {name!r}: {quote(text)}"
+    if "." in cells and "," in cells:
+        raise ValueError(
+            f"{table.file} mixes decimal commas ({cells[',']}) and points ({cells['.']}); use one"
+        )
+    if ".," in cells and "." not in cells and "," not in cells:
+        raise ValueError(
+            f"{table.file}, {cells['.,']} could have a decimal comma or a thousands separator; "
+            "save the numbers with a decimal point and no separators"
+        )
+    return "," if "," in cells else "."
+
+
+def _plain(text: str) -> str:
+    return _TRUTH.get(text.strip().lower()) or tidy(text).replace("−", "-")
+
+
+def _number(text: str, mark: str) -> float:
+    if not _NOTATIONS[mark].fullmatch(text):
+        return np.nan
+    return float(re.sub(rf"[^-+0-9eE{mark}]", "", text).replace(",", "."))
+
+
+def numbered(source: Source, lines: np.ndarray, labels: dict[str, list[str]]) -> Table:
+    """A table to write beside the results of such rows: their numbers, and any labels."""
+    typed = pa.table({"row": np.arange(1, len(lines) + 1), **labels})
+    cells = typed.cast(pa.schema([(name, pa.large_string()) for name in typed.column_names]))
+    return Table(source.file, cells, lines, typed.columns)
+
+
+def read_array(source: Source, *, any_shape: bool) -> np.ndarray:
+    """The float32 values `[rows, features]` or, with `any_shape`, `[rows, ...]`."""
+    try:
+        with source.binary() as stream:
+            stored = np.load(stream, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{source.file} is not a whole array of plain numbers ({error})") from None
+    if (
+        stored.ndim < 2
+        or (stored.ndim > 2 and not any_shape)
+        or not stored.shape[1]
+        or stored.dtype.kind not in "biuf"
+    ):
+        raise ValueError(
+            f"{source.file} holds {stored.dtype} of shape {list(stored.shape)}; save numbers [rows, features]"
+        )
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(stored, np.float32)
+    if not (finite := np.isfinite(values)).all():
+        row, column = divmod(int(finite.argmin()), finite[0].size)
+        value = stored[row].flat[column]
+        raise ValueError(f"{source.file}, row {row + 1}, column {column + 1}: {value} is not a finite number")
+    return values
+
+
+def is_svmlight(source: Source) -> bool:
+    """Whether most lines that are more than a label hold an `id:value` after it."""
+    rows = [_COMMENT.sub("", line).split() for line in source.head[:50]]
+    rows = [words for words in rows if len(words) > 1 or re.search("[:,;|]", "".join(words))]
+    paired = [any(map(_PAIR.fullmatch, words)) for words in rows]
+    return bool(paired) and paired[0] and 2 * sum(paired) >= len(paired)
+
+
+def read_svmlight(source: Source) -> tuple[csr_array, np.ndarray, list[str]]:
+    """An svmlight file's values, lines and labels. scikit-learn would read the label `01` as 1.0."""
+    ids, numbers, ends = array("i"), array("f"), array("q", [0])
+    lines, labels = [], []
+    for line, text in enumerate(source.lines(), 1):
+        if not (text := _COMMENT.sub("", text).strip()):
+            continue
+        label, rest = [*_FIRST_PAIR.split(text, maxsplit=1), ""][:2]
+        pairs = rest.split()
+        stray = [word for word in label.split()[1:] if ":" in word]
+        if bad := stray or [pair for pair in pairs if not _PAIR.fullmatch(pair)]:
+            raise ValueError(f"{source.file}, line {line}: {quote(bad[0])} is not a feature; write id:number")
+        if _SEVERAL_LABELS.fullmatch(label.strip()):
+            raise ValueError(f"{source.file}, line {line}: {quote(label)} is several labels; keep one")
+        fields = rest.replace(":", " ").split()
+        if len(set(row := list(map(int, fields[::2])))) < len(row):
+            twice = next(a for a, b in pairwise(sorted(row)) if a == b)
+            raise ValueError(f"{source.file}, line {line}: the feature {twice} is given twice; keep one")
+        ids.extend(row)
+        numbers.extend(map(float, fields[1::2]))
+        ends.append(len(ids))
+        lines.append(line)
+        labels.append(label.strip())
+    if not (finite := np.isfinite(numbers)).all():
+        at = int(finite.argmin())
+        line = lines[np.searchsorted(ends, at, side="right") - 1]
+        raise ValueError(f"{source.file}, line {line}: the feature {ids[at]} is too large for float32")
+    values = csr_array((np.asarray(numbers), ids, ends), shape=(len(lines), int(np.max(ids)) + 1))
+    values.sort_indices()
+    return values, np.array(lines), labels

@@ -1,0 +1,144 @@
+"""A file's content, unpacked, and what sort of thing it is. The suffix plays no part."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import chardet
+import pyarrow as pa
+
+from hierloss._tables.limits import MAX_CELL, check_size
+from hierloss._tables.spelling import quote_all
+
+File = str | os.PathLike[str]
+Row = tuple[int, list[str]]  # a line number and its cells
+DAMAGED = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+_ENCODINGS = [  # Unicode, and what Excel writes in most of the world
+    *["utf-8", "utf-8-sig", "utf-16", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254"],
+    *["cp932", "cp949", "gb18030", "big5hkscs"],
+]
+_NO_EVIDENCE = bytes([*range(1, 10), 11, 12, *range(14, 32), *b"<#"])  # controls, and quoted declarations
+
+
+class Source:
+    """The bytes of a file, out of gzip, bzip2, xz, Zstandard or a zip archive of one file.
+
+    They are read anew each time, so that none need be held. `encoding` is guessed unless it is given.
+    """
+
+    def __init__(self, file: File, encoding: str | None = None) -> None:
+        self.file, self._given_encoding = Path(file).expanduser(), encoding
+        self._piped = None if self.file.is_file() else self.file.read_bytes()
+        with self._raw() as raw:
+            try:
+                stream = self._unpacked(raw)
+                self._is_packed, self._start, size = stream is not raw, stream.read(8), 0
+                for block in iter(partial(stream.read, 2**22), b"") if self._is_packed else ():
+                    check_size(self.file, size := size + len(block))
+            except DAMAGED as error:
+                raise ValueError(f"{self.file} cannot be unpacked: {error}") from None
+
+    @property
+    def format(self) -> Literal["workbook", "parquet", "npy", "text"]:
+        if self._start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            return "workbook"
+        if self._start.startswith(b"PAR1\x15"):
+            return "parquet"
+        return "npy" if self._start.startswith(b"\x93NUMPY") else "text"
+
+    @contextmanager
+    def binary(self) -> Iterator[IO[bytes]]:
+        """The content, for a reader that seeks in it."""
+        with self._raw() as raw:
+            yield io.BytesIO(self._unpacked(raw).read()) if self._is_packed else raw
+
+    def lines(self, longest: int = -1) -> Iterator[str]:
+        """The text, with its line ends as they are. It ends with any line that is cut at `longest`."""
+        try:
+            with self._text("strict") as text:
+                for each in iter(partial(text.readline, longest), ""):
+                    yield each
+                    if len(each) == longest:
+                        return
+        except UnicodeError:
+            with self._text("replace") as text:
+                line = next((at for at, line in enumerate(text, 1) if "\ufffd" in line), 1)
+            raise ValueError(
+                f"{self.file}, line {line}: this line is not text in {self.encoding}; correct it, or "
+                "save the file as UTF-8"
+            ) from None
+
+    @cached_property
+    def head(self) -> list[str]:
+        """The first lines of the text."""
+        lines = list(islice(self.lines(2 * MAX_CELL), 300))
+        if nul := next((at for at, line in enumerate(lines, 1) if "\0" in line), None):
+            raise ValueError(
+                f"{self.file}, line {nul}: this is not text, as it holds a NUL; save it as UTF-8"
+            )
+        if lines and lines[0].startswith("```"):
+            raise ValueError(f"{self.file}, line 1: it is wrapped in Markdown's ```; remove those lines")
+        if not any(line.strip() for line in lines):
+            raise ValueError(f"{self.file} is empty")
+        return lines
+
+    @cached_property
+    def encoding(self) -> str:
+        """The name of the text's encoding."""
+        if self._given_encoding:
+            return self._given_encoding
+        with self._text("strict", "latin-1") as text:  # lines in ASCII tell nothing
+            lines = (line for line in iter(partial(text.readline, 2**14), "") if not line.isascii())
+            sample = "".join(islice(lines, 2000)).encode("latin-1")
+        sample = self._start if self.is_marked else sample.translate(None, _NO_EVIDENCE)
+        guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+        if guess is None:
+            raise ValueError(f"{self.file} is not text; save it as UTF-8")
+        # A code page would read UTF-8 with a stray byte too, and garble the rest; `lines` refuses it.
+        as_utf8 = sample.decode(errors="replace")
+        bad, wide = as_utf8.count("\ufffd"), len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))
+        return "utf-8" if 2 * bad <= wide and guess != "utf-16" else guess
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether the text starts with a byte-order mark."""
+        return self._start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+    @contextmanager
+    def _text(self, errors: str, encoding: str | None = None) -> Iterator[IO[str]]:
+        name = codecs.lookup(encoding or self.encoding).name.replace("utf-8-sig", "utf-8")
+        with self._raw() as raw:
+            yield io.TextIOWrapper(self._unpacked(raw), name.replace("utf-8", "utf-8-sig"), errors, "")
+
+    def _raw(self) -> IO[bytes]:
+        return self.file.open("rb") if self._piped is None else io.BytesIO(self._piped)
+
+    def _unpacked(self, raw: IO[bytes]) -> Any:
+        start = raw.read(10)
+        if start.startswith(b"PK\x03\x04"):
+            archive = zipfile.ZipFile(raw)
+            names = [name for name in archive.namelist() if not name.endswith("/")]
+            names = [name for name in names if not name.startswith("__MACOSX/")]
+            if len(names) == 1:
+                return archive.open(names[0])
+            if not {"[Content_Types].xml", "content.xml"} & set(names):  # which workbooks hold
+                raise zipfile.BadZipFile(f"it holds {quote_all(names) or 'nothing'}; give one file")
+        raw.seek(0)
+        if start.startswith(b"\x1f\x8b"):
+            return gzip.open(raw)
+        if start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+            return bz2.open(raw)
+        if start.startswith(b"\xfd7zXZ"):
+            return lzma.open(raw)
+        return pa.CompressedInputStream(raw, "zstd") if start.startswith(b"\x28\xb5\x2f\xfd") else raw

@@ -1,0 +1,66 @@
+"""When two pieces of text are the same, and how a message names values."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from decimal import Decimal
+from difflib import get_close_matches
+
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+_TYPOGRAPHY = str.maketrans("‘’“”‐‑–—", "''\"\"----")
+
+
+def tidy(text: str) -> str:
+    r"""The text in composed form, with single spaces and no padding or invisible marks.
+
+    >>> tidy(" Cafe\u0301\xa0 au\r\nlait")
+    'Café au lait'
+    """
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return " ".join(text.split())
+
+
+def fold(text: str) -> str:
+    """What remains of a text when case, spacing and the style of quotes and dashes are set aside."""
+    text = tidy(text).casefold()
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def commonest(spellings: Counter[str]) -> str:
+    """The spelling with the most uses; of several, the first by code point that is not all capitals."""
+    return max(sorted(spellings), key=lambda text: (spellings[text], not text.isupper()))
+
+
+def quote(text: str) -> str:
+    """A value for a message, cut if it is long."""
+    return repr(text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}")
+
+
+def quote_all(texts: Iterable[str], *, most: int = 10) -> str:
+    """Some values for a message, and how many others there are."""
+    values = list(texts)
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quote, values[:most])) + rest
+
+
+def nearest(text: str, choices: Iterable[str]) -> str | None:
+    """The choice most like `text`, if any is much like it."""
+    by_fold = {fold(choice): choice for choice in choices}
+    matches = get_close_matches(fold(text)[:200], by_fold, n=1)
+    return by_fold[matches[0]] if matches else None
+
+
+def as_number(text: str) -> Decimal | None:
+    """What a spreadsheet would make of a code."""
+    return Decimal(text) if _NUMBER.fullmatch(text) else None
+
+
+def lost_zero(text: str, code: str) -> str:
+    """What happened to `code` for it to be written as `text`."""
+    if len(text) > len(code):
+        return "it seems to have been stored as a number, so store the codes as text"
+    end = "leading" if code.endswith(text) else "trailing"
+    return f"a spreadsheet seems to have dropped its {end} zero, so format the codes as text and restore it"

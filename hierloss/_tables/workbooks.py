@@ -1,0 +1,166 @@
+"""A workbook into the rows of its sheets.
+
+calamine reads the values. It fills the whole rectangle that a sheet spans, and gives an error as an empty
+cell, so the XML of an xlsx file is surveyed first.
+"""
+
+import io
+import re
+import zipfile
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import PurePosixPath
+from typing import IO, Any, NamedTuple
+from xml.etree import ElementTree
+
+from hierloss._tables.limits import check_cells, check_size
+from hierloss._tables.records import TypedRow, whole
+from hierloss._tables.source import DAMAGED, Source
+
+_CELL = re.compile(  # a cell with content: its prefix, column, row, type and content
+    rb'<(\w+:|)c(?=[\s>])(?:(?=[^>]*?\sr="([A-Z]{1,3})(\d{1,8})")|)(?:(?=[^>]*?\st="(\w+)")|)[^<>]*(?<!/)>'
+    rb"((?:[^<]++|<(?!/?\1c[\s>/]))*+)</\1c>"
+)
+_VALUE, _FORMULA = re.compile(rb"<(?:\w+:)?[vt](?:\s[^<>]*)?>([^<]+)"), re.compile(rb"<(?:\w+:)?f[\s>/]")
+
+
+class Sheet(NamedTuple):
+    """A sheet's rows, in which an empty cell is `None` and a merged one stands in each of its rows."""
+
+    rows: list[TypedRow]
+    broken: dict[tuple[int, int], str]  # by line and place in the row: a cell without a value, as `B7 (#N/A)`
+
+
+def read_sheets(source: Source) -> dict[str, Sheet]:
+    """Each visible sheet that holds anything."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    sheets, cells = {}, 0
+    try:
+        with source.binary() as stream:
+            surveys, trimmed = _survey(source, stream) if zipfile.is_zipfile(stream) else ({}, stream)
+            trimmed.seek(0)
+            book = CalamineWorkbook.from_filelike(trimmed)
+        for about in book.sheets_metadata:
+            if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
+                sheet = book.get_sheet_by_name(about.name)
+                check_cells(source.file, cells := cells + sheet.height * sheet.width)
+                if sheet.start is not None:
+                    broken = surveys.get(about.name, _Survey()).broken.items()
+                    placed = {(line, column - 1 - sheet.start[1]): what for (line, column), what in broken}
+                    sheets[about.name] = Sheet(_rows(sheet), placed)
+    except (CalamineError, ElementTree.ParseError, LookupError, *DAMAGED) as error:
+        raise ValueError(f"{source.file} cannot be read as a workbook ({error}); save it again") from None
+    if not sheets:
+        raise ValueError(f"{source.file} is empty")
+    return sheets
+
+
+def note_on_broken(cells: list[str]) -> list[str]:
+    listed = ", ".join(cells[:5]) + ", …" * (len(cells) > 5)
+    return [f"Cells without a value, read as empty: {len(cells):,}: {listed}."] if cells else []
+
+
+def _rows(sheet: Any) -> list[TypedRow]:
+    rows, (top, left) = sheet.to_python(), sheet.start
+    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+        if top <= first < top + len(rows) and left <= column < left + len(rows[0]):
+            for row in rows[first + 1 - top : last + 1 - top]:
+                row[column - left] = rows[first - top][column - left]
+    for row in rows:
+        row[:] = [None if cell == "" else whole(cell) for cell in row]
+    return list(enumerate(rows, top + 1))
+
+
+@dataclass
+class _Survey:
+    """What one sheet of an xlsx file holds. Lines and columns count from 1."""
+
+    size: int = 0  # of its texts, each time that they are used
+    lines: set[int] = field(default_factory=set)  # that hold more than white space
+    columns: set[bytes] = field(default_factory=set)
+    blanks: list[tuple[int, int, tuple[int, int]]] = field(default_factory=list)  # with their span in the XML
+    broken: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    def add(self, cell: re.Match[bytes], strings: list[str]) -> None:
+        _, column, row, kind, content = cell.groups(b"")
+        value: Any = b"".join(_VALUE.findall(content))
+        if kind == b"s" and value.isdigit():
+            value = strings[int(value)]
+        self.size += len(value)
+        if not row:
+            return
+        if kind == b"e" or (not value and kind != b"str" and _FORMULA.search(content)):
+            what = value[:20].decode(errors="replace") or "a formula that was never calculated"
+            self.broken[int(row), _number(column)] = f"{(column + row).decode()} ({what})"
+        elif not value or value.isspace():
+            self.blanks.append((int(row), _number(column), cell.span()))
+            return
+        self.lines.add(int(row))
+        self.columns.add(column)
+
+
+def _survey(source: Source, stream: IO[bytes]) -> tuple[dict[str, _Survey], IO[bytes]]:
+    """The sheets by name, and the workbook without the blank cells beyond all of a sheet's others."""
+    archive = zipfile.ZipFile(stream)
+    check_size(source.file, sum(part.file_size for part in archive.infolist()))
+    if "xl/workbook.xml" not in archive.namelist():
+        return {}, stream
+    parts, cells = _sheet_parts(archive), 0
+    for part in parts.values():
+        with archive.open(part) as xml:
+            for block in iter(partial(xml.read, 2**22), b""):
+                check_cells(source.file, cells := cells + block.count(b"</c>"))
+
+    strings, surveys, trimmed, cells, size = _shared_strings(archive), {}, {}, 0, 0
+    for name, part in parts.items():
+        data, survey = archive.read(part), _Survey()
+        for cell in _CELL.finditer(data):
+            survey.add(cell, strings)
+        check_size(source.file, size := size + survey.size)
+        first, last = min(survey.columns or [b""], key=_number), max(survey.columns or [b""], key=_number)
+        lines = range(min(survey.lines, default=1), max(survey.lines, default=0) + 1)
+        columns = range(_number(first), _number(last) + 1)
+        cells += len(lines) * len(columns)
+        check_cells(source.file, cells, last=f"row {lines.stop - 1:,} and column {last.decode()}")
+        if cuts := [
+            x for line, at, span in survey.blanks if line not in lines or at not in columns for x in span
+        ]:
+            trimmed[part] = b"".join(
+                data[a:b] for a, b in zip([0, *cuts[1::2]], [*cuts[::2], None], strict=True)
+            )
+        surveys[name] = survey
+    if trimmed:
+        with zipfile.ZipFile(stream := io.BytesIO(), "w") as copy:
+            for part in archive.namelist():
+                copy.writestr(part, trimmed.get(part) or archive.read(part))
+    return surveys, stream
+
+
+def _sheet_parts(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Where in the archive each visible sheet is."""
+    names = {name.lower(): name for name in archive.namelist()}
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = {link.get("Id"): str(PurePosixPath("/xl", link.get("Target", "")))[1:] for link in links}
+    return {
+        sheet.get("name", ""): names[targets[link].lower()]
+        for sheet in ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
+        for key, link in sheet.items()
+        if key.endswith("}id") and sheet.get("state", "visible") == "visible"
+    }
+
+
+def _shared_strings(archive: zipfile.ZipFile) -> list[str]:
+    strings = []
+    for name in archive.namelist():
+        if name.lower() == "xl/sharedstrings.xml":
+            for _, element in ElementTree.iterparse(archive.open(name)):
+                if element.tag.rpartition("}")[2] == "si":
+                    strings.append("".join(element.itertext()))
+                    element.clear()
+    return strings
+
+
+@cache
+def _number(column: bytes) -> int:
+    return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(column)))

@@ -1,0 +1,138 @@
+"""The rows of a taxonomy below its header, as columns of tidy cells."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import zip_longest
+
+from hierloss._tables.source import Row
+from hierloss._tables.spelling import fold, quote, quote_all, tidy
+from hierloss._taxonomies import words as vocabulary
+from hierloss._taxonomies.words import are_codes, is_sentence, words
+
+_WRAPPED = re.compile(r'="(.*)"|[<(]blank[>)]')  # a spreadsheet's digits as text, and its empty cell
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Cells under a header that may be empty."""
+
+    at: int
+    header: str
+    cells: Sequence[str]
+
+    def says(self, vocabulary: frozenset[str]) -> bool:
+        return not vocabulary.isdisjoint(words(self.header))
+
+    @cached_property
+    def values(self) -> set[str]:
+        return set(self.cells) - {""}
+
+    @cached_property
+    def full(self) -> bool:
+        return "" not in self.cells
+
+    @cached_property
+    def variety(self) -> float:
+        """The share of distinct values in a column: 1 if every row has a value of its own."""
+        return len(self.values) / len(self.cells)
+
+    @cached_property
+    def coded(self) -> bool:
+        named = self.says(vocabulary.NAME | vocabulary.DESCRIPTION)
+        return (self.says(vocabulary.CODE) and not named) or are_codes(self.cells)
+
+    @cached_property
+    def incidental(self) -> bool:
+        """Whether a column holds counts, dates or the like, which look like codes and are none."""
+        if all(map(vocabulary.is_date, self.values)):
+            return True
+        says = self.says(vocabulary.NOTE - vocabulary.NUMBER | vocabulary.LENGTH)
+        return says and not self.says(vocabulary.CODE | vocabulary.PARENT | vocabulary.RANK)
+
+    @cached_property
+    def prose(self) -> bool:
+        return 2 * sum(map(is_sentence, self.values)) > len(self.values)
+
+    @cached_property
+    def number(self) -> int | None:
+        """The 2 of `Level 2` or `cat2`."""
+        numbers = [int(digits) for digits in re.findall("[0-9]+", self.header) if len(digits) < 3]
+        return numbers[-1] if numbers and self.says(vocabulary.DEPTH | vocabulary.RANK) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The non-empty rows, in the file's order, and the columns that hold anything."""
+
+    header: Sequence[str]
+    lines: list[int]
+    indents: list[int]
+    columns: list[Column]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], header: Sequence[str]) -> "Grid":
+        kept = [(line, raw, cells) for line, raw in rows if any(cells := tidy_row(raw))]
+        if not kept:
+            raise ValueError("there are no nodes in it")
+        header, down = tidy_row(header), zip_longest(*(row[2] for row in kept), fillvalue="")
+        columns = [
+            Column(at, header[at] if at < len(header) else "", x) for at, x in enumerate(down) if any(x)
+        ]
+        indents = [sum(indent(cell) for cell in raw if cell.strip()) for _, raw, _ in kept]
+        return cls(header, [row[0] for row in kept], indents, columns)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, at: int | None) -> Sequence[str]:
+        """The cells of the column at this place, which are empty if there is none."""
+        return next((column.cells for column in self.columns if column.at == at), [""] * len(self))
+
+    @cached_property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
+
+    def read(self, *places: int | None) -> Iterator[tuple[int, tuple[str, ...]]]:
+        """Each line with its cells in these columns."""
+        return zip(self.lines, zip(*(self[at] for at in places), strict=True), strict=True)
+
+    def find(self, name: object) -> Column:
+        """The column with this header or, failing that, this number."""
+        header, name = list(map(fold, self.header)), str(name)
+        if fold(name) in header or name.isdecimal():
+            at = header.index(fold(name)) if fold(name) in header else int(name) - 1
+            if found := [column for column in self.columns if column.at == at]:
+                return found[0]
+            if 0 <= at < len(header):
+                return Column(at, name, self[at])
+        has = f"its columns are {quote_all(filter(None, self.header))}" if header else "it has no header"
+        raise ValueError(f"there is no column {quote(name)}; {has}")
+
+    def select(self, names: Sequence[object]) -> "Grid":
+        """These columns alone, in this order, and the rows that have anything in them."""
+        columns = [column for column in map(self.find, names) if column.values]
+        rows = [row for row in range(len(self)) if any(column.cells[row] for column in columns)]
+        if not rows:
+            raise ValueError("there are no nodes in these columns")
+        columns = [replace(column, cells=[column.cells[row] for row in rows]) for column in columns]
+        return Grid(
+            self.header, [self.lines[row] for row in rows], [self.indents[row] for row in rows], columns
+        )
+
+
+def tidy_row(cells: Sequence[str]) -> list[str]:
+    """Tidy cells, without the empty ones at the end."""
+    row = [(match[1] or "") if (match := _WRAPPED.fullmatch(cell)) else cell for cell in map(tidy, cells)]
+    while row and not row[-1]:
+        row.pop()
+    return row
+
+
+def indent(text: str) -> int:
+    return len(text[: len(text) - len(text.lstrip())].expandtabs())
+
+
+def place(column: Column | None) -> int | None:
+    return None if column is None else column.at

@@ -1,0 +1,201 @@
+"""Taxonomies in XML of no standard: an element for each node, nested or one after another."""
+
+from collections import Counter
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from hierloss._settings import TaxonomyOptions
+from hierloss._tables.source import Source
+from hierloss._tables.spelling import fold, quote_all, tidy
+from hierloss._taxonomies import markup, words
+from hierloss._taxonomies.builders import Branches
+from hierloss._taxonomies.grid import Grid
+from hierloss._taxonomies.languages import Tagged, choose_language, in_language
+from hierloss._taxonomies.spec import Reading, Text, option
+from hierloss._taxonomies.words import are_codes, text_kind
+
+_OWN_TEXT = "text"  # the name of the field that holds an element's own text
+_NO_NODE = (
+    words.NOTE
+    | words.PARENT
+    | {"ref", "reference", "header", "meta", "annotation", "annotations", "inclusion"}
+)
+_Fields = dict[str, str]
+
+
+def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
+    """The tree of nested elements, or the grid of elements that do not nest."""
+    top = markup.parse(source)
+    if top.tag.lower() in ("html", "workbook", "ontology", "schema"):
+        raise ValueError(
+            f"<{top.tag}> is no format of taxonomies that can be read; export it as CSV or RDF/XML"
+        )
+    language = choose_language(map(_language, top.iter()), options.language)
+    elements = [top, *_below(top)]
+    if not any(element.attrib or tidy(element.text or "") for element in top.iter()):
+        fields = {element: {"name": element.tag} for element in top.iter()}
+    else:
+        fields = {element: _fields(element, language) for element in elements}
+    by_tag: dict[str, list[_Fields]] = {}
+    for element in fields:
+        by_tag.setdefault(element.tag, []).append(fields[element])
+    roles = {tag: _roles(tag, records, options) for tag, records in by_tag.items()}
+    nodes = [
+        element for element in fields if any(fields[element].get(key or "") for key in roles[element.tag])
+    ]
+    if len(nodes) < 2:
+        raise ValueError(
+            f"no elements in it have a code or a name; its tags are {quote_all(by_tag)}. Set "
+            f"{option('title')} to the attribute or the element that names a node"
+        )
+
+    parents = _parents(top, set(nodes))
+    commonest = Counter(element.tag for element in nodes).most_common(1)[0][0]
+    records = [element for element in nodes if element.tag == commonest]
+    is_flat = len({parents[element] for element in records}) == 1 and set(records).isdisjoint(
+        parents.values()
+    )
+    is_linked = any(words.words(key) & words.PARENT for key in fields[records[-1]])
+    if is_flat and (is_linked or len(nodes) - len(records) <= 2):
+        header = list(dict.fromkeys(key for element in records for key in fields[element]))
+        rows = ([fields[element].get(key, "") for key in header] for element in records)
+        return Grid.of(list(enumerate(rows, 1)), header)
+    named = {element: [fields[element].get(key or "", "") for key in roles[element.tag]] for element in nodes}
+    texts = {
+        element: list(_texts(element, fields[element], roles[element.tag], language)) for element in nodes
+    }
+    return _nested(named, parents, texts, options)
+
+
+def _nested(
+    named: dict[Element, list[str]],
+    parents: dict[Element, Element | None],
+    texts: dict[Element, list[Text]],
+    options: TaxonomyOptions,
+) -> Reading:
+    """Codes that only tell siblings apart are joined to their parents'."""
+    tops = [element for element in named if parents[element] is None]
+    root = tops[0] if len(tops) == 1 else None
+    titles: dict[tuple[str, str], set[str]] = {}
+    for element, (code, title) in named.items():
+        titles.setdefault((element.tag, code), set()).add(title)
+    repeats = Counter(tag for (tag, code), found in titles.items() if code for _ in list(found)[1:])
+    local = {
+        tag for tag, uses in Counter(element.tag for element in named).items() if 4 * repeats[tag] > uses
+    }
+    tree = Branches(options, root=max(named[root], key=len) if root is not None else "")
+    ids, codes, found = {root: 0, None: 0}, {root: "", None: ""}, {}
+    for element in (element for element in named if element is not root):
+        (code, title), parent = named[element], parents[element]
+        codes[element] = codes[parent] + code if code and element.tag in local else code
+        ids[element] = tree.add(0, ids[parent], title, code=codes[element])
+        found[tree.key(ids[element])] = texts[element]
+    remarks = [f"The codes of {quote_all(sorted(local))} repeat, so each is joined to its parent's."] * bool(
+        local
+    )
+    return Reading(tree.nodes(), found, remarks=remarks)
+
+
+def _below(top: Element) -> Iterator[Element]:
+    """The elements that could be nodes, in the file's order: not notes, and not the fields of another."""
+    waiting = [(top, child) for child in reversed(top)]
+    while waiting:
+        parent, element = waiting.pop()
+        if not words.words(element.tag) & _NO_NODE and not _is_field(element, parent):
+            yield element
+            waiting += [(element, child) for child in reversed(element)]
+
+
+def _is_field(element: Element, parent: Element) -> bool:
+    """Whether an element is a value of its parent, as `<name>` is, and not a child that has only a name."""
+    said = words.words(element.tag)
+    if any(words.words(key) & (words.CODE | words.NAME) for key in element.attrib if key != markup.XML_LANG):
+        return False
+    if len(element):
+        return bool(said & words.DESCRIPTION or said <= words.NAME)
+    return not (
+        element.tag == parent.tag
+        or (said and said <= words.RANK | words.CHILD and _is_listed(element, parent))
+    )
+
+
+def _is_listed(element: Element, parent: Element) -> bool:
+    return (
+        len(parent) == 1
+        or parent[0].tag == parent[1].tag
+        or parent[-2].tag == element.tag == parent[-1].tag
+        or bool(parent.attrib)
+    )
+
+
+def _fields(element: Element, language: str | None) -> _Fields:
+    """An element's attributes, its own text, and the text of each child that is a value."""
+    values: dict[str, list[Tagged]] = {}
+    for child in element if len(element) < 200 else ():
+        if words.words(child.tag) & words.PARENT:  # whose value may be a reference within it
+            keys = (value for inner in child.iter() for value in inner.attrib.values())
+            values.setdefault(child.tag, []).append((None, tidy("".join(child.itertext())) or next(keys, "")))
+        elif _is_field(child, element) and not (len(child) and words.words(child.tag) & _NO_NODE):
+            parts = list(child) if any(map(_language, child)) else [child]
+            values.setdefault(child.tag, []).extend(
+                (_language(x), tidy(" ".join(x.itertext()))) for x in parts
+            )
+    fields = {
+        key.rpartition("}")[2]: tidy(value) for key, value in element.attrib.items() if key != markup.XML_LANG
+    }
+    fields |= {tag: [*in_language(texts, language, or_any=True), ""][0] for tag, texts in values.items()}
+    return fields | ({_OWN_TEXT: text} if (text := tidy(element.text or "")) else {})
+
+
+def _roles(tag: str, records: list[_Fields], options: TaxonomyOptions) -> tuple[str | None, str | None]:
+    """The fields that hold the code and the title of the elements with one tag."""
+    columns: dict[str, list[str]] = {}
+    for record in records:
+        for key, value in record.items():
+            columns.setdefault(key, []).append(value)
+    given = [
+        next((key for key in columns if fold(key) == fold(str(x))), None)
+        for x in (options.code, options.title)
+    ]
+    keys = [key for key in columns if not words.words(key) & (words.PARENT | words.NOTE)]
+
+    def saying(vocabulary: frozenset[str]) -> list[str]:
+        return sorted(
+            (key for key in keys if words.words(key) & vocabulary), key=lambda key: len(words.words(key))
+        )
+
+    codes = sorted(saying(words.CODE), key=lambda key: fold(key) in ("id", "uri", "key"))
+    codes += [x for x in columns if words.words(x) <= words.NUMBER and len(set(columns[x])) == len(records)]
+    titles = saying(words.NAME) + saying(words.DESCRIPTION)
+    first = columns[titles[0]] if titles else []
+    if not codes and len(titles) > 1 and (are_codes(first) or all(map(words.is_code, first))):
+        codes.append(titles.pop(0))  # as in <name>A00</name><desc>Cholera</desc>
+    return given[0] or next(iter(codes), None), given[1] or next(iter(titles), None)
+
+
+def _parents(top: Element, nodes: set[Element]) -> dict[Element, Element | None]:
+    """The nearest node around each node."""
+    around: dict[Element, Element | None] = {top: None}
+    for element in top.iter():
+        around |= dict.fromkeys(element, element if element in nodes else around[element])
+    return {element: around[element] for element in nodes}
+
+
+def _texts(
+    element: Element, fields: _Fields, roles: tuple[str | None, ...], language: str | None
+) -> Iterator[Text]:
+    for key in fields.keys() & {key.rpartition("}")[2] for key in element.attrib} - set(roles):
+        if kind := text_kind(key):
+            yield Text(kind, fields[key])
+    for child in element:
+        kind = "synonym" if "inclusion" in words.words(child.tag) else text_kind(child.tag)
+        if kind and child.tag not in roles:
+            parts = (x for x in child.iter() if x is child or not words.words(x.tag) & words.EXCLUSION)
+            yield from (
+                Text(kind, x)
+                for x in in_language(((_language(x), tidy(x.text or "")) for x in parts), language)
+            )
+
+
+def _language(element: Element) -> str | None:
+    return element.get(markup.XML_LANG) or element.get("lang") or element.get("language")

@@ -1,0 +1,179 @@
+"""SKOS concepts and OWL classes, in Turtle, RDF/XML or JSON-LD. Nothing that they refer to is fetched."""
+
+import json
+import logging
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from hierloss._settings import TaxonomyOptions
+from hierloss._tables.source import Source
+from hierloss._tables.spelling import quote, tidy
+from hierloss._taxonomies import markup
+from hierloss._taxonomies.builders import Links
+from hierloss._taxonomies.languages import Tagged, choose_language, in_language
+from hierloss._taxonomies.spec import Reading, Spec, Text
+
+FORMATS = {"turtle": "turtle", "rdfxml": "xml", "jsonld": "json-ld"}  # rdflib's names for them
+_BASE = "file:///taxonomy/"  # what relative IRIs are resolved against, and then lose again
+_SKOS, _XL = "http://www.w3.org/2004/02/skos/core#", "http://www.w3.org/2008/05/skos-xl#"
+_RDFS, _OWL = "http://www.w3.org/2000/01/rdf-schema#", "http://www.w3.org/2002/07/owl#"
+_TYPE = "http://www.w3.org/1999/02/22-rdf-syntax-ns#type"
+_OBO = "http://www.geneontology.org/formats/oboInOwl#"
+_TITLES = [f"{_SKOS}prefLabel", f"{_XL}prefLabel", f"{_RDFS}label", "http://purl.org/dc/terms/title"]
+_TEXTS = {
+    "definition": [
+        f"{_SKOS}definition",
+        "http://purl.obolibrary.org/obo/IAO_0000115",
+        f"{_OBO}hasDefinition",
+    ],
+    "note": [f"{_SKOS}scopeNote", f"{_SKOS}note", f"{_SKOS}example", f"{_RDFS}comment"],
+    "synonym": [f"{_SKOS}altLabel", f"{_XL}altLabel", f"{_SKOS}hiddenLabel", f"{_OBO}hasExactSynonym"],
+}
+_SKOS_CONTEXT = {
+    **{
+        "@vocab": _SKOS,
+        "skos": _SKOS,
+        "rdfs": _RDFS,
+        "owl": _OWL,
+        "id": "@id",
+        "uri": "@id",
+        "type": "@type",
+    },
+    **{term: {"@type": "@id"} for term in ("broader", "narrower", "skos:broader", "skos:narrower")},
+    **{term: {"@container": "@language"} for term in ("prefLabel", "altLabel", "definition", "scopeNote")},
+}
+
+
+class _Statements:
+    """The values of each property of each resource, in the file's order. Resources are IRIs as text."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store  # which holds the named graphs too
+
+    def pairs(self, predicate: str) -> list[tuple[str, str]]:
+        """The named resources that a property links."""
+        from rdflib import URIRef
+
+        subjects = dict.fromkeys(subject for subject, _ in self._find(None, predicate))
+        found = (pair for subject in subjects for pair in self._find(subject, predicate))
+        return [(str(s), str(o)) for s, o in found if isinstance(s, URIRef) and isinstance(o, URIRef)]
+
+    def texts(self, resource: str, *predicates: str) -> list[Tagged]:
+        """The literals of these properties, or of the label resources that they point to."""
+        from rdflib import Literal, URIRef
+
+        values = [x for predicate in predicates for _, x in self._find(URIRef(resource), predicate)]
+        values += [form for x in values for _, form in self._find(x, f"{_XL}literalForm")]
+        return [(x.language, tidy(str(x))) for x in values if isinstance(x, Literal)]
+
+    def _find(self, subject: Any, predicate: str) -> list[tuple[Any, Any]]:
+        from rdflib import URIRef
+
+        return [(s, o) for (s, _, o), _ in self._store.triples((subject, URIRef(predicate), None), None)]
+
+
+def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
+    """A node's code is its `skos:notation` if no other node has that, and else its IRI."""
+    text = markup.body(source) if spec.format == "rdfxml" else "".join(source.lines())
+    text, elsewhere = _self_contained(text) if spec.format == "jsonld" else (text, [])
+    parents = _parents(said := _Statements(_parse(text, spec.format)))
+    labels = {node: said.texts(node, *_TITLES) for node in parents}
+    if elsewhere and not (any(parents.values()) and sum(map(bool, labels.values())) > 0.9 * len(labels)):
+        raise ValueError(
+            f"it needs the context at {quote(elsewhere[0])}, and nothing is fetched; put it in the file"
+        )
+    if not parents:
+        raise ValueError("it holds no SKOS concepts and no OWL classes")
+    language = choose_language((tag for texts in labels.values() for tag, _ in texts), options.language)
+    titles = {
+        node: [*in_language(labels[node], language, or_any=True), _last_part(node)][0] for node in parents
+    }
+    deprecated = {node for node in parents if (None, "true") in said.texts(node, f"{_OWL}deprecated")}
+    deprecated -= {parent for node in parents.keys() - deprecated for parent in parents[node]}
+
+    notations = {
+        node: min((x for _, x in said.texts(node, f"{_SKOS}notation")), default="") for node in parents
+    }
+    uses = Counter(notation for node, notation in notations.items() if node not in deprecated)
+    codes = {node: x if x and uses[x] < 2 else node.removeprefix(_BASE) for node, x in notations.items()}
+    links, texts = Links(options), {}
+    for node in (node for node in parents if node not in deprecated):
+        for parent in parents[node] or [""]:
+            links.add(0, codes.get(parent), codes[node], title=titles[node])
+        texts[codes[node]] = [
+            Text(kind, text)
+            for kind in _TEXTS
+            for text in in_language(said.texts(node, *_TEXTS[kind]), language)
+        ]
+    retired = {codes[node]: titles[node] for node in deprecated}
+    foreign = sum(bool(texts) and not in_language(texts, language) for texts in labels.values())
+    remarks = [f"Nodes whose title is in another language: {foreign:,}."] * bool(foreign)
+    remarks += [
+        f"The context at {quote(x)} is not fetched; its terms are read as SKOS's." for x in elsewhere[:1]
+    ]
+    return replace(spec, language=language), Reading(links.nodes(), texts, retired, remarks=remarks)
+
+
+def _parents(said: _Statements) -> dict[str, list[str]]:
+    """Each SKOS concept's broader ones or, if there are no concepts, each class's superclasses."""
+    typed = said.pairs(_TYPE)
+    edges, below = said.pairs(f"{_SKOS}broader"), said.pairs(f"{_SKOS}narrower")
+    described = {node for node, _ in typed + edges}
+    # Where concepts name their parents, a child of which nothing is said is in another file.
+    edges += [(child, parent) for parent, child in below if child in described or not edges]
+    edges = edges or said.pairs(f"{_SKOS}broaderTransitive")
+    nodes = [node for node, kind in typed if kind == f"{_SKOS}Concept"]
+    outside = {node for node, kind in typed if kind == f"{_SKOS}ConceptScheme"}
+    outside |= {f"{_OWL}Thing", f"{_OWL}Nothing", f"{_OWL}DeprecatedClass"}
+    if not edges and len(said.pairs(f"{_RDFS}subClassOf")) >= len(nodes):
+        edges = said.pairs(f"{_RDFS}subClassOf")
+        nodes = [node for node, kind in typed if kind in (f"{_OWL}Class", f"{_RDFS}Class")]
+    parents: dict[str, list[str]] = {
+        x: [] for x in (*nodes, *(x for edge in edges for x in edge)) if x not in outside
+    }
+    for child, parent in dict.fromkeys(edges):
+        if child != parent and outside.isdisjoint((child, parent)):
+            parents[child].append(parent)
+    return parents
+
+
+def _parse(text: str, format: str) -> Any:
+    from rdflib import Graph
+
+    logger, graph = logging.getLogger("rdflib.term"), Graph()
+    was_disabled, logger.disabled = logger.disabled, True  # it warns of every odd IRI and date
+    try:
+        graph.parse(data=text, format=FORMATS[format], publicID=_BASE)
+    except Exception as error:  # rdflib's parsers raise errors of many kinds
+        name = str(Spec(format=format)).removesuffix(".")
+        raise ValueError(f"this is not valid {name}: {tidy(str(error))[:300]}") from None
+    finally:
+        logger.disabled = was_disabled
+    return graph.store
+
+
+def _self_contained(text: str) -> tuple[str, list[str]]:
+    """JSON-LD with SKOS's own terms in place of each context that is elsewhere, and their addresses."""
+    elsewhere: list[str] = []
+
+    def local(context: Any) -> Any:
+        if isinstance(context, str):
+            elsewhere.append(context)
+            return _SKOS_CONTEXT
+        return list(map(local, context)) if isinstance(context, list) else context
+
+    def replaced(item: dict[str, Any]) -> dict[str, Any]:
+        if "@import" in item:
+            elsewhere.append(str(item.pop("@import")))
+            item = _SKOS_CONTEXT | item
+        return item | {"@context": local(item["@context"])} if "@context" in item else item
+
+    try:
+        return json.dumps(json.loads(text, object_hook=replaced)), elsewhere
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"this is not valid JSON-LD: {error}") from None
+
+
+def _last_part(iri: str) -> str:
+    return iri.rstrip("/#").replace("#", "/").rpartition("/")[2]

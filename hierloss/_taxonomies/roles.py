@@ -1,0 +1,346 @@
+"""Which column of a taxonomy plays which part, and so how its nodes nest.
+
+Evidence has a rank: a parent column; whole paths or a level column; the codes' digits; the layout.
+"""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+
+from hierloss._settings import TaxonomyOptions
+from hierloss._taxonomies import words
+from hierloss._taxonomies.codes import Parents, code_parents, many_nest, nest_by_design, nested_share, strays
+from hierloss._taxonomies.grid import Column, Grid, place
+from hierloss._taxonomies.levels import guess_levels, has_named_codes, has_numbered_levels, is_stepped
+from hierloss._taxonomies.lines import path_mark
+from hierloss._taxonomies.links import NO_PARENT
+from hierloss._taxonomies.outlines import level_ranks
+from hierloss._taxonomies.spec import INDENT, Spec, two_readings
+from hierloss._taxonomies.words import are_codes, are_row_numbers, bare_code, is_number
+
+
+class Roles:
+    """The evidence in a grid. What the options give is not guessed."""
+
+    def __init__(self, grid: Grid, options: TaxonomyOptions) -> None:
+        self.grid, self.options, self.columns = grid, options, grid.columns
+        named = {role: getattr(options, role) for role in ("code", "title", "parent", "level")}
+        self.given = {role: grid.find(name) for role, name in named.items() if name is not None}
+
+    def spec(self, spec: Spec, kind: str | None = None) -> Spec:
+        """`spec` with the columns filled in: for this kind, or the one with the best evidence."""
+        kind = kind or self.options.kind or self._kind()
+        if kind in ("edges", "parents"):
+            spec = self._linked(spec, kind)
+        elif kind == "levels":
+            spec = self._levels(spec)
+        elif kind == "codes":
+            codes = self.nested or self.given.get("code")
+            codes = codes or max(self.columns, key=lambda c: (c.says(words.CODE), c.coded))
+            spec = replace(spec, kind=kind, code=codes.at, title=place(self._title(codes)))
+        elif kind == "paths":
+            spec = self._paths(spec)
+        else:
+            raise ValueError(f"this is a table, so its kind cannot be {kind!r}")
+        rest = [column for column in self.columns if column.at not in spec.used and not column.coded]
+        texts = [(column.at, words.text_kind(column.header)) for column in rest]
+        return replace(spec, texts=tuple((at, kind) for at, kind in texts if kind))
+
+    def other_kinds(self, spec: Spec) -> list[str]:
+        """The kinds for which there is evidence too."""
+        has = {
+            "levels": self.level or has_numbered_levels(self.grid),
+            "paths": self.path,
+            "codes": self.nested,
+        }
+        return [kind for kind in has if has[kind] and kind != spec.kind]
+
+    def _kind(self) -> str:
+        if stated := [
+            kind for role, kind in (("parent", "parents"), ("level", "levels")) if role in self.given
+        ]:
+            return stated[0]
+        if any("grandparent" in words.words(column.header) for column in self.columns):
+            return "levels"
+        if len(self.columns) > 1 and any(c.says(words.PARENT) for c in self.columns) and not self.options.sep:
+            return "parents"
+        if self.path:
+            column, mark = self.path  # a few titles may hold a > of their own
+            few = 4 * sum(mark in cell for cell in column.cells) <= len(self.grid)
+            if self.options.sep or not (few and (self.nested or self.links)):
+                return "paths"
+        if has_numbered_levels(self.grid) or is_stepped(self.grid) or has_named_codes(self.grid):
+            return "levels"
+        if len(self.ends) == 2 and self.ends[0].coded == self.ends[1].coded and not self.level:
+            return self._kind_of_pairs()
+        if self._lists_children():
+            return "edges"
+        if self.links:
+            parents, ids = self.links
+            if parents.header and not self.nested and all(are_row_numbers(c.values) for c in self.links):
+                first = f"{parents.header!r} is the {ids.header!r} of each row's parent"
+                raise two_readings(first, "it numbers something else", "parents", "levels")
+            return "parents"
+        if self.level or self.nested:
+            return "levels" if self.level else "codes"
+        return "levels" if len(self.columns) > 1 or self._is_indented() else "paths"
+
+    def _kind_of_pairs(self) -> str:
+        a, b = self.ends
+        edges = [(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x != y]
+        linked = ({x for x, _ in edges} & {y for _, y in edges}) - {""}
+        if a.says(words.RANK) and b.says(words.RANK):
+            return "edges" if 2 * len(linked) >= min(len(a.values), len(b.values)) else "levels"
+        if linked or self.length:
+            return "edges"
+        if self.given or any(c.prose or c.says(words.NOTE | words.DESCRIPTION) for c in self.ends):
+            return "codes" if self.nested else "paths"
+        if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says(words.EDGE):
+            raise two_readings(
+                "each row is a parent and its only child", "this is a flat list", "edges", "paths"
+            )
+        return "levels" if a.cells[0] and not a.full else "edges"
+
+    def _lists_children(self) -> bool:
+        """Whether each row is a parent and all its children."""
+        first, rows = self.columns[0], ["\0".join(row).rstrip("\0").split("\0") for row in self.grid.rows]
+        later = [cell for row in rows for cell in row[1:]]
+        if len(self.columns) < 3 or first.variety < 1 or "" in later or first.coded != are_codes(later):
+            return False
+        linked = first.values.intersection(cell for row in rows for cell in row[1:] if cell != row[0])
+        if linked and (len(set(later)) == len(later) or (2 * len(linked) >= len(rows) and not self.links)):
+            return True
+        ragged = all(column.variety == 1 or not column.full for column in self.columns)
+        if ragged and not (self.grid.header or self.nested or self.links or self.level):
+            first_reading, second = "each row is a path from the top down", "a parent and all its children"
+            raise two_readings(first_reading, second, "levels", "edges")
+        return False
+
+    def _is_indented(self) -> bool:
+        indents = self.grid.indents
+        least = 0 if self.options.kind == "levels" else len(indents) / 4
+        return indents[0] == min(indents) and len(indents) - indents.count(indents[0]) > least
+
+    @cached_property
+    def _digits(self) -> dict[Column, Parents]:
+        """The columns in which many codes extend another, with each code's parent."""
+        coded = [column for column in self.columns if column.coded and not column.incidental]
+        fits = [c for c in coded if len(c.values) > 0.7 * sum(map(bool, c.cells))]
+        fits = [self.given["code"]] if "code" in self.given else fits
+        found = {c: code_parents(c.cells) for c in fits if not are_row_numbers(c.values)}
+        return {column: parents for column, parents in found.items() if many_nest(parents)}
+
+    @cached_property
+    def nested(self) -> Column | None:
+        """The column of nested codes."""
+
+        def fit(c: Column) -> tuple[float, ...]:
+            return c.variety > 0.6, "://" not in min(c.values), round(nested_share(self._digits[c]), 1)
+
+        fits = [c for c, parents in self._digits.items() if self.options.kind or nest_by_design(parents)]
+        first = self.columns[0]
+        fits = [c for c in fits if c is first or c.says(words.CODE) or not strays(self._digits[c])]
+        return max(fits, key=fit, default=None)
+
+    @cached_property
+    def level(self) -> Column | None:
+        """The column that states each row's level, as a number or as a word such as `Division`."""
+        return self.given.get("level") or next(filter(self._states_levels, self.columns), None)
+
+    def _states_levels(self, column: Column) -> bool:
+        few = 1 < len(column.values) <= 20 and column.cells.count("") <= 0.1 * len(self.grid)
+        if not few or column.number is not None or column is self.nested or column.incidental:
+            return False
+        if max(map(len, column.values)) > 30 and not column.says(words.DEPTH):  # titles
+            return False
+        ranks, numbers = level_ranks(column.cells), all(map(str.isdecimal, column.values))
+        if numbers and column.says(words.DEPTH) and words.words(column.header) <= words.DEPTH:
+            return True
+        if self.nested:
+            pairs = zip(self.nested.cells, column.cells, strict=True)
+            rank = {bare_code(code): ranks.get(level, 0) for code, level in pairs}
+            deeper = [rank[code] > rank[up] for code, up in self._digits[self.nested].items() if up]
+            return sum(deeper) >= 0.9 * len(deeper) and column.variety < (1 if numbers else 0.85)
+        given = [ranks[cell] for cell in column.cells if cell]
+        steps = [b - a for a, b in pairwise(given)]
+        is_outline = given[:2] == [0, 1] and min(steps) < 0 and sum(x > 1 for x in steps) <= 0.02 * len(steps)
+        counts = column.full and numbers and max(map(int, ranks)) <= len(ranks) <= 12
+        no_accident = not column.header or (len(ranks) > 2 and len(given) > 20)
+        return is_outline and (column.says(words.DEPTH) or (counts and no_accident))
+
+    @cached_property
+    def path(self) -> tuple[Column, str] | None:
+        """The column of paths, and the mark between their names."""
+        found, sep = [], self.options.sep
+        for column in [self.given["title"]] if "title" in self.given else self.columns:
+            unusual = column.says(words.PATH) or (
+                len(self.columns) < 3 and not self.options.kind and not self.nested
+            )
+            mark = sep if sep and any(sep in cell for cell in column.values) else None
+            mark = mark if sep else path_mark(column.cells, unusual=unusual and self._could_be_paths(column))
+            if mark and 2 * column.cells.count("") < len(column.cells) and not column.prose:
+                found.append((column, mark))
+        return max(found, key=lambda pair: (pair[1] == ">", not pair[0].coded), default=None)
+
+    def _could_be_paths(self, column: Column) -> bool:
+        return column.says(words.PATH) or all(other.coded for other in self.columns if other is not column)
+
+    @cached_property
+    def length(self) -> Column | None:
+        """The column of edge lengths: one so headed, or a third that alone holds numbers."""
+        if self.grid.header:
+            return next(
+                (c for c in self.columns if c.says(words.LENGTH) and all(map(is_number, c.values))), None
+            )
+        if len(self.columns) != 3 or not all(map(is_number, (last := self.columns[2]).values)):
+            return None
+        a, b = self.columns[:2]
+        could_be_ids = all(map(str.isdecimal, a.values | last.values)) and 1 in (a.variety, last.variety)
+        return last if a.coded == b.coded and not could_be_ids else None
+
+    @cached_property
+    def ends(self) -> list[Column]:
+        """The columns that could hold the ends of an edge."""
+        return [column for column in self.columns if column is not self.length]
+
+    @cached_property
+    def links(self) -> tuple[Column, Column] | None:
+        """The column of parents and the one whose values it refers to."""
+        columns = [c for c in self.ends if c.says(words.PARENT) or not (c.says(words.DEPTH) or c.incidental)]
+        headed = (
+            [self.given["parent"]] if "parent" in self.given else [c for c in columns if c.says(words.PARENT)]
+        )
+        fits = {}
+        for ids in (c for c in columns if c not in headed and (headed or (c.full and c.variety > 0.7))):
+            for parents in headed or (column for column in columns if column is not ids):
+                named = {p for p, own in zip(parents.cells, ids.cells, strict=True) if p != own} - NO_PARENT
+                found = len(named & ids.values)
+                most = found > 0.7 * len(named) or (found == len(named) - 1 > 0 and (found > 1 or ids.coded))
+                if headed or (most and self._could_be_parents(parents, ids)):
+                    says, alike = ids.says(words.CODE | words.CHILD), ids.coded == are_codes(parents.cells)
+                    fits[parents, ids] = (found, says, alike, not are_row_numbers(ids.values), ids.coded)
+        return max(fits, key=fits.__getitem__) if fits else None
+
+    def _could_be_parents(self, parents: Column, ids: Column) -> bool:
+        """Unlike a level, an earlier edition's code or the top branch, whose values are ids too."""
+        pairs = [
+            (own, p) for own, p in zip(ids.cells, parents.cells, strict=True) if p in ids.values and p != own
+        ]
+        if self.nested is None:
+            is_flag = bool(parents.header) and parents.values <= {"0", "1"}
+            return parents is not self.level and not is_flag and 3 * len(pairs) > len(self.grid)
+        digits = self._digits[self.nested]
+        above = dict(zip(ids.cells, map(bare_code, self.nested.cells), strict=True))
+        told = [digits[above[own]] == above[p] for own, p in pairs if digits.get(above[own])]
+        return sum(told) >= 0.8 * len(told) > 0.2 * len(self.grid)
+
+    def _linked(self, spec: Spec, kind: str) -> Spec:
+        ends, length = self.ends, place(self.length) if self.options.lengths else None
+        if len(ends) < 2:
+            raise ValueError("each row has one cell, but an edge needs a parent and a child")
+        if len(ends) == 2:
+            parent, child = self._direction(*ends)
+            return replace(spec, kind="edges", parent=parent.at, title=child.at, length=length)
+        lists = kind == "edges" or (ends[0].says(words.PARENT) and not all(c.header for c in ends))
+        if lists and not any(c.says(words.NAME) or (c.says(words.PARENT) and c is not ends[0]) for c in ends):
+            children = tuple(column.at for column in ends[2:])
+            return replace(spec, kind="edges", parent=ends[0].at, title=ends[1].at, children=children)
+        parent, referred = self.links or (ends[1], ends[0])
+        codes = self.given.get("code") or (None if referred.coded else self._code(referred, parent))
+        title = (
+            referred if codes and not referred.coded else self._title(codes, referred, parent, self.length)
+        )
+        if title and not (referred.coded or codes) and title.says(words.NOTE | words.DESCRIPTION):
+            title = None
+        spec = replace(spec, code=(codes or referred).at, title=place(self.given.get("title", title)))
+        length = length if self.grid.header else None
+        return replace(spec, kind="parents", parent=parent.at, referred=referred.at, length=length)
+
+    def _direction(self, a: Column, b: Column) -> tuple[Column, Column]:
+        """The parents and the children: as the header says, or the way that makes a tree."""
+        for up, down in ((a, b), (b, a)):
+            if up is self.given.get("parent") or (up.says(words.PARENT) and not down.says(words.PARENT)):
+                return up, down
+        if self.options.kind:
+            return (a, b) if self.options.kind == "edges" else (b, a)
+        if a.says(words.CHILD) != b.says(words.CHILD):
+            return (b, a) if a.says(words.CHILD) else (a, b)
+        edges = {(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x and y and x != y}
+        extra_forwards, extra_backwards = (len(edges) - len({edge[end] for edge in edges}) for end in (1, 0))
+        if (extra_forwards, extra_backwards) == (1, 0) and b.full and not self.options.keep_parent:
+            seen = [y for _, y in edges]
+            first = (
+                f"the parent comes first and {max(seen, key=seen.count)!r} has two parents (see keep_parent)"
+            )
+            raise two_readings(first, "the child comes first", "edges", "parents")
+        marked_top = not b.full and a.variety == 1 and not a.values.isdisjoint(b.values)
+        return (b, a) if marked_top or extra_forwards > 2 * extra_backwards + 1 else (a, b)
+
+    def _levels(self, spec: Spec) -> Spec:
+        stated = "level" in self.given or (self.level and not has_numbered_levels(self.grid))
+        if stated or (len(self.columns) < 3 and self._is_indented() and not is_stepped(self.grid)):
+            title = self._title(self.level, self.nested)
+            codes = self.nested or self._code(*filter(None, (title, self.level)))
+            title = title or (None if codes else self.columns[-1])
+            level = self.level.at if self.level else INDENT
+            return replace(spec, kind="levels", level=level, code=place(codes), title=place(title))
+        levels = guess_levels(self.grid, self.options, self.given.values())
+        taken = [column for column in self.columns if any(column.at in level for level in levels)]
+        if len(levels) < 2 and not self.options.kind:
+            if self._is_indented():
+                title = self._title()
+                return replace(
+                    spec, kind="levels", level=INDENT, title=place(title), code=place(self._code(title))
+                )
+            return self.spec(spec, "codes") if self.nested else self._paths(spec)
+        title = self._title(*taken) if any(level.name is None for level in levels) else None
+        codes = self._code(*taken) if levels[-1].code is None else None
+        codes = codes if codes and (codes.variety > 0.9 or "code" in self.given) else None
+        return replace(spec, kind="levels", levels=levels, code=place(codes), title=place(title))
+
+    def _paths(self, spec: Spec) -> Spec:
+        column, mark = self.path or (self._title() or self.columns[-1], None)
+        codes = self._code(column)
+        if not mark and self._digits and not self.nested and not self.options.kind:
+            raise two_readings(
+                "the codes nest by their digits", "they are the ids of a flat list", "codes", "paths"
+            )
+        indented = sum(indent > self.grid.indents[0] + 1 for indent in self.grid.indents)
+        if not mark and 10 * indented > len(self.grid) and not self.options.kind:
+            raise two_readings("the indented names are children", "this is a flat list", "levels", "paths")
+        if not mark and not codes and any(re.search(r">(?! ?[=0-9])", cell) for cell in column.values):
+            mark = self.options.sep or ">"  # a few paths among names; `Age > 65` is a name
+        return replace(spec, kind="paths", title=column.at, code=place(codes), sep=mark)
+
+    def _code(self, *taken: Column | None) -> Column | None:
+        """The column that gives a code of its own to each node that the `taken` columns name."""
+        nodes = len(set(zip(*(column.cells for column in taken if column), strict=True)))
+        coded = [
+            c
+            for c in self.columns
+            if c not in taken and c.coded and len(c.values) > 0.7 * nodes and not c.incidental
+            if c.says(words.CODE) or not c.says(words.NOTE | words.DEPTH | words.PARENT | words.LENGTH)
+        ]
+        best = max(coded, key=lambda c: (c.says(words.CODE), not are_row_numbers(c.values)), default=None)
+        return self.given.get("code", best)
+
+    def _title(self, *taken: Column | None) -> Column | None:
+        """The column that best names each row's node."""
+        in_language = words.in_language(self.options.language or "en")
+        others = [c for c in self.columns if c not in taken and not c.says(words.PARENT)]
+        named = [c for c in others if c.says(words.NAME) or (not c.coded and c.variety > 0.4)]
+
+        def fit(c: Column) -> tuple[bool, ...]:
+            complete = c.cells.count("") <= 0.1 * len(self.grid)
+            plain = not (c.says(words.NOTE) or c.prose)
+            return (
+                c.variety > 0.4,
+                plain or c.says(words.NAME),
+                complete,
+                c.says(in_language),
+                c.says(words.NAME),
+                plain,
+            )
+
+        return self.given.get("title", max(named, key=fit, default=None))

@@ -1,0 +1,113 @@
+"""A taxonomy file in any format into a tree, what it says about the nodes, and how it was read."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hierloss._core.display import outline, size_of
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._settings import TaxonomyOptions
+from hierloss._tables import records
+from hierloss._tables.reading import open_table
+from hierloss._tables.source import File, Source
+from hierloss._taxonomies import markup, nested_json, obo, rdf, tabular
+from hierloss._taxonomies.builders import checked_hierarchy
+from hierloss._taxonomies.checks import check_nest
+from hierloss._taxonomies.claml import read_claml
+from hierloss._taxonomies.grid import Grid
+from hierloss._taxonomies.nested_xml import read_xml
+from hierloss._taxonomies.newick import is_newick, read_newick
+from hierloss._taxonomies.spec import Reading, Spec, Text
+
+_TURTLE = re.compile(r"^\s*(@prefix|@base|PREFIX|BASE)\s[^\n]*<|^<\w+:[^\s<>]*>\s+(a\s|<\w+:)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Taxonomy:
+    """A file that has been read."""
+
+    file: Path
+    tree: Hierarchy
+    spec: Spec
+    remarks: list[str]  # what was left out, or does not agree
+    texts: dict[int, list[Text]]  # by node
+    retired: dict[str, str]  # the titles of the codes that it marks as obsolete
+
+    @property
+    def description(self) -> str:
+        return "\n".join([f"{self.file}: {self.spec}", *self.remarks])
+
+    def summary(self) -> str:
+        """The description, the size and the levels of the tree, and the top of it."""
+        tree = self.tree
+        sizes, leaves = tree.levels.bincount().tolist(), tree.levels[tree.leaves].bincount().tolist()
+        table = [f"{'level':>5} {'nodes':>10} {'leaves':>10}"]
+        table += [f"{j:>5} {sizes[j]:>10,} {leaves[j]:>10,}" for j in range(1, tree.height + 1)]
+        kinds = Counter(kind for texts in self.texts.values() for kind in {text.kind for text in texts})
+        texts = "".join(f"; {count:,} with {kind}s" for kind, count in sorted(kinds.items()))
+        return "\n".join([self.description, "", size_of(tree) + texts, "", *table, "", outline(tree)])
+
+
+def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool = False) -> Taxonomy:
+    source = Source(file, options.encoding)
+    try:
+        spec, reading = _read(source, options)
+        tree = checked_hierarchy(reading.nodes, internal_labels=internal_labels)
+    except ValueError as error:
+        message = str(error)
+        if not message.startswith((f"{source.file} ", f"{source.file},", f"{source.file}:")):
+            message = f"{source.file}{',' if message.startswith('line ') else ':'} {message}"
+        raise ValueError(message) from None
+    texts = {}
+    if reading.texts:
+        keys = (tree.names, tree.decode(range(len(tree))), tree.codes or ())
+        nodes = {key: node for each in keys for node, key in enumerate(each)}
+        texts = {nodes[key]: list(dict.fromkeys(x)) for key, x in reading.texts.items() if x and key in nodes}
+    if reading.retired:
+        reading.remarks.append(f"Nodes left out as obsolete: {len(reading.retired):,}.")
+    return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired)
+
+
+def _guess_format(source: Source, options: TaxonomyOptions) -> str:
+    if source.format != "text":
+        return source.format
+    if options.kind in ("json", "newick"):
+        return options.kind
+    head = "".join(line[:10_000] for line in source.head)
+    if records.is_json(source):
+        return "jsonld" if re.search(r'"@(context|graph|id)"\s*:', head) else "json"
+    if _TURTLE.search(head):
+        return "turtle"
+    if markup.is_xml(head):
+        return {"RDF": "rdfxml", "ClaML": "claml"}.get(markup.top_tag(source), "xml")
+    if re.search(r"^(format-version: |\[Term\]\s*^id: )", head, re.MULTILINE):
+        return "obo"
+    return "newick" if options.kind is None and is_newick(source) else "text"
+
+
+def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
+    spec = Spec(format=options.format or _guess_format(source, options))
+    if spec.format == "workbook":
+        return tabular.read_workbook(source, spec, options)
+    if spec.format in ("parquet", "npy"):
+        table = open_table(source, (), keep=True).whole()
+        rows = zip(table.lines.tolist(), table.frame.to_numpy().tolist(), strict=True)
+        return tabular.read_grid(Grid.of(list(rows), table.header), spec, options)
+    spec = replace(spec, encoding=source.encoding)
+    if spec.format == "text":
+        return tabular.read_text(source, spec, options)
+    if spec.format == "newick":
+        return spec, read_newick(source, options)
+    if spec.format == "obo":
+        return spec, obo.read_obo(source, options)
+    if spec.format in rdf.FORMATS:
+        return rdf.read_rdf(source, spec, options)
+    if spec.format == "claml":
+        return read_claml(source, spec, options)
+    found = read_xml(source, options) if spec.format == "xml" else nested_json.read_json(source, options)
+    if isinstance(found, Grid):
+        return tabular.read_grid(found, spec, options)
+    if not (options.format or options.kind):
+        check_nest(found.nodes)
+    return spec, found
