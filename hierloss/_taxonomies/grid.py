@@ -8,8 +8,19 @@ from itertools import zip_longest
 
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold, quote, quote_all, tidy
-from hierloss._taxonomies import words as vocabulary
-from hierloss._taxonomies.words import are_codes, is_sentence, words
+from hierloss._taxonomies.vocabulary import (
+    CODE,
+    DEPTH,
+    DESCRIPTION,
+    LENGTH,
+    NAME,
+    NOTE,
+    NUMBER,
+    PARENT,
+    RANK,
+    words,
+)
+from hierloss._taxonomies.words import are_codes, is_date, is_sentence
 
 _WRAPPED = re.compile(r'="(.*)"|[<(]blank[>)]')  # a spreadsheet's digits as text, and its empty cell
 
@@ -22,8 +33,8 @@ class Column:
     header: str
     cells: Sequence[str]
 
-    def says(self, vocabulary: frozenset[str]) -> bool:
-        return not vocabulary.isdisjoint(words(self.header))
+    def says(self, wanted: frozenset[str]) -> bool:
+        return not wanted.isdisjoint(words(self.header))
 
     @cached_property
     def values(self) -> set[str]:
@@ -40,16 +51,16 @@ class Column:
 
     @cached_property
     def coded(self) -> bool:
-        named = self.says(vocabulary.NAME | vocabulary.DESCRIPTION)
-        return (self.says(vocabulary.CODE) and not named) or are_codes(self.cells)
+        named = self.says(NAME | DESCRIPTION)
+        return (self.says(CODE) and not named) or are_codes(self.cells)
 
     @cached_property
     def incidental(self) -> bool:
         """Whether a column holds counts, dates or the like, which look like codes and are none."""
-        if all(map(vocabulary.is_date, self.values)):
+        if all(map(is_date, self.values)):
             return True
-        says = self.says(vocabulary.NOTE - vocabulary.NUMBER | vocabulary.LENGTH)
-        return says and not self.says(vocabulary.CODE | vocabulary.PARENT | vocabulary.RANK)
+        says = self.says(NOTE - NUMBER | LENGTH)
+        return says and not self.says(CODE | PARENT | RANK)
 
     @cached_property
     def prose(self) -> bool:
@@ -59,7 +70,7 @@ class Column:
     def number(self) -> int | None:
         """The 2 of `Level 2` or `cat2`."""
         numbers = [int(digits) for digits in re.findall("[0-9]+", self.header) if len(digits) < 3]
-        return numbers[-1] if numbers and self.says(vocabulary.DEPTH | vocabulary.RANK) else None
+        return numbers[-1] if numbers and self.says(DEPTH | RANK) else None
 
 
 @dataclass(frozen=True, eq=False)

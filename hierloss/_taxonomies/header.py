@@ -10,22 +10,14 @@ from hierloss._settings import TaxonomyOptions
 from hierloss._tables.delimited import filled
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold
-from hierloss._taxonomies import words as vocabulary
 from hierloss._taxonomies.lines import path_mark
-from hierloss._taxonomies.words import (
-    bare_code,
-    has_header_word,
-    is_code,
-    is_number,
-    is_sentence,
-    only_header_words,
-    words,
-)
+from hierloss._taxonomies.vocabulary import CODE, NAME, PATH, has_header_word, only_header_words, words
+from hierloss._taxonomies.words import are_codes, bare_code, is_code, is_number, is_sentence
 
 _TITLE_ROWS = 100
 _YEAR = re.compile(r"\b(19|20)\d\d\b")
 _REMARK = re.compile(r"(?i)(source|note|quelle|fuente|fonte|legend)s? ?:|copyright|[©*†¹]|\(?\d\) ")
-_NO_NAMES = vocabulary.CODE | vocabulary.NAME | vocabulary.PATH | {"category", "categories"}
+_NO_NAMES = CODE | NAME | PATH | {"category", "categories"}
 
 
 def guess_header(rows: list[Row], options: TaxonomyOptions, expect: Sequence[str]) -> tuple[int, list[int]]:
@@ -58,7 +50,7 @@ def _above_a_list(lines: list[int], cells: list[str], options: TaxonomyOptions) 
     """For one column, the index of the header and of the first node. What could well be a name is one."""
     mark = options.sep or path_mark(cells, unusual=True)
     tops, at, start = [split_path(cell, mark or ">")[0] for cell in cells], None, 0
-    coded = vocabulary.are_codes(cells[1:])
+    coded = are_codes(cells[1:])
     for index, cell in enumerate(cells[: min(5, len(cells) - 1)]):
         if (mark or ">") in cell or tops.count(cell) > 1:
             break
@@ -163,7 +155,7 @@ def _above_names(lines: list[int], cells: list[list[str]]) -> tuple[int | None, 
         if (one_tree and starts & rest) or any(map(has_header_word, first)):
             return titles, titles + 1
     columns = zip(first, zip_longest(*body, fillvalue=""), strict=False)
-    if filled(first) > 1 < len(body) and any(vocabulary.are_codes(x) and not is_code(a) for a, x in columns):
+    if filled(first) > 1 < len(body) and any(are_codes(x) and not is_code(a) for a, x in columns):
         return titles, titles + 1
     set_apart = titles and lines[titles] > lines[titles - 1] + 1
     return None, titles if set_apart or all(filled(row) > 1 for row in cells[titles:]) else 0
@@ -177,7 +169,7 @@ def _footer(rows: list[Row]) -> list[int]:
     for at in range(max(end, 1), len(rows)):
         line, cells = rows[at]
         above = [row[len(cells) - 1] for _, row in rows[:at] if len(row) >= len(cells)]
-        among_codes = filled(rows[end - 1][1]) > 1 and vocabulary.are_codes(above)
+        among_codes = filled(rows[end - 1][1]) > 1 and are_codes(above)
         if line > rows[at - 1][0] + 1 and (among_codes or _REMARK.match(cells[-1]) or is_sentence(cells[-1])):
             return [line for line, _ in rows[at:]]
         if at > end + 100:

@@ -6,10 +6,20 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from hierloss._settings import TaxonomyOptions
-from hierloss._taxonomies import words
 from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.spec import Level, option
-from hierloss._taxonomies.words import bare_code, is_code
+from hierloss._taxonomies.vocabulary import (
+    CODE,
+    DEPTH,
+    DESCRIPTION,
+    NAME,
+    NOTE,
+    RANK,
+    language_words,
+    text_kind,
+    words,
+)
+from hierloss._taxonomies.words import bare_code, is_code, is_date
 
 
 class _Candidate(NamedTuple):
@@ -24,7 +34,7 @@ class _Candidate(NamedTuple):
 
     @property
     def ranked(self) -> bool:
-        return any(c.says(words.RANK) or c.number is not None for c in filter(None, self))
+        return any(c.says(RANK) or c.number is not None for c in filter(None, self))
 
 
 def has_numbered_levels(grid: Grid) -> bool:
@@ -91,10 +101,10 @@ def _diagonal(grid: Grid) -> list[Column]:
 
 def _is_aside(column: Column) -> bool:
     """Whether a column holds notes, dates or links."""
-    if all(words.is_date(cell) or cell.startswith("http") for cell in column.values):
+    if all(is_date(cell) or cell.startswith("http") for cell in column.values):
         return True
-    ranked = column.says(words.RANK | words.DEPTH | words.CODE)
-    return column.says(words.NOTE) and (column.prose or not ranked or bool(words.text_kind(column.header)))
+    ranked = column.says(RANK | DEPTH | CODE)
+    return column.says(NOTE) and (column.prose or not ranked or bool(text_kind(column.header)))
 
 
 def _paired(columns: list[Column]) -> list[_Candidate]:
@@ -108,7 +118,7 @@ def _paired(columns: list[Column]) -> list[_Candidate]:
             candidates.append(_Candidate(rest.pop(0), a))
         elif a.coded or (_is_lettered(a) and rest and rest[0].coded and not candidates):
             candidates.append(_Candidate(a, None))
-        elif not (candidates and (a.prose or (a.says(words.DESCRIPTION) and not a.says(words.RANK)))):
+        elif not (candidates and (a.prose or (a.says(DESCRIPTION) and not a.says(RANK)))):
             candidates.append(_Candidate(None, a))
     return candidates
 
@@ -139,8 +149,8 @@ def _is_below(lower: Column, upper: Column) -> bool:
 def _fit(names: Column, codes: Column) -> tuple[float, ...]:
     """How well a column suits as the names of another's codes."""
     sizes = sorted((len(names.values), len(codes.values)))
-    shared = words.words(names.header) & words.words(codes.header)
-    return len(shared), round(sizes[0] / sizes[1], 1), names.says(words.in_language("en"))
+    shared = words(names.header) & words(codes.header)
+    return len(shared), round(sizes[0] / sizes[1], 1), names.says(language_words("en"))
 
 
 def _is_lettered(column: Column) -> bool:
@@ -149,8 +159,8 @@ def _is_lettered(column: Column) -> bool:
 
 def _names(names: Column, codes: Column) -> bool:
     """Whether one column holds the names of the other's codes. A few may be spelt in two ways."""
-    said, more = words.words(codes.header), words.words(names.header)
-    by_header = said and said < more and more - said <= words.NAME | words.DESCRIPTION
+    said, more = words(codes.header), words(names.header)
+    by_header = said and said < more and more - said <= NAME | DESCRIPTION
     lettered = _is_lettered(codes) and (codes.header or min(map(len, names.values)) > 2)
     by_cells = (codes.coded or lettered) and not (names.coded or names.prose)
     if not (by_header or by_cells) or len({codes.number, names.number} - {None}) > 1:
@@ -187,7 +197,7 @@ def _nesting(candidates: list[_Candidate], grid: Grid) -> list[_Candidate]:
                 f"{option('columns')} to the levels, from the top down"
             )
         if candidate.ranked:
-            says_more = column.says(words.NAME | words.DESCRIPTION) and not candidate.code
+            says_more = column.says(NAME | DESCRIPTION) and not candidate.code
             keep = divides or not (says_more or (column.full and candidate.name is None))
         elif not divides:  # a constant, a key or a translation; but a small tree need not branch everywhere
             small = len(grid) < (6 if column.full else 20) and not crosses

@@ -2,11 +2,12 @@
 
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote
-from hierloss._taxonomies import words
 from hierloss._taxonomies.builders import Links, edge_length
 from hierloss._taxonomies.cells import plain_titles, row_texts
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.spec import Reading, Spec
+from hierloss._taxonomies.vocabulary import NAME, PARENT
+from hierloss._taxonomies.words import is_code
 
 NO_PARENT = {"", "0", "-1", "-", "#", "null", "none", "nan", "na", "n/a", "\\n"}
 
@@ -30,7 +31,7 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     for _, (name, code) in grid.read(spec.referred, spec.code):
         owners.setdefault(name, set()).add(code)
     loose = {fold(name): codes for name, codes in owners.items()}
-    named = next((c.at for c in grid.columns if c.says(words.PARENT) and c.says(words.NAME)), None)
+    named = next((c.at for c in grid.columns if c.says(PARENT) and c.says(NAME)), None)
     links, unused = Links(options), []
     strangers: dict[str, int] = {}  # parents without a row, and where each first appears
     rows = zip(grid.read(spec.code, spec.parent, spec.length, named), plain_titles(grid, spec), strict=True)
@@ -39,7 +40,7 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
             raise ValueError(
                 f"line {line}: {quote(title or parent)} has no id; give it one, or remove the row"
             )
-        if not code or not (title or parent or spec.title is None or words.is_code(code)):
+        if not code or not (title or parent or spec.title is None or is_code(code)):
             unused.append(line)
             continue
         found = parent and (owners.get(parent) or loose.get(fold(parent)))

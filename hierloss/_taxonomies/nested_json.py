@@ -10,12 +10,23 @@ from hierloss._tables import records
 from hierloss._tables.records import cell_text
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import quote_all, tidy
-from hierloss._taxonomies import words as _words
 from hierloss._taxonomies.builders import Branches, Links
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.languages import choose_language, in_language
 from hierloss._taxonomies.spec import Reading, Text
-from hierloss._taxonomies.words import is_code, only_header_words, words
+from hierloss._taxonomies.vocabulary import (
+    CODE,
+    DESCRIPTION,
+    NAME,
+    NOTE,
+    PARENT,
+    PATH,
+    RANK,
+    only_header_words,
+    text_kind,
+    words,
+)
+from hierloss._taxonomies.words import is_code
 
 _CHILDREN = frozenset({"children", "childs", "child", "nodes", "items", "narrower", "subs", "kids"})
 _LANGUAGE = re.compile("[a-z]{2}(-[A-Za-z]+)?")
@@ -35,7 +46,7 @@ def _in_one_language(value: Any, wanted: str | None) -> Any:
     found, waiting = [], [value]
     for item in waiting:  # the list grows as it is walked
         for key, inner in item.items() if isinstance(item, dict) else ():
-            if _is_by_language(inner) and (words(key) & _words.NAME or _words.text_kind(key)):
+            if _is_by_language(inner) and (words(key) & NAME or text_kind(key)):
                 found.append((item, key))
         for key in list(item) if wanted and isinstance(item, dict) else ():
             item[key] = item.get(f"{key}_{wanted}") or item[key]  # as in `name` and `name_fr`
@@ -126,7 +137,7 @@ def _read_nested(value: Any, options: TaxonomyOptions) -> Reading:
 
 def _texts(fields: dict[str, Any]) -> Iterator[Text]:
     for key, value in fields.items():
-        if kind := _words.text_kind(key):
+        if kind := text_kind(key):
             listed = value if isinstance(value, list) else [value]
             yield from (Text(kind, tidy(text)) for text in listed if isinstance(text, str) and text.strip())
 
@@ -137,8 +148,8 @@ def _entries(value: Any) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
         for item in value:
             yield from [(_text(item), "", None, {})] if _is_plain(item) else _entries(item)
     elif isinstance(value, dict) and _is_node(value):
-        name, code = _field(value, _words.NAME), _field(value, _words.CODE)
-        name = name or _field(value, _words.RANK | _words.DESCRIPTION)
+        name, code = _field(value, NAME), _field(value, CODE)
+        name = name or _field(value, RANK | DESCRIPTION)
         if name or code:
             yield name or code, code if name else "", _children_of(value), value
         else:
@@ -148,12 +159,10 @@ def _entries(value: Any) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
         for key, item in value.items():
             key = tidy(key)
             if isinstance(item, dict) and _is_node(item):
-                title = _field(item, _words.NAME) or (
-                    _field(item, _words.DESCRIPTION) if is_code(key) else ""
-                )
+                title = _field(item, NAME) or (_field(item, DESCRIPTION) if is_code(key) else "")
                 yield (
                     title or key,
-                    _field(item, _words.CODE) or (key if title else ""),
+                    _field(item, CODE) or (key if title else ""),
                     _children_of(item),
                     item,
                 )
@@ -165,7 +174,7 @@ def _entries(value: Any) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
 
 def _is_node(item: dict[str, Any]) -> bool:
     """Whether an object's keys are fields of one node, rather than the names of several."""
-    fields = _words.NAME | _words.CODE | _words.DESCRIPTION | _words.PARENT
+    fields = NAME | CODE | DESCRIPTION | PARENT
     scalar = [key for key, value in item.items() if value is not None and value != "" and _is_plain(value)]
     return (
         any(words(key) & fields for key in scalar if only_header_words(key) or key.islower())
@@ -174,17 +183,15 @@ def _is_node(item: dict[str, Any]) -> bool:
     )
 
 
-def _field(item: dict[str, Any], vocabulary: frozenset[str]) -> str:
-    keys = [
-        k for k, v in item.items() if _is_plain(v) and words(k) & vocabulary and not words(k) & _words.PARENT
-    ]
+def _field(item: dict[str, Any], wanted: frozenset[str]) -> str:
+    keys = [k for k, v in item.items() if _is_plain(v) and words(k) & wanted and not words(k) & PARENT]
     return _text(item[min(keys, key=lambda key: (len(words(key)), key))]) if keys else ""
 
 
 def _children_of(item: dict[str, Any]) -> Any:
     held = {key: value for key, value in item.items() if value and not _is_plain(value)}
     named = [key for key in held if words(key) & _CHILDREN or key.lower().startswith("sub")]
-    aside = _words.NOTE | _words.PATH | _words.PARENT | _ABOUT | {"attributes", "aliases", "tags"}
+    aside = NOTE | PATH | PARENT | _ABOUT | {"attributes", "aliases", "tags"}
     keys = named or [key for key in held if isinstance(held[key], list) and not words(key) & aside]
     if len(keys) > 1:
         keys = [key for key in keys if isinstance(next(iter(held[key])), dict)] or keys
@@ -194,7 +201,7 @@ def _children_of(item: dict[str, Any]) -> Any:
 
 
 def _says_parent(item: Any) -> bool:
-    return isinstance(item, dict) and any(words(key) & _words.PARENT for key in item)
+    return isinstance(item, dict) and any(words(key) & PARENT for key in item)
 
 
 def _holds_objects(item: dict[str, Any]) -> bool:

@@ -7,19 +7,28 @@ from xml.etree.ElementTree import Element
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import fold, quote_all, tidy
-from hierloss._taxonomies import markup, words
+from hierloss._taxonomies import markup
 from hierloss._taxonomies.builders import Branches
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.languages import Tagged, choose_language, in_language
 from hierloss._taxonomies.spec import Reading, Text, option
-from hierloss._taxonomies.words import are_codes, text_kind
+from hierloss._taxonomies.vocabulary import (
+    CHILD,
+    CODE,
+    DESCRIPTION,
+    EXCLUSION,
+    NAME,
+    NOTE,
+    NUMBER,
+    PARENT,
+    RANK,
+    text_kind,
+    words,
+)
+from hierloss._taxonomies.words import are_codes, is_code
 
 _OWN_TEXT = "text"  # the name of the field that holds an element's own text
-_NO_NODE = (
-    words.NOTE
-    | words.PARENT
-    | {"ref", "reference", "header", "meta", "annotation", "annotations", "inclusion"}
-)
+_NO_NODE = NOTE | PARENT | {"ref", "reference", "header", "meta", "annotation", "annotations", "inclusion"}
 _Fields = dict[str, str]
 
 
@@ -55,7 +64,7 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     is_flat = len({parents[element] for element in records}) == 1 and set(records).isdisjoint(
         parents.values()
     )
-    is_linked = any(words.words(key) & words.PARENT for key in fields[records[-1]])
+    is_linked = any(words(key) & PARENT for key in fields[records[-1]])
     if is_flat and (is_linked or len(nodes) - len(records) <= 2):
         header = list(dict.fromkeys(key for element in records for key in fields[element]))
         rows = ([fields[element].get(key, "") for key in header] for element in records)
@@ -101,22 +110,19 @@ def _below(top: Element) -> Iterator[Element]:
     waiting = [(top, child) for child in reversed(top)]
     while waiting:
         parent, element = waiting.pop()
-        if not words.words(element.tag) & _NO_NODE and not _is_field(element, parent):
+        if not words(element.tag) & _NO_NODE and not _is_field(element, parent):
             yield element
             waiting += [(element, child) for child in reversed(element)]
 
 
 def _is_field(element: Element, parent: Element) -> bool:
     """Whether an element is a value of its parent, as `<name>` is, and not a child that has only a name."""
-    said = words.words(element.tag)
-    if any(words.words(key) & (words.CODE | words.NAME) for key in element.attrib if key != markup.XML_LANG):
+    said = words(element.tag)
+    if any(words(key) & (CODE | NAME) for key in element.attrib if key != markup.XML_LANG):
         return False
     if len(element):
-        return bool(said & words.DESCRIPTION or said <= words.NAME)
-    return not (
-        element.tag == parent.tag
-        or (said and said <= words.RANK | words.CHILD and _is_listed(element, parent))
-    )
+        return bool(said & DESCRIPTION or said <= NAME)
+    return not (element.tag == parent.tag or (said and said <= RANK | CHILD and _is_listed(element, parent)))
 
 
 def _is_listed(element: Element, parent: Element) -> bool:
@@ -132,10 +138,10 @@ def _fields(element: Element, language: str | None) -> _Fields:
     """An element's attributes, its own text, and the text of each child that is a value."""
     values: dict[str, list[Tagged]] = {}
     for child in element if len(element) < 200 else ():
-        if words.words(child.tag) & words.PARENT:  # whose value may be a reference within it
+        if words(child.tag) & PARENT:  # whose value may be a reference within it
             keys = (value for inner in child.iter() for value in inner.attrib.values())
             values.setdefault(child.tag, []).append((None, tidy("".join(child.itertext())) or next(keys, "")))
-        elif _is_field(child, element) and not (len(child) and words.words(child.tag) & _NO_NODE):
+        elif _is_field(child, element) and not (len(child) and words(child.tag) & _NO_NODE):
             parts = list(child) if any(map(_language, child)) else [child]
             values.setdefault(child.tag, []).extend(
                 (_language(x), tidy(" ".join(x.itertext()))) for x in parts
@@ -157,18 +163,16 @@ def _roles(tag: str, records: list[_Fields], options: TaxonomyOptions) -> tuple[
         next((key for key in columns if fold(key) == fold(str(x))), None)
         for x in (options.code, options.title)
     ]
-    keys = [key for key in columns if not words.words(key) & (words.PARENT | words.NOTE)]
+    keys = [key for key in columns if not words(key) & (PARENT | NOTE)]
 
-    def saying(vocabulary: frozenset[str]) -> list[str]:
-        return sorted(
-            (key for key in keys if words.words(key) & vocabulary), key=lambda key: len(words.words(key))
-        )
+    def saying(wanted: frozenset[str]) -> list[str]:
+        return sorted((key for key in keys if words(key) & wanted), key=lambda key: len(words(key)))
 
-    codes = sorted(saying(words.CODE), key=lambda key: fold(key) in ("id", "uri", "key"))
-    codes += [x for x in columns if words.words(x) <= words.NUMBER and len(set(columns[x])) == len(records)]
-    titles = saying(words.NAME) + saying(words.DESCRIPTION)
+    codes = sorted(saying(CODE), key=lambda key: fold(key) in ("id", "uri", "key"))
+    codes += [x for x in columns if words(x) <= NUMBER and len(set(columns[x])) == len(records)]
+    titles = saying(NAME) + saying(DESCRIPTION)
     first = columns[titles[0]] if titles else []
-    if not codes and len(titles) > 1 and (are_codes(first) or all(map(words.is_code, first))):
+    if not codes and len(titles) > 1 and (are_codes(first) or all(map(is_code, first))):
         codes.append(titles.pop(0))  # as in <name>A00</name><desc>Cholera</desc>
     return given[0] or next(iter(codes), None), given[1] or next(iter(titles), None)
 
@@ -188,9 +192,9 @@ def _texts(
         if kind := text_kind(key):
             yield Text(kind, fields[key])
     for child in element:
-        kind = "synonym" if "inclusion" in words.words(child.tag) else text_kind(child.tag)
+        kind = "synonym" if "inclusion" in words(child.tag) else text_kind(child.tag)
         if kind and child.tag not in roles:
-            parts = (x for x in child.iter() if x is child or not words.words(x.tag) & words.EXCLUSION)
+            parts = (x for x in child.iter() if x is child or not words(x.tag) & EXCLUSION)
             yield from (
                 Text(kind, x)
                 for x in in_language(((_language(x), tidy(x.text or "")) for x in parts), language)

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import pairwise
 
 from hierloss._settings import TaxonomyOptions
-from hierloss._taxonomies import words
 from hierloss._taxonomies.codes import Parents, code_parents, many_nest, nest_by_design, nested_share, strays
 from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.levels import guess_levels, has_named_codes, has_numbered_levels, is_stepped
@@ -17,6 +16,22 @@ from hierloss._taxonomies.lines import path_mark
 from hierloss._taxonomies.links import NO_PARENT
 from hierloss._taxonomies.outlines import level_ranks
 from hierloss._taxonomies.spec import INDENT, Spec, two_readings
+from hierloss._taxonomies.vocabulary import (
+    CHILD,
+    CODE,
+    DEPTH,
+    DESCRIPTION,
+    EDGE,
+    LENGTH,
+    NAME,
+    NOTE,
+    PARENT,
+    PATH,
+    RANK,
+    language_words,
+    text_kind,
+    words,
+)
 from hierloss._taxonomies.words import are_codes, are_row_numbers, bare_code, is_number
 
 
@@ -37,14 +52,14 @@ class Roles:
             spec = self._levels(spec)
         elif kind == "codes":
             codes = self.nested or self.given.get("code")
-            codes = codes or max(self.columns, key=lambda c: (c.says(words.CODE), c.coded))
+            codes = codes or max(self.columns, key=lambda c: (c.says(CODE), c.coded))
             spec = replace(spec, kind=kind, code=codes.at, title=place(self._title(codes)))
         elif kind == "paths":
             spec = self._paths(spec)
         else:
             raise ValueError(f"this is a table, so its kind cannot be {kind!r}")
         rest = [column for column in self.columns if column.at not in spec.used and not column.coded]
-        texts = [(column.at, words.text_kind(column.header)) for column in rest]
+        texts = [(column.at, text_kind(column.header)) for column in rest]
         return replace(spec, texts=tuple((at, kind) for at, kind in texts if kind))
 
     def other_kinds(self, spec: Spec) -> list[str]:
@@ -61,9 +76,9 @@ class Roles:
             kind for role, kind in (("parent", "parents"), ("level", "levels")) if role in self.given
         ]:
             return stated[0]
-        if any("grandparent" in words.words(column.header) for column in self.columns):
+        if any("grandparent" in words(column.header) for column in self.columns):
             return "levels"
-        if len(self.columns) > 1 and any(c.says(words.PARENT) for c in self.columns) and not self.options.sep:
+        if len(self.columns) > 1 and any(c.says(PARENT) for c in self.columns) and not self.options.sep:
             return "parents"
         if self.path:
             column, mark = self.path  # a few titles may hold a > of their own
@@ -90,13 +105,13 @@ class Roles:
         a, b = self.ends
         edges = [(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x != y]
         linked = ({x for x, _ in edges} & {y for _, y in edges}) - {""}
-        if a.says(words.RANK) and b.says(words.RANK):
+        if a.says(RANK) and b.says(RANK):
             return "edges" if 2 * len(linked) >= min(len(a.values), len(b.values)) else "levels"
         if linked or self.length:
             return "edges"
-        if self.given or any(c.prose or c.says(words.NOTE | words.DESCRIPTION) for c in self.ends):
+        if self.given or any(c.prose or c.says(NOTE | DESCRIPTION) for c in self.ends):
             return "codes" if self.nested else "paths"
-        if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says(words.EDGE):
+        if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says(EDGE):
             raise two_readings(
                 "each row is a parent and its only child", "this is a flat list", "edges", "paths"
             )
@@ -140,7 +155,7 @@ class Roles:
 
         fits = [c for c, parents in self._digits.items() if self.options.kind or nest_by_design(parents)]
         first = self.columns[0]
-        fits = [c for c in fits if c is first or c.says(words.CODE) or not strays(self._digits[c])]
+        fits = [c for c in fits if c is first or c.says(CODE) or not strays(self._digits[c])]
         return max(fits, key=fit, default=None)
 
     @cached_property
@@ -152,10 +167,10 @@ class Roles:
         few = 1 < len(column.values) <= 20 and column.cells.count("") <= 0.1 * len(self.grid)
         if not few or column.number is not None or column is self.nested or column.incidental:
             return False
-        if max(map(len, column.values)) > 30 and not column.says(words.DEPTH):  # titles
+        if max(map(len, column.values)) > 30 and not column.says(DEPTH):  # titles
             return False
         ranks, numbers = level_ranks(column.cells), all(map(str.isdecimal, column.values))
-        if numbers and column.says(words.DEPTH) and words.words(column.header) <= words.DEPTH:
+        if numbers and column.says(DEPTH) and words(column.header) <= DEPTH:
             return True
         if self.nested:
             pairs = zip(self.nested.cells, column.cells, strict=True)
@@ -167,14 +182,14 @@ class Roles:
         is_outline = given[:2] == [0, 1] and min(steps) < 0 and sum(x > 1 for x in steps) <= 0.02 * len(steps)
         counts = column.full and numbers and max(map(int, ranks)) <= len(ranks) <= 12
         no_accident = not column.header or (len(ranks) > 2 and len(given) > 20)
-        return is_outline and (column.says(words.DEPTH) or (counts and no_accident))
+        return is_outline and (column.says(DEPTH) or (counts and no_accident))
 
     @cached_property
     def path(self) -> tuple[Column, str] | None:
         """The column of paths, and the mark between their names."""
         found, sep = [], self.options.sep
         for column in [self.given["title"]] if "title" in self.given else self.columns:
-            unusual = column.says(words.PATH) or (
+            unusual = column.says(PATH) or (
                 len(self.columns) < 3 and not self.options.kind and not self.nested
             )
             mark = sep if sep and any(sep in cell for cell in column.values) else None
@@ -184,15 +199,13 @@ class Roles:
         return max(found, key=lambda pair: (pair[1] == ">", not pair[0].coded), default=None)
 
     def _could_be_paths(self, column: Column) -> bool:
-        return column.says(words.PATH) or all(other.coded for other in self.columns if other is not column)
+        return column.says(PATH) or all(other.coded for other in self.columns if other is not column)
 
     @cached_property
     def length(self) -> Column | None:
         """The column of edge lengths: one so headed, or a third that alone holds numbers."""
         if self.grid.header:
-            return next(
-                (c for c in self.columns if c.says(words.LENGTH) and all(map(is_number, c.values))), None
-            )
+            return next((c for c in self.columns if c.says(LENGTH) and all(map(is_number, c.values))), None)
         if len(self.columns) != 3 or not all(map(is_number, (last := self.columns[2]).values)):
             return None
         a, b = self.columns[:2]
@@ -207,10 +220,8 @@ class Roles:
     @cached_property
     def links(self) -> tuple[Column, Column] | None:
         """The column of parents and the one whose values it refers to."""
-        columns = [c for c in self.ends if c.says(words.PARENT) or not (c.says(words.DEPTH) or c.incidental)]
-        headed = (
-            [self.given["parent"]] if "parent" in self.given else [c for c in columns if c.says(words.PARENT)]
-        )
+        columns = [c for c in self.ends if c.says(PARENT) or not (c.says(DEPTH) or c.incidental)]
+        headed = [self.given["parent"]] if "parent" in self.given else [c for c in columns if c.says(PARENT)]
         fits = {}
         for ids in (c for c in columns if c not in headed and (headed or (c.full and c.variety > 0.7))):
             for parents in headed or (column for column in columns if column is not ids):
@@ -218,7 +229,10 @@ class Roles:
                 found = len(named & ids.values)
                 most = found > 0.7 * len(named) or (found == len(named) - 1 > 0 and (found > 1 or ids.coded))
                 if headed or (most and self._could_be_parents(parents, ids)):
-                    says, alike = ids.says(words.CODE | words.CHILD), ids.coded == are_codes(parents.cells)
+                    says, alike = (
+                        ids.says(CODE | CHILD),
+                        ids.coded == are_codes(parents.cells),
+                    )
                     fits[parents, ids] = (found, says, alike, not are_row_numbers(ids.values), ids.coded)
         return max(fits, key=fits.__getitem__) if fits else None
 
@@ -242,8 +256,8 @@ class Roles:
         if len(ends) == 2:
             parent, child = self._direction(*ends)
             return replace(spec, kind="edges", parent=parent.at, title=child.at, length=length)
-        lists = kind == "edges" or (ends[0].says(words.PARENT) and not all(c.header for c in ends))
-        if lists and not any(c.says(words.NAME) or (c.says(words.PARENT) and c is not ends[0]) for c in ends):
+        lists = kind == "edges" or (ends[0].says(PARENT) and not all(c.header for c in ends))
+        if lists and not any(c.says(NAME) or (c.says(PARENT) and c is not ends[0]) for c in ends):
             children = tuple(column.at for column in ends[2:])
             return replace(spec, kind="edges", parent=ends[0].at, title=ends[1].at, children=children)
         parent, referred = self.links or (ends[1], ends[0])
@@ -251,7 +265,7 @@ class Roles:
         title = (
             referred if codes and not referred.coded else self._title(codes, referred, parent, self.length)
         )
-        if title and not (referred.coded or codes) and title.says(words.NOTE | words.DESCRIPTION):
+        if title and not (referred.coded or codes) and title.says(NOTE | DESCRIPTION):
             title = None
         spec = replace(spec, code=(codes or referred).at, title=place(self.given.get("title", title)))
         length = length if self.grid.header else None
@@ -260,12 +274,12 @@ class Roles:
     def _direction(self, a: Column, b: Column) -> tuple[Column, Column]:
         """The parents and the children: as the header says, or the way that makes a tree."""
         for up, down in ((a, b), (b, a)):
-            if up is self.given.get("parent") or (up.says(words.PARENT) and not down.says(words.PARENT)):
+            if up is self.given.get("parent") or (up.says(PARENT) and not down.says(PARENT)):
                 return up, down
         if self.options.kind:
             return (a, b) if self.options.kind == "edges" else (b, a)
-        if a.says(words.CHILD) != b.says(words.CHILD):
-            return (b, a) if a.says(words.CHILD) else (a, b)
+        if a.says(CHILD) != b.says(CHILD):
+            return (b, a) if a.says(CHILD) else (a, b)
         edges = {(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x and y and x != y}
         extra_forwards, extra_backwards = (len(edges) - len({edge[end] for edge in edges}) for end in (1, 0))
         if (extra_forwards, extra_backwards) == (1, 0) and b.full and not self.options.keep_parent:
@@ -320,26 +334,26 @@ class Roles:
             c
             for c in self.columns
             if c not in taken and c.coded and len(c.values) > 0.7 * nodes and not c.incidental
-            if c.says(words.CODE) or not c.says(words.NOTE | words.DEPTH | words.PARENT | words.LENGTH)
+            if c.says(CODE) or not c.says(NOTE | DEPTH | PARENT | LENGTH)
         ]
-        best = max(coded, key=lambda c: (c.says(words.CODE), not are_row_numbers(c.values)), default=None)
+        best = max(coded, key=lambda c: (c.says(CODE), not are_row_numbers(c.values)), default=None)
         return self.given.get("code", best)
 
     def _title(self, *taken: Column | None) -> Column | None:
         """The column that best names each row's node."""
-        in_language = words.in_language(self.options.language or "en")
-        others = [c for c in self.columns if c not in taken and not c.says(words.PARENT)]
-        named = [c for c in others if c.says(words.NAME) or (not c.coded and c.variety > 0.4)]
+        language = language_words(self.options.language or "en")
+        others = [c for c in self.columns if c not in taken and not c.says(PARENT)]
+        named = [c for c in others if c.says(NAME) or (not c.coded and c.variety > 0.4)]
 
         def fit(c: Column) -> tuple[bool, ...]:
             complete = c.cells.count("") <= 0.1 * len(self.grid)
-            plain = not (c.says(words.NOTE) or c.prose)
+            plain = not (c.says(NOTE) or c.prose)
             return (
                 c.variety > 0.4,
-                plain or c.says(words.NAME),
+                plain or c.says(NAME),
                 complete,
-                c.says(in_language),
-                c.says(words.NAME),
+                c.says(language),
+                c.says(NAME),
                 plain,
             )
 
