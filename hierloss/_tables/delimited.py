@@ -33,7 +33,7 @@ def quotings(sep: str) -> list[str]:
 def split_rows(source: Source, sep: str, quoting: str, *, guessed: bool = False) -> Iterator[Row]:
     """Each row with the line that it starts on. If the quoting is `guessed`, a runaway quote is refused."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    reader = csv.reader(_whole_lines(source), delimiter=sep, strict=True, **DIALECTS[quoting])
+    reader = csv.reader(_lines_within_limit(source), delimiter=sep, strict=True, **DIALECTS[quoting])
     line = 1
     try:
         for cells in reader:
@@ -54,7 +54,7 @@ def split_rows(source: Source, sep: str, quoting: str, *, guessed: bool = False)
         ) from None
 
 
-def _whole_lines(source: Source) -> Iterator[str]:
+def _lines_within_limit(source: Source) -> Iterator[str]:
     for at, line in enumerate(source.lines(_LONGEST_LINE), 1):
         if len(line) == _LONGEST_LINE:
             raise long_cell(source.file, at)
@@ -66,7 +66,7 @@ def _swallows_rows(cells: list[str], sep: str) -> bool:
     lines = [line for line in sep.join(cells).splitlines() if line.strip()]
     spanning = "".join(cell for cell in cells if "\n" in cell or "\r" in cell)
     whole = all(line.count(sep) == len(cells) - 1 for line in lines)
-    return whole and len(cells) > 1 < len(lines) and sep + " " not in spanning
+    return whole and len(cells) > 1 and len(lines) > 1 and sep + " " not in spanning
 
 
 def split_head(lines: Iterable[str], sep: str) -> list[list[str]]:
@@ -80,8 +80,9 @@ def find_layout(source: Source, expect: Sequence[str]) -> tuple[str, int]:
     readings = {sep: split_head(source.head, sep) for sep in SEPARATORS}
     named = {sep: header for sep, rows in readings.items() if (header := named_header(rows, expect))}
     if named:
-        sep = max(named, key=lambda sep: (named[sep][0], len(readings[sep][named[sep][1]])))
-        at = named[sep][1]
+        scores = {sep: (found, len(readings[sep][at])) for sep, (found, at) in named.items()}
+        sep = max(scores, key=scores.__getitem__)
+        _, at = named[sep]
         return (sep if len(readings[sep][at]) > 1 else WHOLE_LINE), at
 
     fits = {}
@@ -99,7 +100,7 @@ def find_layout(source: Source, expect: Sequence[str]) -> tuple[str, int]:
 
 
 def named_header(rows: Sequence[Sequence[str]], expect: Sequence[str]) -> tuple[int, int] | None:
-    """How many expected names the best row holds, and its index."""
+    """For the row with the most expected names, how many it holds and its index; `None` if none has any."""
     wanted = set(map(fold, expect))
     best, widest_above = None, 0
     for at, row in enumerate(rows[:HEADER_WITHIN]):
@@ -121,10 +122,12 @@ def widest_header(rows: Sequence[Sequence[str]]) -> int:
 
 
 def filled(cells: Iterable[str]) -> int:
+    """How many of the cells hold more than white space."""
     return sum(1 for cell in cells if cell.strip())
 
 
 def _share_as_wide(rows: Sequence[Sequence[str]]) -> float:
+    """The share of the non-empty rows that have as many cells as the first."""
     widths = [len(row) for row in rows if filled(row)] or [0]
     widths = widths[:-1] if len(widths) > 100 else widths  # the last row of a sample may be cut
     return widths.count(widths[0]) / len(widths)

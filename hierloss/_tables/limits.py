@@ -7,6 +7,7 @@ MAX_CELL = 1_000_000  # characters
 
 
 def check_size(file: Path, size: int) -> None:
+    """Refuse a file that unpacks to `size` bytes, if that is past the limit."""
     if size > 1e9 * (limit := _limit("HIERLOSS_MAX_UNPACKED_GB", 1)):
         raise ValueError(
             f"{file} unpacks to more than the limit of {limit:g} GB; if it is meant to, raise the limit "
@@ -15,7 +16,7 @@ def check_size(file: Path, size: int) -> None:
 
 
 def check_cells(file: Path, cells: int, *, last: str = "") -> None:
-    """`last` is the corner of the sheet that took the count past the limit."""
+    """Refuse a file of too many cells. `last` names the far corner of the sheet that passed the limit."""
     if cells > (limit := _limit("HIERLOSS_MAX_CELLS", 20e6)):
         stray = f"remove any stray cell (a sheet reaches to {last}), or " if last else ""
         raise ValueError(

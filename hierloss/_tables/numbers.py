@@ -59,24 +59,24 @@ def decimal_mark(parts: Iterable[Table], columns: Sequence[str]) -> str | None:
             for name in columns:
                 pc.cast(table.cells[name], pa.float32())
         return None
-    cells: dict[str, str] = {}  # where the first cell is that only this mark, or both, can read
+    examples: dict[str, str] = {}  # the first cell that only ".", only "," or both (".,") can read
     for table, name in ((table, name) for table in parts for name in columns):
         for text in table.cells[name].unique().to_pylist():
             plain = _plain(text)
             marks = "".join(mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain))
-            if marks not in cells and (len(marks) == 1 or "," in plain):
+            if marks not in examples and (len(marks) == 1 or "," in plain):
                 line = table.lines[pc.index(table.cells[name], text).as_py()]
-                cells[marks] = f"line {line}, column {name!r}: {quote(text)}"
-    if "." in cells and "," in cells:
+                examples[marks] = f"line {line}, column {name!r}: {quote(text)}"
+    if "." in examples and "," in examples:
         raise ValueError(
-            f"{table.file} mixes decimal commas ({cells[',']}) and points ({cells['.']}); use one"
+            f"{table.file} mixes decimal commas ({examples[',']}) and points ({examples['.']}); use one"
         )
-    if ".," in cells and "." not in cells and "," not in cells:
+    if ".," in examples and "." not in examples and "," not in examples:
         raise ValueError(
-            f"{table.file}, {cells['.,']} could have a decimal comma or a thousands separator; "
+            f"{table.file}, {examples['.,']} could have a decimal comma or a thousands separator; "
             "save the numbers with a decimal point and no separators"
         )
-    return "," if "," in cells else "."
+    return "," if "," in examples else "."
 
 
 def _plain(text: str) -> str:
@@ -90,7 +90,7 @@ def _number(text: str, mark: str) -> float:
 
 
 def numbered(source: Source, lines: np.ndarray, labels: dict[str, list[str]]) -> Table:
-    """A table to write beside the results of such rows: their numbers, and any labels."""
+    """The table of row numbers, and any labels, that stands for an array or svmlight file in the output."""
     typed = pa.table({"row": np.arange(1, len(lines) + 1), **labels})
     cells = typed.cast(pa.schema([(name, pa.large_string()) for name in typed.column_names]))
     return Table(source.file, cells, lines, typed.columns)
@@ -103,12 +103,8 @@ def read_array(source: Source, *, any_shape: bool) -> np.ndarray:
             stored = np.load(stream, allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise ValueError(f"{source.file} is not a whole array of plain numbers ({error})") from None
-    if (
-        stored.ndim < 2
-        or (stored.ndim > 2 and not any_shape)
-        or not stored.shape[1]
-        or stored.dtype.kind not in "biuf"
-    ):
+    has_rows = stored.ndim == 2 or (stored.ndim > 2 and any_shape)
+    if not (has_rows and stored.shape[1] and stored.dtype.kind in "biuf"):
         raise ValueError(
             f"{source.file} holds {stored.dtype} of shape {list(stored.shape)}; save numbers [rows, features]"
         )

@@ -28,7 +28,7 @@ class TableFile:
 
     Args:
         source: The file.
-        parts: Reads all its rows. The first part is empty, so that it is there even if no other is.
+        parts: Reads all its rows, in parts. The first has the header and no rows.
         notes: What was guessed about it, or read as empty.
         keep: Whether to hold the rows, so that the file is not read again.
     """
@@ -36,11 +36,12 @@ class TableFile:
     def __init__(
         self, source: Source, parts: Callable[[], Iterable[Table]], notes: list[str], *, keep: bool = False
     ) -> None:
-        self.source, self.notes, self._parts = source, notes, list(parts()).__iter__ if keep else parts
+        self.source, self.notes = source, notes
+        self._parts = list(parts()).__iter__ if keep else parts
         found = iter(self._parts())
         first = next(found)
-        columns, rows, self._length = {at for at, name in enumerate(first.header) if name.strip()}, 0, 0
-        used_rows = 0
+        columns = {at for at, name in enumerate(first.header) if name.strip()}
+        rows = used_rows = last_used = 0
         for part in found:
             for at, column in enumerate(part.cells.columns):
                 if at not in columns and _filled(column).any():
@@ -48,18 +49,17 @@ class TableFile:
                 if column.nbytes > MAX_CELL and pc.max(sizes := pc.utf8_length(column)).as_py() > MAX_CELL:
                     raise long_cell(source.file, part.lines[np.argmax(sizes)])
             if len(used := _used_rows(part)):
-                used_rows, self._length = used_rows + len(used), rows + int(used[-1]) + 1
+                used_rows, last_used = used_rows + len(used), rows + int(used[-1]) + 1
             rows += len(part)
         if not columns:
             raise ValueError(f"{source.file} is empty")
         self._columns = sorted(columns)
         if len(columns) > 1:
             self._length = used_rows
-        elif (
-            first.typed is not None and source.format != "workbook"
-        ):  # an empty record is a row even at the end
-            self._length = rows
-        self.empty = self._narrowed(first)
+        else:  # an empty record is a row even at the end, but an empty line there is not
+            are_records = first.typed is not None and source.format != "workbook"
+            self._length = rows if are_records else last_used
+        self.empty = self._narrowed(first)  # the header without any rows
 
     def __len__(self) -> int:
         return self._length
@@ -125,7 +125,7 @@ def open_table(
         except delimited.Misquoted as error:
             errors.append(error)
             continue
-        if way == "backslash" != quoting:
+        if way == "backslash" and not quoting:
             notes.append('A backslash is read as escaping what follows it, as in \\".')
         if sep == delimited.WHOLE_LINE and not quoting:
             notes += _note_on_breaks(table)
@@ -134,7 +134,7 @@ def open_table(
 
 
 def _note_on_breaks(table: TableFile) -> list[str]:
-    """In a single column, nothing tells a text of several lines from a stray quote."""
+    """A note on cells of several lines, which in a single column could come of a stray quote."""
     breaks = (part.lines[np.asarray(pc.match_substring_regex(part.cells[0], "[\r\n]"))] for part in table)
     if not len(lines := np.concatenate(list(breaks))):
         return []
@@ -179,6 +179,7 @@ def _json_parts(source: Source, header: list[str]) -> Iterator[Table]:
 
 
 def _parts(source: Source, header: list[str], rows: Iterable[TypedRow], *, typed: bool) -> Iterator[Table]:
+    """The rows as tables of bounded size, after one without rows. `typed` cells are not yet text."""
     width, rows, padding = len(header), iter(rows), 0
     size = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // (width + 1) + 1)
     for batch in chain([[]], iter(lambda: list(islice(rows, size)), [])):
@@ -216,6 +217,7 @@ def _filled(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _used_rows(part: Table) -> np.ndarray:
+    """The indices of the rows that hold anything."""
     used = np.zeros(len(part), bool)
     for column in part.cells.columns:
         if (used := used | _filled(column)).all():

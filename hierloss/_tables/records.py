@@ -36,7 +36,7 @@ def cell_text(value: object) -> str:
             return cell_text(value.tolist())
         case list() | tuple() | dict():
             return json.dumps(value, ensure_ascii=False, default=_json_value)
-    return str(whole(value))
+    return str(int_if_whole(value))
 
 
 def read_parquet(source: Source) -> Iterator[pa.Table]:
@@ -65,7 +65,7 @@ def is_json(source: Source) -> bool:
 
 def read_json(source: Source) -> Iterator[tuple[int, Any]]:
     """The one value of a JSON file, or each value of JSON Lines, with its line. `1.10` stays `1.10`."""
-    decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object, strict=False)
+    decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_without_repeats, strict=False)
     line, by_line = 1, True
     try:
         try:
@@ -100,14 +100,15 @@ def read_records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, record
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, or a `KeyError` for a key that it has twice."""
     if len(merged := dict(pairs)) < len(pairs):
         keys = sorted(key for key, _ in pairs)
         raise KeyError(next(key for key, following in pairwise(keys) if key == following))
     return merged
 
 
-def whole(value: object) -> object:
+def int_if_whole(value: object) -> object:
     """A float as an int, if it is one."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 

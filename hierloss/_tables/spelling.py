@@ -54,12 +54,12 @@ def nearest(text: str, choices: Iterable[str]) -> str | None:
 
 
 def as_number(text: str) -> Decimal | None:
-    """What a spreadsheet would make of a code."""
+    """The number that a spreadsheet would turn a code into, if any."""
     return Decimal(text) if _NUMBER.fullmatch(text) else None
 
 
 def lost_zero(text: str, code: str) -> str:
-    """What happened to `code` for it to be written as `text`."""
+    """For a message: how `code` probably came to be written as `text`, and what to do about it."""
     if len(text) > len(code):
         return "it seems to have been stored as a number, so store the codes as text"
     end = "leading" if code.endswith(text) else "trailing"

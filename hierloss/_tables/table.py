@@ -70,7 +70,7 @@ class Table:
 
 
 def joined(parts: Sequence[Table]) -> Table:
-    """Consecutive parts of one table."""
+    """One table from its consecutive parts."""
     typed = parts[0].typed and [
         list(chain(*columns)) if isinstance(columns[0], list) else _chained(columns)
         for columns in zip(*(part.typed or () for part in parts), strict=True)

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 from hierloss._tables.limits import check_cells, check_size
-from hierloss._tables.records import TypedRow, whole
+from hierloss._tables.records import TypedRow, int_if_whole
 from hierloss._tables.source import DAMAGED, Source
 
 _CELL = re.compile(  # a cell with content: its prefix, column, row, type and content
@@ -68,7 +68,7 @@ def _rows(sheet: Any) -> list[TypedRow]:
             for row in rows[first + 1 - top : last + 1 - top]:
                 row[column - left] = rows[first - top][column - left]
     for row in rows:
-        row[:] = [None if cell == "" else whole(cell) for cell in row]
+        row[:] = [None if cell == "" else int_if_whole(cell) for cell in row]
     return list(enumerate(rows, top + 1))
 
 
@@ -92,16 +92,16 @@ class _Survey:
             return
         if kind == b"e" or (not value and kind != b"str" and _FORMULA.search(content)):
             what = value[:20].decode(errors="replace") or "a formula that was never calculated"
-            self.broken[int(row), _number(column)] = f"{(column + row).decode()} ({what})"
+            self.broken[int(row), _column_number(column)] = f"{(column + row).decode()} ({what})"
         elif not value or value.isspace():
-            self.blanks.append((int(row), _number(column), cell.span()))
+            self.blanks.append((int(row), _column_number(column), cell.span()))
             return
         self.lines.add(int(row))
         self.columns.add(column)
 
 
 def _survey(source: Source, stream: IO[bytes]) -> tuple[dict[str, _Survey], IO[bytes]]:
-    """The sheets by name, and the workbook without the blank cells beyond all of a sheet's others."""
+    """A survey of each sheet by name, and the workbook without the blank cells outside a sheet's content."""
     archive = zipfile.ZipFile(stream)
     check_size(source.file, sum(part.file_size for part in archive.infolist()))
     if "xl/workbook.xml" not in archive.namelist():
@@ -118,17 +118,14 @@ def _survey(source: Source, stream: IO[bytes]) -> tuple[dict[str, _Survey], IO[b
         for cell in _CELL.finditer(data):
             survey.add(cell, strings)
         check_size(source.file, size := size + survey.size)
-        first, last = min(survey.columns or [b""], key=_number), max(survey.columns or [b""], key=_number)
+        first, last = (end(survey.columns, key=_column_number, default=b"") for end in (min, max))
         lines = range(min(survey.lines, default=1), max(survey.lines, default=0) + 1)
-        columns = range(_number(first), _number(last) + 1)
+        columns = range(_column_number(first), _column_number(last) + 1)
         cells += len(lines) * len(columns)
         check_cells(source.file, cells, last=f"row {lines.stop - 1:,} and column {last.decode()}")
-        if cuts := [
-            x for line, at, span in survey.blanks if line not in lines or at not in columns for x in span
-        ]:
-            trimmed[part] = b"".join(
-                data[a:b] for a, b in zip([0, *cuts[1::2]], [*cuts[::2], None], strict=True)
-            )
+        if cuts := [span for line, at, span in survey.blanks if line not in lines or at not in columns]:
+            starts, ends = zip(*cuts, strict=True)
+            trimmed[part] = b"".join(data[a:b] for a, b in zip([0, *ends], [*starts, None], strict=True))
         surveys[name] = survey
     if trimmed:
         with zipfile.ZipFile(stream := io.BytesIO(), "w") as copy:
@@ -162,5 +159,6 @@ def _shared_strings(archive: zipfile.ZipFile) -> list[str]:
 
 
 @cache
-def _number(column: bytes) -> int:
+def _column_number(column: bytes) -> int:
+    """The number of a column from its letters: 1 for `A`, 27 for `AA`."""
     return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(column)))

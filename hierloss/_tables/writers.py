@@ -22,7 +22,7 @@ from hierloss._tables.source import File
 from hierloss._tables.spelling import quote_all
 from hierloss._tables.table import Table
 
-Parts = Iterator[tuple[Table, pa.Table]]  # some rows of a table, and the columns to write beside them
+_Parts = Iterator[tuple[Table, pa.Table]]  # some rows of a table, and the columns to write beside them
 _XLSX_ROWS, _XLSX_COLUMNS, _XLSX_CELL = 1_048_576, 16_384, 32_767
 # What a spreadsheet would run: an = or an @ before anything, or a sign before a name that it could call.
 _FORMULA = r"^[\t\r\n]*([=@]\s*\S|[-+][^\pL]*\pL)"
@@ -92,8 +92,8 @@ def _arrow(results: pd.DataFrame) -> pa.Table:
     return pa.table(columns, names=list(results.columns))
 
 
-def _write_csv(draft: Path, parts: Parts, *, bom: bool, keep_formulas: bool) -> tuple[int, bool]:
-    """Returns how many cells were guarded, and whether all the text is ASCII."""
+def _write_csv(draft: Path, parts: _Parts, *, bom: bool, keep_formulas: bool) -> tuple[int, bool]:
+    """Write the rows. Returns how many formulas got a `'` before them, and whether all text is ASCII."""
     guarded, is_ascii = 0, True
 
     def values(column: pa.ChunkedArray) -> list[Any]:
@@ -101,8 +101,8 @@ def _write_csv(draft: Path, parts: Parts, *, bom: bool, keep_formulas: bool) -> 
         cells = _python_values(column)
         if column.type == pa.large_string():
             is_ascii = is_ascii and pc.all(pc.string_is_ascii(column), min_count=0).as_py()
-            runs = pc.and_not(*(pc.match_substring_regex(column, x) for x in (_FORMULA, _NUMBER)))
-            for row in () if keep_formulas else np.flatnonzero(runs.fill_null(False)):
+            is_formula = pc.and_not(*(pc.match_substring_regex(column, x) for x in (_FORMULA, _NUMBER)))
+            for row in () if keep_formulas else np.flatnonzero(is_formula.fill_null(False)):
                 cells[row], guarded = "'" + cells[row], guarded + 1
         return cells
 
@@ -115,7 +115,7 @@ def _write_csv(draft: Path, parts: Parts, *, bom: bool, keep_formulas: bool) -> 
     return guarded, is_ascii
 
 
-def _write_parquet(draft: Path, table: Iterable[Table], parts: Parts) -> None:
+def _write_parquet(draft: Path, table: Iterable[Table], parts: _Parts) -> None:
     from pyarrow import parquet
 
     types = _column_types(table)
@@ -160,7 +160,7 @@ def _as_type(values: pa.ChunkedArray | list[Any], texts: pa.ChunkedArray, kind: 
     return texts if kind is None else pa.array(values, kind)
 
 
-def _write_xlsx(draft: Path, table: Iterable[Table], parts: Parts) -> None:
+def _write_xlsx(draft: Path, table: Iterable[Table], parts: _Parts) -> None:
     from xlsxwriter import Workbook
     from xlsxwriter.exceptions import FileCreateError
 
@@ -188,13 +188,12 @@ def _write_xlsx(draft: Path, table: Iterable[Table], parts: Parts) -> None:
         raise OSError(f"the workbook could not be written: {error}") from None
 
 
-def _typed_rows(parts: Parts) -> Iterator[Iterable[Any]]:
+def _typed_rows(parts: _Parts) -> Iterator[Iterable[Any]]:
     for at, (part, results) in enumerate(parts):
         if at == 0:
             yield part.header + results.column_names
-        yield from zip(
-            *map(_python_values, [*(part.typed or part.cells.columns), *results.columns]), strict=True
-        )
+        columns = [*(part.typed or part.cells.columns), *results.columns]
+        yield from zip(*map(_python_values, columns), strict=True)
 
 
 def _write_cell(sheet: Any, row: int, column: int, value: Any, styles: dict[type, Any]) -> None:
