@@ -1,4 +1,4 @@
-"""Trees as a file gives them, piece by piece: by each node's parent, or by its path; and their limits."""
+"""Two ways to build a tree node by node, within the limits on its size: by parents and by paths."""
 
 import math
 from collections import Counter
@@ -35,13 +35,13 @@ def checked_hierarchy(nodes: Nodes, *, internal_labels: bool) -> Hierarchy:
     return Hierarchy(nodes, internal_labels=internal_labels)
 
 
-def at(line: int) -> str:
+def _at(line: int) -> str:
     """The start of a message about a line; nested formats have no lines to give."""
     return f"line {line}: " if line else ""
 
 
 class Links:
-    """Nodes that a name or a code identifies, each with its parent, or `None` at the top."""
+    """Builds a tree from each node's parent, or `None` at the top. A name or a code identifies a node."""
 
     def __init__(self, options: TaxonomyOptions) -> None:
         self.options = options
@@ -60,7 +60,9 @@ class Links:
             self.parents.setdefault(child, None)
             return
         if known == parent and self.lengths[child] != length:
-            raise ValueError(f"{at(line)}the edge {quote(parent)} → {quote(child)} has two lengths; keep one")
+            raise ValueError(
+                f"{_at(line)}the edge {quote(parent)} → {quote(child)} has two lengths; keep one"
+            )
         if known is not None and known != parent:
             self._conflicts.setdefault(child, (line, [known]))[1].append(parent)
             if self.options.keep_parent != "last":
@@ -74,8 +76,9 @@ class Links:
         named = [*self.parents.values(), *(p for _, others in self._conflicts.values() for p in others)]
         parents = {name: None for name in named if name is not None} | self.parents
         tops = [name for name, parent in parents.items() if parent is None]
-        if single_top_is_root and len(tops) == 1 < len(parents):
-            del parents[root := tops[0]]
+        if single_top_is_root and len(tops) == 1 and len(parents) > 1:
+            root = tops[0]
+            del parents[root]
         return nodes_from_parents(parents, root=root, lengths=self.lengths, titles=self.titles or None)
 
     def _several_parents(self) -> str:
@@ -85,7 +88,7 @@ class Links:
         ]
         count = "1 node has" if len(listed) == 1 else f"{len(listed):,} nodes have"
         return (
-            f"{at(next(iter(self._conflicts.values()))[0])}this is not a tree, as {count} several parents: "
+            f"{_at(next(iter(self._conflicts.values()))[0])}this is not a tree, as {count} several parents: "
             f"{', '.join(listed[:30])}{', …' if len(listed) > 30 else ''}. Set "
             f"{option('keep_parent', 'first', 'last')} to keep one parent of each, or kind to levels if each "
             "row is a path and these are different nodes of one name"
@@ -93,7 +96,7 @@ class Links:
 
 
 class Branches:
-    """Nodes that their path identifies, numbered as they come. Some may have codes."""
+    """Builds a tree from the top down. A path identifies a node, so names may repeat; the root is 0."""
 
     def __init__(self, options: TaxonomyOptions, *, root: str = "") -> None:
         self.options = options
@@ -111,9 +114,10 @@ class Branches:
         if node == len(self.names):
             if not (name or code):
                 where = f"below {quote(self.path(parent))}" if parent else "at the top"
-                raise ValueError(f"{at(line)}a name {where} is empty; every node needs one")
+                raise ValueError(f"{_at(line)}a name {where} is empty; every node needs one")
             if self.depths[parent] >= MAX_DEPTH or node >= MAX_NODES:
-                raise ValueError(at(line) + (too_large() if node >= MAX_NODES else too_deep(MAX_DEPTH + 1)))
+                problem = too_large() if node >= MAX_NODES else too_deep(MAX_DEPTH + 1)
+                raise ValueError(_at(line) + problem)
             self.parents.append(parent)
             self.names.append(name or code)
             self.lengths.append(length)
@@ -132,11 +136,11 @@ class Branches:
     def set_code(self, line: int, node: int, code: str) -> None:
         if code and (known := self.codes.setdefault(node, (code, line))[0]) != code:
             raise ValueError(
-                f"{at(line)}{quote(self.path(node))} has two codes, {quote(known)} and {quote(code)}"
+                f"{_at(line)}{quote(self.path(node))} has two codes, {quote(known)} and {quote(code)}"
             )
 
-    def respelt(self) -> "Branches":
-        """The tree in which a parent that its rows write in several cases is one node, spelt as in most."""
+    def with_cases_merged(self) -> "Branches":
+        """The tree in which parents whose names differ only in case are one, spelt as in most rows."""
         ids: dict[tuple[int, str], int] = {}
         alike = [0]  # for each node, the first whose path differs from its own only in case
         for node in range(1, len(self.names)):
@@ -177,18 +181,18 @@ class Branches:
 
 def _two_titles(line: int, code: str, first: str, second: str) -> ValueError:
     return ValueError(
-        f"{at(line)}the code {quote(code)} stands for both {quote(first)} and {quote(second)}; give each "
+        f"{_at(line)}the code {quote(code)} stands for both {quote(first)} and {quote(second)}; give each "
         f"node a code of its own, or leave out a line with {option('skip')}"
     )
 
 
 def edge_length(text: str | None, child: str, *, line: int = 0) -> float:
-    """A length as it is written, which is 1 if it is not."""
+    """The length of the edge above `child` from its text, or 1 if there is none."""
     if not text:
         return 1.0
     if is_number(text) and 0 < (length := float(text.replace(",", "."))) < math.inf:
         return length
     raise ValueError(
-        f"{at(line)}the edge above {quote(child)} has the length {quote(text)}; give a positive number, "
+        f"{_at(line)}the edge above {quote(child)} has the length {quote(text)}; give a positive number, "
         f"or set {option('lengths', 'false')} to count every edge as 1"
     )

@@ -1,4 +1,4 @@
-"""What the cells of a row say about its node, whichever way the nodes nest."""
+"""The titles, definitions and notes in a table's rows, whichever way its nodes nest."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hierloss._core.nodes import Nodes
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import Reading, Spec, Text, ranges
+from hierloss._taxonomies.spec import Reading, Spec, Text, line_ranges
 from hierloss._taxonomies.words import is_sentence
 
 _GLUED_CAPITAL = re.compile(r"(?<=[a-z]{3})[A-Z]$")
@@ -61,8 +61,8 @@ def row_texts(grid: Grid, spec: Spec, keys: Sequence[str]) -> dict[str, list[Tex
     return texts
 
 
-class Asides:
-    """Rows without a code among coded ones. Prose is a note on the node above; the rest is unused."""
+class UncodedRows:
+    """The rows without a code among coded ones. Prose is a note on the node above; the rest is unused."""
 
     def __init__(self) -> None:
         self._notes: dict[int, tuple[str, str]] = {}  # by line: the node's key, and the text
@@ -76,7 +76,9 @@ class Asides:
             self._unused.append(line)
 
     def reading(self, nodes: Nodes, texts: dict[str, list[Text]]) -> Reading:
+        """The reading of these nodes, with the notes added to their texts."""
         for key, text in self._notes.values():
             texts.setdefault(key, []).append(Text("note", text))
-        remarks = [f"Lines without a code, read as notes: {ranges(list(self._notes))}."] * bool(self._notes)
+        lines = line_ranges(list(self._notes))
+        remarks = [f"Lines without a code, read as notes: {lines}."] if lines else []
         return Reading(nodes, texts, unused=self._unused, remarks=remarks)

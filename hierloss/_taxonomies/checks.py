@@ -9,7 +9,7 @@ from hierloss._tables.spelling import quote
 from hierloss._taxonomies.codes import code_parents, nest_by_design
 from hierloss._taxonomies.grid import Column, Grid
 from hierloss._taxonomies.levels import within
-from hierloss._taxonomies.spec import Reading, Spec, option, ranges, two_readings
+from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option, two_readings
 from hierloss._taxonomies.vocabulary import DEPTH, NAME, has_header_word
 from hierloss._taxonomies.words import are_codes, are_row_numbers, is_code, is_sentence
 
@@ -49,10 +49,12 @@ def check_reading(reading: Reading, spec: Spec, grid: Grid) -> None:
 
 
 def _odd_names(nodes: Nodes) -> str | None:
+    """What is unlikely about the nodes' names, if anything."""
     names, is_flat = (nodes.titles or nodes.keys)[1:], not any(nodes.parents)
-    if found := _many(names, 0.2, _SYNTAX.search) or _many(nodes.keys[1:], 0.2, _SYNTAX.search):
-        return f"its names look like the syntax of another format, as {quote(found)} does"
-    if (is_flat or not nodes.titles) and (found := _many(names, 0.5, is_sentence)):
+    for texts in (names, nodes.keys[1:]):
+        if found := _first_of_many(texts, 0.2, _SYNTAX.search):
+            return f"its names look like the syntax of another format, as {quote(found)} does"
+    if (is_flat or not nodes.titles) and (found := _first_of_many(names, 0.5, is_sentence)):
         return f"its names are sentences, such as {quote(found)}"
     if is_flat and (found := _starts_with_nested_codes(names)):
         return f"its names start with codes that nest, as {quote(found)} does"
@@ -60,9 +62,10 @@ def _odd_names(nodes: Nodes) -> str | None:
 
 
 def _odd_size(reading: Reading, spec: Spec, grid: Grid) -> str | None:
+    """What is unlikely about the number of nodes for these rows, if anything."""
     size, skipped = len(reading.nodes.keys) - 1, max(len(spec.skip) - 40, 0)
     if 10 * (len(reading.unused) + skipped) >= len(grid) + skipped:
-        lines = ranges(sorted([*reading.unused, *(spec.skip if skipped else ())]))
+        lines = line_ranges(sorted([*reading.unused, *(spec.skip if skipped else ())]))
         return f"a tenth of the lines or more have no code or give no node: line {lines}"
     if spec.level is not None and spec.code is None and 10 * size < 9 * len(set(grid.rows)):
         return f"{len(grid):,} rows make only {size:,} nodes"
@@ -72,7 +75,7 @@ def _odd_size(reading: Reading, spec: Spec, grid: Grid) -> str | None:
 
 
 def _left_out(nodes: Nodes, spec: Spec, grid: Grid) -> str | None:
-    """What a column that the reading does not use says against it."""
+    """How a column that the reading does not use contradicts it, if any does."""
     untitled = sum(map(eq, nodes.keys[1:], (nodes.titles or [])[1:]))
     for column in (c for c in grid.columns if c.at not in spec.used and not c.incidental):
         name, is_names = spec.column(column.at), column.says(NAME) and not column.coded
@@ -102,7 +105,7 @@ def _is_a_level(column: Column, nodes: Nodes, spec: Spec, grid: Grid) -> bool:
     return sum(bool(start) and code.startswith(start) for start, code in pairs) > 0.9 * len(grid)
 
 
-def check_nest(nodes: Nodes) -> None:
+def check_nesting(nodes: Nodes) -> None:
     """Refuse nested JSON or XML in which many codes stand beside those that they extend."""
     ours = _parents(nodes) if nodes.titles else {}
     digits = code_parents(ours) if are_codes(ours) and not are_row_numbers(ours) else {}
@@ -114,7 +117,7 @@ def check_nest(nodes: Nodes) -> None:
         )
 
 
-def compare(nodes: Nodes, spec: Spec, other: Nodes, other_spec: Spec, *, guessed: bool) -> list[str]:
+def compare_readings(nodes: Nodes, spec: Spec, other: Nodes, other_spec: Spec, *, guessed: bool) -> list[str]:
     """A remark on the codes that another reading puts under other parents.
 
     A guess is refused if it leaves many of them at the top, unless a parent column says that they are there.
@@ -136,12 +139,12 @@ def compare(nodes: Nodes, spec: Spec, other: Nodes, other_spec: Spec, *, guessed
 
 
 def _parents(nodes: Nodes) -> dict[str, str]:
-    return {
-        key: nodes.keys[up] if up else "" for key, up in zip(nodes.keys[1:], nodes.parents[1:], strict=True)
-    }
+    """The key of each node's parent, which is empty at the top."""
+    pairs = zip(nodes.keys[1:], nodes.parents[1:], strict=True)
+    return {key: nodes.keys[up] if up else "" for key, up in pairs}
 
 
-def _many(names: list[str], share: float, is_odd: Callable[[str], object]) -> str | None:
+def _first_of_many(names: list[str], share: float, is_odd: Callable[[str], object]) -> str | None:
     """The first odd name, if more than this share are."""
     sample = names[:: len(names) // 2000 + 1]
     odd = list(filter(is_odd, sample))

@@ -60,8 +60,8 @@ def nest_by_design(parents: Parents) -> bool:
     return 4 * sum(tops[size] for size in below) <= tops.total()
 
 
-def strays(parents: Parents) -> list[str]:
-    """The top codes of a form that often has a parent, if there are too many for a few exceptions."""
+def orphans(parents: Parents) -> list[str]:
+    """The codes without a parent though others of their form have one; none if they are only a few."""
     padded = len(set(map(len, parents))) == 1
     bare = {code: re.sub("-[0-9]$", "", code).rstrip("0-.") if padded else code for code in parents}
     forms = {code: re.sub("[A-WYZ]", "A", re.sub("[0-9]", "9", bare[code])) for code in parents}
@@ -71,8 +71,8 @@ def strays(parents: Parents) -> list[str]:
     return found if len(found) >= max(5, len(parents) / 50) else []
 
 
-def without_its_zero(codes: list[str]) -> str | None:
-    """The first code, if the list is in order only once its opening run has a zero put in front."""
+def first_without_zero(codes: list[str]) -> str | None:
+    """The first code, if the opening codes lost a leading zero: with it, the list would be in order."""
     falls = [at for at, (a, b) in enumerate(pairwise(codes), 1) if a > b]
     if len(falls) != 1 or not all(code.isdigit() and code[0] != "0" for code in codes):
         return None
@@ -101,6 +101,7 @@ def _ranges(codes: list[str]) -> dict[str, tuple[str, str]]:
 
 
 def _range_around(code: str, ranges: dict[str, tuple[str, str]]) -> str | None:
+    """The innermost range that holds a code, or another range."""
     first, last = own = ranges.get(code, (code, code))
     around = [
         other
@@ -119,9 +120,9 @@ def _shared_start(code: str, ranges: dict[str, tuple[str, str]], known: Containe
 
 
 def _steps(codes: list[str]) -> Steps:
-    """Whole numbers in `1.9` and `1.10`, but characters in `01.1` and `01.10`. A check digit is no step."""
-    checked = all(re.fullmatch(r"[0-9]{5,}-[0-9]", code) for code in codes)
-    parts = {code: tuple(_PART.findall(code[:-2] if checked else code)) for code in codes}
+    """Each code in steps: whole numbers for `1.9` and `1.10`, characters for `01.1`. Check digits go."""
+    has_check_digit = all(re.fullmatch(r"[0-9]{5,}-[0-9]", code) for code in codes)
+    parts = {code: tuple(_PART.findall(code[:-2] if has_check_digit else code)) for code in codes}
     known = set(parts.values())
     widths = {len(split[0]) for split in known if len(split) > 1}
     tens = {split[:-1] for split in known if len(split) > 1 and re.fullmatch("[1-9][0-9]", split[-1])}
@@ -162,6 +163,7 @@ def _unpadded(steps: Steps) -> Steps:
 
 
 def _by_prefix(steps: Steps) -> Parents:
+    """Each code's parent: the code with the most steps that its own steps start with."""
     owners = {own: code for code, own in sorted(steps.items())}
     return {
         code: next((owners[own[:end]] for end in range(len(own) - 1, 0, -1) if own[:end] in owners), None)

@@ -27,17 +27,19 @@ _WRAPPED = re.compile(r'="(.*)"|[<(]blank[>)]')  # a spreadsheet's digits as tex
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Cells under a header that may be empty."""
+    """One column of a grid. `at` is its place in the file, from 0, and its header may be empty."""
 
     at: int
     header: str
     cells: Sequence[str]
 
     def says(self, wanted: frozenset[str]) -> bool:
+        """Whether the header has any of these words."""
         return not wanted.isdisjoint(words(self.header))
 
     @cached_property
     def values(self) -> set[str]:
+        """The distinct cells that are not empty."""
         return set(self.cells) - {""}
 
     @cached_property
@@ -51,6 +53,7 @@ class Column:
 
     @cached_property
     def coded(self) -> bool:
+        """Whether the column holds codes, by its header or by the look of its cells."""
         named = self.says(NAME | DESCRIPTION)
         return (self.says(CODE) and not named) or are_codes(self.cells)
 
@@ -59,16 +62,16 @@ class Column:
         """Whether a column holds counts, dates or the like, which look like codes and are none."""
         if all(map(is_date, self.values)):
             return True
-        says = self.says(NOTE - NUMBER | LENGTH)
-        return says and not self.says(CODE | PARENT | RANK)
+        return self.says((NOTE - NUMBER) | LENGTH) and not self.says(CODE | PARENT | RANK)
 
     @cached_property
     def prose(self) -> bool:
+        """Whether most of the values are sentences."""
         return 2 * sum(map(is_sentence, self.values)) > len(self.values)
 
     @cached_property
     def number(self) -> int | None:
-        """The 2 of `Level 2` or `cat2`."""
+        """The level that the header names: the 2 of `Level 2` or `cat2`."""
         numbers = [int(digits) for digits in re.findall("[0-9]+", self.header) if len(digits) < 3]
         return numbers[-1] if numbers and self.says(DEPTH | RANK) else None
 
@@ -87,9 +90,11 @@ class Grid:
         kept = [(line, raw, cells) for line, raw in rows if any(cells := tidy_row(raw))]
         if not kept:
             raise ValueError("there are no nodes in it")
-        header, down = tidy_row(header), zip_longest(*(row[2] for row in kept), fillvalue="")
+        header = tidy_row(header)
         columns = [
-            Column(at, header[at] if at < len(header) else "", x) for at, x in enumerate(down) if any(x)
+            Column(at, header[at] if at < len(header) else "", cells)
+            for at, cells in enumerate(zip_longest(*(cells for _, _, cells in kept), fillvalue=""))
+            if any(cells)
         ]
         indents = [sum(indent(cell) for cell in raw if cell.strip()) for _, raw, _ in kept]
         return cls(header, [row[0] for row in kept], indents, columns)
@@ -128,9 +133,8 @@ class Grid:
         if not rows:
             raise ValueError("there are no nodes in these columns")
         columns = [replace(column, cells=[column.cells[row] for row in rows]) for column in columns]
-        return Grid(
-            self.header, [self.lines[row] for row in rows], [self.indents[row] for row in rows], columns
-        )
+        lines, indents = [self.lines[row] for row in rows], [self.indents[row] for row in rows]
+        return Grid(self.header, lines, indents, columns)
 
 
 def tidy_row(cells: Sequence[str]) -> list[str]:

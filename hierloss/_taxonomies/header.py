@@ -14,17 +14,20 @@ from hierloss._taxonomies.lines import path_mark
 from hierloss._taxonomies.vocabulary import CODE, NAME, PATH, has_header_word, only_header_words, words
 from hierloss._taxonomies.words import are_codes, bare_code, is_code, is_number, is_sentence
 
-_TITLE_ROWS = 100
+_MAX_TITLE_ROWS = 100
 _YEAR = re.compile(r"\b(19|20)\d\d\b")
 _REMARK = re.compile(r"(?i)(source|note|quelle|fuente|fonte|legend)s? ?:|copyright|[©*†¹]|\(?\d\) ")
-_NO_NAMES = CODE | NAME | PATH | {"category", "categories"}
+_LIST_HEADERS = CODE | NAME | PATH | {"category", "categories"}
 
 
 def guess_header(rows: list[Row], options: TaxonomyOptions, expect: Sequence[str]) -> tuple[int, list[int]]:
-    """The line of the header, or 0, and the lines to skip. The rows are tidy, and `expect` names columns."""
+    """The line of the header, or 0 for none, and the lines of titles, footnotes and repeats of the header.
+
+    The rows must be tidy. `expect` holds the column names that the options give.
+    """
     lines, cells = [line for line, _ in rows], [row for _, row in rows]
     wanted = set(map(fold, expect))
-    named = [at for at, row in enumerate(cells[:_TITLE_ROWS]) if wanted and wanted <= set(map(fold, row))]
+    named = [at for at, row in enumerate(cells[:_MAX_TITLE_ROWS]) if wanted and wanted <= set(map(fold, row))]
     at: int | None
     if options.header == 0:
         at, start = None, 0
@@ -35,9 +38,9 @@ def guess_header(rows: list[Row], options: TaxonomyOptions, expect: Sequence[str
     elif named:
         at, start = named[0], named[0] + 1
     elif all(filled(row) == 1 for row in cells) and len(set(map(len, cells))) == 1:
-        at, start = _above_a_list(lines, [row[-1] for row in cells], options)
+        at, start = _header_of_list(lines, [row[-1] for row in cells], options)
     else:
-        at, start = _above_codes(lines, cells) or _above_names(lines, cells)
+        at, start = _header_of_codes(lines, cells) or _header_of_names(lines, cells)
     skipped = [line for index, line in enumerate(lines[:start]) if index != at] + _footer(rows[start:])
     if at is None:
         return 0, skipped
@@ -46,32 +49,31 @@ def guess_header(rows: list[Row], options: TaxonomyOptions, expect: Sequence[str
     return lines[at], sorted({*skipped, *repeats})
 
 
-def _above_a_list(lines: list[int], cells: list[str], options: TaxonomyOptions) -> tuple[int | None, int]:
-    """For one column, the index of the header and of the first node. What could well be a name is one."""
+def _header_of_list(lines: list[int], cells: list[str], options: TaxonomyOptions) -> tuple[int | None, int]:
+    """The index of a single column's header, if any, and first node. A doubtful first row is a node."""
     mark = options.sep or path_mark(cells, unusual=True)
     tops, at, start = [split_path(cell, mark or ">")[0] for cell in cells], None, 0
     coded = are_codes(cells[1:])
     for index, cell in enumerate(cells[: min(5, len(cells) - 1)]):
         if (mark or ">") in cell or tops.count(cell) > 1:
             break
+        says_header = only_header_words(cell) and (mark or words(cell) & _LIST_HEADERS)
         if _is_title(lines, cells, index):
             start = index + 1
-        elif (index == start and only_header_words(cell) and (mark or words(cell) & _NO_NAMES)) or (
-            index == start and coded and not is_code(cell)
-        ):
+        elif index == start and (says_header or (coded and not is_code(cell))):
             at, start = index, index + 1
     return at, start
 
 
 def _is_title(lines: list[int], cells: list[str], index: int) -> bool:
-    """Whether an empty line sets a name apart, and it is the only one, or has a year or a header below."""
+    """Whether a cell is the file's title: above the only gap, or above any if a year or a header marks it."""
     only_gap = lines[-1] - lines[index + 1] == len(lines) - index - 2
-    marked = _YEAR.search(cells[index]) or cells[index + 1].lower() in _NO_NAMES
+    marked = _YEAR.search(cells[index]) or cells[index + 1].lower() in _LIST_HEADERS
     return lines[index + 1] > lines[index] + 1 and bool(only_gap or marked)
 
 
-def _above_codes(lines: list[int], cells: list[list[str]]) -> tuple[int | None, int] | None:
-    """The same for a table in which most rows have a code: it starts at the first that does."""
+def _header_of_codes(lines: list[int], cells: list[list[str]]) -> tuple[int | None, int] | None:
+    """The index of the header, if any, and of the first coded row; `None` if few rows have a code."""
     sample = cells[:2000]
     shapes = [Counter(map(_shape, filter(None, column))) for column in zip_longest(*sample, fillvalue="")]
     coded = [
@@ -80,13 +82,13 @@ def _above_codes(lines: list[int], cells: list[list[str]]) -> tuple[int | None, 
     if 3 * sum(any(at < len(row) and row[at] for at in coded) for row in sample) < len(sample):
         return None
     uses = Counter(cell for row in sample if any(map(_shape, row)) for cell in set(row))  # in coded rows
-    wide = sum(filled(row) > 1 for row in sample)
+    mostly_wide = 2 * sum(filled(row) > 1 for row in sample) > len(sample)
 
     def is_node(index: int) -> bool:
         row = cells[index]
         given = [cell for cell in row if cell]
         is_year = _YEAR.fullmatch(given[0]) and lines[index] + 1 not in lines[index:][:2]
-        if (len(given) == 1 and 2 * wide > len(sample)) or (is_year and index == 0):
+        if (len(given) == 1 and mostly_wide) or (is_year and index == 0):
             return False
         shared = any(uses[cell] > any(map(_shape, row)) for cell in given) and row not in cells[index + 1 :]
         if all(map(only_header_words, given)) and not (shared and any(map(str.isdigit, "".join(given)))):
@@ -101,32 +103,32 @@ def _above_codes(lines: list[int], cells: list[list[str]]) -> tuple[int | None, 
             if is_code(code)
         )
 
-    start = next((index for index in range(min(len(cells), _TITLE_ROWS)) if is_node(index)), 0)
+    start = next((index for index in range(min(len(cells), _MAX_TITLE_ROWS)) if is_node(index)), 0)
     scores = {at: (sum(map(has_header_word, row)), filled(row)) for at, row in enumerate(cells[:start])}
     at = max((at for at in scores if scores[at][1] > 1), key=scores.__getitem__, default=None)
     if at is None:
         return None, start
     # Below the header, a row of several words is its second line; any other heads the codes that follow.
-    more = (
+    headings = (
         index
         for index in range(at + 1, start)
         if filled(cells[index]) < 3 and not all(map(has_header_word, filter(None, cells[index])))
     )
-    return at, next(more, start)
+    return at, next(headings, start)
 
 
 def _shape(cell: str) -> str:
-    """`A01.1` gives `A9.9`, and what is no code gives nothing."""
+    """The form of a code: `A01.1` gives `A9.9`. It is empty for a cell that is no code."""
     code = bare_code(cell)
     return re.sub("[0-9]+", "9", re.sub("[A-Za-z]", "A", code)) if is_code(code) else ""
 
 
-def _above_names(lines: list[int], cells: list[list[str]]) -> tuple[int | None, int]:
-    """The same for a table of names, whose header shows by its words or by sharing no cell with the rest."""
+def _header_of_names(lines: list[int], cells: list[list[str]]) -> tuple[int | None, int]:
+    """The index of the header, if any, and first node. A header has typical words, or cells of its own."""
     uses = Counter(cell for row in cells for cell in set(row) if cell)
-    alone = [all(uses[cell] == 1 for cell in row if cell) for row in cells]
+    alone = [all(uses[cell] == 1 for cell in row if cell) for row in cells]  # shares no cell with another row
     best, at = 0, None
-    for index, row in enumerate(cells[:_TITLE_ROWS]):
+    for index, row in enumerate(cells[:_MAX_TITLE_ROWS]):
         given, score = [cell for cell in row if cell], sum(map(has_header_word, row))
         plain = all(map(only_header_words, given)) and (alone[index] or not re.search(r"\d", "".join(given)))
         apart = alone[index] or row in cells[index + 1 :]
@@ -140,22 +142,18 @@ def _above_names(lines: list[int], cells: list[list[str]]) -> tuple[int | None, 
     if all(filled(row) == 1 for row in cells):  # each name stands in the column of its level
         return None, int(len(cells[1]) <= len(cells[0]) and _is_title(lines, [x[-1] for x in cells], 0))
     titles = 0
-    while titles < min(_TITLE_ROWS, len(cells) - 1) and alone[titles] and filled(cells[titles]) == 1:
+    while titles < min(_MAX_TITLE_ROWS, len(cells) - 1) and alone[titles] and filled(cells[titles]) == 1:
         titles += 1
     first, body = cells[titles], cells[titles + 1 :]
-    if (
-        alone[titles]
-        and len(body) > 1
-        and not any(alone[titles + 1 :])
-        and filled(first) >= max(map(filled, body)) > 1
-    ):
+    only_one_alone = alone[titles] and not any(alone[titles + 1 :])
+    if only_one_alone and len(body) > 1 and filled(first) >= max(map(filled, body)) > 1:
         # The only row that touches no other could also be a tree of its own beside others like it.
         starts, rest = {row[0] for row in body}, {cell for row in body for cell in row[1:]}
         one_tree = len(starts - rest - {""}) == 1 or len(rest - starts - {""}) == 1
         if (one_tree and starts & rest) or any(map(has_header_word, first)):
             return titles, titles + 1
     columns = zip(first, zip_longest(*body, fillvalue=""), strict=False)
-    if filled(first) > 1 < len(body) and any(are_codes(x) and not is_code(a) for a, x in columns):
+    if filled(first) > 1 and len(body) > 1 and any(are_codes(x) and not is_code(top) for top, x in columns):
         return titles, titles + 1
     set_apart = titles and lines[titles] > lines[titles - 1] + 1
     return None, titles if set_apart or all(filled(row) > 1 for row in cells[titles:]) else 0

@@ -10,15 +10,13 @@ Tagged = tuple[str | None, str]  # a language tag, if there is one, and a text
 
 
 def choose_language(tags: Iterable[str | None], wanted: str | None) -> str | None:
-    """The one that is wanted, or else English, or else the commonest."""
+    """The language to read, given a file's tags: the wanted one, or else English, or else the commonest."""
     uses = Counter(tag.lower() for tag in tags if tag)
-    english = [tag for tag in uses if _is(tag, "en")]
     if wanted is None or not uses:
         commonest = max(sorted(uses), key=uses.__getitem__, default=None)
-        return (
-            "en" if english and 10 * max(map(uses.__getitem__, english)) > max(uses.values()) else commonest
-        )
-    if not any(_is(tag, wanted) for tag in uses):
+        has_english = any(_is_language(tag, "en") and 10 * uses[tag] > max(uses.values()) for tag in uses)
+        return "en" if has_english else commonest
+    if not any(_is_language(tag, wanted) for tag in uses):
         raise ValueError(
             f"its languages are {quote_all(sorted(uses), most=40)}; set {option('language')} to one"
         )
@@ -27,11 +25,14 @@ def choose_language(tags: Iterable[str | None], wanted: str | None) -> str | Non
 
 def in_language(texts: Iterable[Tagged], language: str | None, *, or_any: bool = False) -> list[str]:
     """The texts in that language, and then those in none. With `or_any`, the others follow."""
-    ranked = [
-        (0 if tag and language and _is(tag, language) else 2 if tag else 1, tag or "", x) for tag, x in texts
-    ]
-    return [text for rank, _, text in sorted(ranked, key=lambda x: x[:2]) if text and (rank < 2 or or_any)]
+
+    def is_wanted(tag: str | None) -> bool:
+        return bool(tag and language and _is_language(tag, language))
+
+    ordered = sorted(texts, key=lambda pair: (not is_wanted(pair[0]), pair[0] or ""))
+    return [text for tag, text in ordered if text and (or_any or not tag or is_wanted(tag))]
 
 
-def _is(tag: str, language: str) -> bool:
+def _is_language(tag: str, language: str) -> bool:
+    """Whether a tag is that language or a variant of it, as `en-GB` is of `en`."""
     return f"{tag}-".lower().startswith(f"{language}-".lower())

@@ -49,23 +49,25 @@ def guess_delimiter(head: list[str], options: TaxonomyOptions) -> str | None:
         return None
     paths, fits = options.kind == "paths" or options.sep or path_mark(lines), {}
     for sep in SEPARATORS:
-        every = list(csv.reader((line.rstrip() + "\n" for line in lines), delimiter=sep))
-        if not (rows := [row for row in every if len(row) > 1]) or sep == options.sep:
+        all_rows = list(csv.reader((line.rstrip() + "\n" for line in lines), delimiter=sep))
+        if not (rows := [row for row in all_rows if len(row) > 1]) or sep == options.sep:
             continue
+        # Of the rows that it splits, `tight` have no space after it, and `even` have the usual width.
         tight = sum(sep in "\t|" or not all(cell.startswith(" ") for cell in row[1:]) for row in rows)
         width, even = Counter(map(len, rows)).most_common(1)[0]
-        nearly_all = min(0.9 * len(every), max(len(every) - 2, 2))
+        nearly_all = min(0.9 * len(all_rows), max(len(all_rows) - 2, 2))
         if sep == "\t":
-            fit = 3 * len(rows) > len(every)
+            fit = 3 * len(rows) > len(all_rows)
         elif paths:
             quoted = all(f'{sep} "' in line for line in lines if ">" in line)
             fit = (even if quoted else min(tight, even)) >= nearly_all
             fit &= len(rows) == 1 or any(row[0] != rows[0][0] for row in rows)  # or it is in the top name
         else:
             prose = _are_coded([row[0] for row in rows]) or ": " in rows[-1][0]
-            fit = tight >= 0.4 * len(every) or (len(rows) >= 0.8 * len(every) and not prose)
+            fit = tight >= 0.4 * len(all_rows) or (len(rows) >= 0.8 * len(all_rows) and not prose)
         if fit:
-            fits[sep] = (sep == "\t" and tight >= nearly_all, tight / len(every), even / len(every), width)
+            is_tabbed = sep == "\t" and tight >= nearly_all
+            fits[sep] = (is_tabbed, tight / len(all_rows), even / len(all_rows), width)
     return max(fits, key=fits.__getitem__, default=None)
 
 

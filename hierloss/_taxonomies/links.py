@@ -33,7 +33,7 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     loose = {fold(name): codes for name, codes in owners.items()}
     named = next((c.at for c in grid.columns if c.says(PARENT) and c.says(NAME)), None)
     links, unused = Links(options), []
-    strangers: dict[str, int] = {}  # parents without a row, and where each first appears
+    rowless: dict[str, int] = {}  # parents without a row, and the line where each first appears
     rows = zip(grid.read(spec.code, spec.parent, spec.length, named), plain_titles(grid, spec), strict=True)
     for (line, (code, parent, size, parent_title)), title in rows:
         if not code and parent:
@@ -49,22 +49,21 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         if found or fold(parent) in NO_PARENT:
             parent = next(iter(found or [""]))
         else:
-            strangers.setdefault(parent, line)
+            rowless.setdefault(parent, line)
             if spec.title is not None and parent_title:
                 links.titles[parent] = parent_title
-        links.add(
-            line, parent or None, code, title=title, length=edge_length(parent and size, code, line=line)
-        )
-    if strangers and None in links.parents.values():  # the tops are marked, so these are mistakes
-        parent, line = next(iter(strangers.items()))
+        length = edge_length(parent and size, code, line=line)
+        links.add(line, parent or None, code, title=title, length=length)
+    if rowless and None in links.parents.values():  # the tops are marked, so these are mistakes
+        parent, line = next(iter(rowless.items()))
         raise ValueError(f"line {line}: the parent {quote(parent)} has no row{_hint(parent, sorted(owners))}")
-    remarks = [f"Parents that have no row, and are taken for top nodes: {len(strangers):,}."] * (
-        len(strangers) > 1
-    )
+    remark = f"Parents that have no row, and are taken for top nodes: {len(rowless):,}."
+    remarks = [remark] if len(rowless) > 1 else []
     return Reading(links.nodes(), row_texts(grid, spec, grid[spec.code]), unused=unused, remarks=remarks)
 
 
 def _hint(parent: str, ids: list[str]) -> str:
+    """The end of the message on a parent without a row: the id that it may stand for, and what to do."""
     if code := next((x for x in ids if as_number(x) == as_number(parent) is not None), None):
         return f", but {code!r} has; {lost_zero(parent, code)}"
     near = nearest(parent, ids)

@@ -30,7 +30,7 @@ from hierloss._taxonomies.words import is_code
 
 _CHILDREN = frozenset({"children", "childs", "child", "nodes", "items", "narrower", "subs", "kids"})
 _LANGUAGE = re.compile("[a-z]{2}(-[A-Za-z]+)?")
-_ABOUT = frozenset({"version", "meta", "metadata", "schema", "license", "comment"})
+_METADATA = frozenset({"version", "meta", "metadata", "schema", "license", "comment"})
 
 
 def read_json(source: Source, options: TaxonomyOptions) -> Reading | Grid:
@@ -45,12 +45,15 @@ def _in_one_language(value: Any, wanted: str | None) -> Any:
     """`value`, with a text in place of each title or note such as `{"en": "Dog", "fr": "Chien"}`."""
     found, waiting = [], [value]
     for item in waiting:  # the list grows as it is walked
-        for key, inner in item.items() if isinstance(item, dict) else ():
-            if _is_by_language(inner) and (words(key) & NAME or text_kind(key)):
-                found.append((item, key))
-        for key in list(item) if wanted and isinstance(item, dict) else ():
-            item[key] = item.get(f"{key}_{wanted}") or item[key]  # as in `name` and `name_fr`
-        waiting += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        if isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict):
+            for key in item:
+                if _is_by_language(item[key]) and (words(key) & NAME or text_kind(key)):
+                    found.append((item, key))
+                if wanted:  # as in `name` and `name_fr`
+                    item[key] = item.get(f"{key}_{wanted}") or item[key]
+            waiting += item.values()
     language = choose_language((tag for item, key in found for tag in item[key]), wanted)
     for item, key in found:
         item[key] = [*in_language(item[key].items(), language, or_any=True), ""][0]
@@ -71,8 +74,8 @@ def _unwrapped(value: Any) -> Any:
     is_table = len(lists) == 1 and all(isinstance(x, dict) and not _holds_objects(x) for x in lists[0])
     if is_table and (len(lists[0]) > max(20, len(held)) or any(map(_says_parent, lists[0]))):
         return lists[0]
-    if isinstance(value, dict) and any(words(key) & _ABOUT and _is_plain(value[key]) for key in value):
-        inner = [item for key, item in value.items() if not _is_plain(item) and not words(key) & _ABOUT]
+    if isinstance(value, dict) and any(words(key) & _METADATA and _is_scalar(value[key]) for key in value):
+        inner = [item for key, item in value.items() if not _is_scalar(item) and not words(key) & _METADATA]
         if len(inner) == 1 and inner[0]:
             return inner[0]
     return value
@@ -81,7 +84,7 @@ def _unwrapped(value: Any) -> Any:
 def _as_grid(value: Any) -> Grid | None:
     """The rows of JSON that is a table rather than a nest, numbered by their place."""
     if isinstance(value, dict):
-        inner = [item for item in value.values() if not _is_plain(item)]
+        inner = [item for item in value.values() if not _is_scalar(item)]
         if not inner and any(value.values()):  # {child: parent} or {code: title}
             titled = all(map(is_code, value)) and not any(is_code(_text(item)) for item in value.values())
             return _grid(list(value.items()), ["code", "title"] if titled else ["child", "parent"])
@@ -95,9 +98,9 @@ def _as_grid(value: Any) -> Grid | None:
             value = inner[0]  # {"data": [paths or edges]}
     if not isinstance(value, list):
         return None
-    if all(map(_is_plain, value)):
+    if all(map(_is_scalar, value)):
         return _grid([[item] for item in value], [])
-    if all(isinstance(item, list) and all(map(_is_plain, item)) for item in value):
+    if all(isinstance(item, list) and all(map(_is_scalar, item)) for item in value):
         return _grid(value, [])
     if all(isinstance(item, dict) for item in value):
         header = list(dict.fromkeys(key for item in value for key in item))
@@ -111,7 +114,7 @@ def _as_grid(value: Any) -> Grid | None:
 def _read_nested(value: Any, options: TaxonomyOptions) -> Reading:
     """The tree of nested JSON. A single node at the top is the root."""
     tops = list(_entries(value))
-    if all(isinstance(below, list | None) and all(map(_is_plain, below or ())) for _, _, below, _ in tops):
+    if all(isinstance(below, list | None) and all(map(_is_scalar, below or ())) for _, _, below, _ in tops):
         keys = {code or name for name, code, _, _ in tops}
         edges = [(code or name, _text(child)) for name, code, below, _ in tops for child in below or ()]
         linked = any(child != parent and child in keys for parent, child in edges)
@@ -146,7 +149,7 @@ def _entries(value: Any) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
     """The name, the code, the children and the fields of each node in a value."""
     if isinstance(value, list):
         for item in value:
-            yield from [(_text(item), "", None, {})] if _is_plain(item) else _entries(item)
+            yield from [(_text(item), "", None, {})] if _is_scalar(item) else _entries(item)
     elif isinstance(value, dict) and _is_node(value):
         name, code = _field(value, NAME), _field(value, CODE)
         name = name or _field(value, RANK | DESCRIPTION)
@@ -160,22 +163,17 @@ def _entries(value: Any) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
             key = tidy(key)
             if isinstance(item, dict) and _is_node(item):
                 title = _field(item, NAME) or (_field(item, DESCRIPTION) if is_code(key) else "")
-                yield (
-                    title or key,
-                    _field(item, CODE) or (key if title else ""),
-                    _children_of(item),
-                    item,
-                )
+                yield title or key, _field(item, CODE) or (key if title else ""), _children_of(item), item
             elif isinstance(item, str) and item and (lists or is_code(key)):
                 yield (key, "", [item], {}) if lists else (tidy(item), key, None, {})
             else:
-                yield key, "", None if _is_plain(item) else item, {}
+                yield key, "", None if _is_scalar(item) else item, {}
 
 
 def _is_node(item: dict[str, Any]) -> bool:
     """Whether an object's keys are fields of one node, rather than the names of several."""
     fields = NAME | CODE | DESCRIPTION | PARENT
-    scalar = [key for key, value in item.items() if value is not None and value != "" and _is_plain(value)]
+    scalar = [key for key, value in item.items() if value is not None and value != "" and _is_scalar(value)]
     return (
         any(words(key) & fields for key in scalar if only_header_words(key) or key.islower())
         or (bool(scalar) and all(map(only_header_words, item)))
@@ -184,14 +182,16 @@ def _is_node(item: dict[str, Any]) -> bool:
 
 
 def _field(item: dict[str, Any], wanted: frozenset[str]) -> str:
-    keys = [k for k, v in item.items() if _is_plain(v) and words(k) & wanted and not words(k) & PARENT]
+    """The value of the shortest key that has one of these words, as text; empty if there is none."""
+    keys = [k for k, v in item.items() if _is_scalar(v) and words(k) & wanted and not words(k) & PARENT]
     return _text(item[min(keys, key=lambda key: (len(words(key)), key))]) if keys else ""
 
 
 def _children_of(item: dict[str, Any]) -> Any:
-    held = {key: value for key, value in item.items() if value and not _is_plain(value)}
+    """The value under the key that holds a node's children, if there is one."""
+    held = {key: value for key, value in item.items() if value and not _is_scalar(value)}
     named = [key for key in held if words(key) & _CHILDREN or key.lower().startswith("sub")]
-    aside = NOTE | PATH | PARENT | _ABOUT | {"attributes", "aliases", "tags"}
+    aside = NOTE | PATH | PARENT | _METADATA | {"attributes", "aliases", "tags"}
     keys = named or [key for key in held if isinstance(held[key], list) and not words(key) & aside]
     if len(keys) > 1:
         keys = [key for key in keys if isinstance(next(iter(held[key])), dict)] or keys
@@ -209,14 +209,14 @@ def _holds_objects(item: dict[str, Any]) -> bool:
 
 
 def _is_row(item: dict[str, Any]) -> bool:
-    return _is_node(item) or (len(item) > 1 and all(map(_is_plain, item.values())))
+    return _is_node(item) or (len(item) > 1 and all(map(_is_scalar, item.values())))
 
 
 def _grid(rows: list[Any], header: list[str]) -> Grid:
     return Grid.of([(line, list(map(_text, row))) for line, row in enumerate(rows, 1)], header)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return not isinstance(value, list | dict)
 
 

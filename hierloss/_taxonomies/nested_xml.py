@@ -40,7 +40,7 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
             f"<{top.tag}> is no format of taxonomies that can be read; export it as CSV or RDF/XML"
         )
     language = choose_language(map(_language, top.iter()), options.language)
-    elements = [top, *_below(top)]
+    elements = [top, *_possible_nodes(top)]
     if not any(element.attrib or tidy(element.text or "") for element in top.iter()):
         fields = {element: {"name": element.tag} for element in top.iter()}
     else:
@@ -48,10 +48,9 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     by_tag: dict[str, list[_Fields]] = {}
     for element in fields:
         by_tag.setdefault(element.tag, []).append(fields[element])
-    roles = {tag: _roles(tag, records, options) for tag, records in by_tag.items()}
-    nodes = [
-        element for element in fields if any(fields[element].get(key or "") for key in roles[element.tag])
-    ]
+    roles = {tag: _role_fields(tag, records, options) for tag, records in by_tag.items()}
+    named = {x: [fields[x].get(key or "", "") for key in roles[x.tag]] for x in fields}
+    nodes = {element: code_and_title for element, code_and_title in named.items() if any(code_and_title)}
     if len(nodes) < 2:
         raise ValueError(
             f"no elements in it have a code or a name; its tags are {quote_all(by_tag)}. Set "
@@ -61,37 +60,32 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     parents = _parents(top, set(nodes))
     commonest = Counter(element.tag for element in nodes).most_common(1)[0][0]
     records = [element for element in nodes if element.tag == commonest]
-    is_flat = len({parents[element] for element in records}) == 1 and set(records).isdisjoint(
-        parents.values()
-    )
+    are_siblings = len({parents[element] for element in records}) == 1
+    is_flat = are_siblings and set(records).isdisjoint(parents.values())
     is_linked = any(words(key) & PARENT for key in fields[records[-1]])
     if is_flat and (is_linked or len(nodes) - len(records) <= 2):
         header = list(dict.fromkeys(key for element in records for key in fields[element]))
         rows = ([fields[element].get(key, "") for key in header] for element in records)
         return Grid.of(list(enumerate(rows, 1)), header)
-    named = {element: [fields[element].get(key or "", "") for key in roles[element.tag]] for element in nodes}
-    texts = {
-        element: list(_texts(element, fields[element], roles[element.tag], language)) for element in nodes
-    }
-    return _nested(named, parents, texts, options)
+    texts = {node: list(_texts(node, fields[node], roles[node.tag], language)) for node in nodes}
+    return _read_nested(nodes, parents, texts, options)
 
 
-def _nested(
+def _read_nested(
     named: dict[Element, list[str]],
     parents: dict[Element, Element | None],
     texts: dict[Element, list[Text]],
     options: TaxonomyOptions,
 ) -> Reading:
-    """Codes that only tell siblings apart are joined to their parents'."""
+    """The tree of elements with these codes and titles. Codes that repeat are joined to their parents'."""
     tops = [element for element in named if parents[element] is None]
     root = tops[0] if len(tops) == 1 else None
     titles: dict[tuple[str, str], set[str]] = {}
     for element, (code, title) in named.items():
         titles.setdefault((element.tag, code), set()).add(title)
     repeats = Counter(tag for (tag, code), found in titles.items() if code for _ in list(found)[1:])
-    local = {
-        tag for tag, uses in Counter(element.tag for element in named).items() if 4 * repeats[tag] > uses
-    }
+    uses = Counter(element.tag for element in named)
+    local = {tag for tag in uses if 4 * repeats[tag] > uses[tag]}  # whose codes only tell siblings apart
     tree = Branches(options, root=max(named[root], key=len) if root is not None else "")
     ids, codes, found = {root: 0, None: 0}, {root: "", None: ""}, {}
     for element in (element for element in named if element is not root):
@@ -99,13 +93,11 @@ def _nested(
         codes[element] = codes[parent] + code if code and element.tag in local else code
         ids[element] = tree.add(0, ids[parent], title, code=codes[element])
         found[tree.key(ids[element])] = texts[element]
-    remarks = [f"The codes of {quote_all(sorted(local))} repeat, so each is joined to its parent's."] * bool(
-        local
-    )
-    return Reading(tree.nodes(), found, remarks=remarks)
+    remark = f"The codes of {quote_all(sorted(local))} repeat, so each is joined to its parent's."
+    return Reading(tree.nodes(), found, remarks=[remark] if local else [])
 
 
-def _below(top: Element) -> Iterator[Element]:
+def _possible_nodes(top: Element) -> Iterator[Element]:
     """The elements that could be nodes, in the file's order: not notes, and not the fields of another."""
     waiting = [(top, child) for child in reversed(top)]
     while waiting:
@@ -122,10 +114,12 @@ def _is_field(element: Element, parent: Element) -> bool:
         return False
     if len(element):
         return bool(said & DESCRIPTION or said <= NAME)
-    return not (element.tag == parent.tag or (said and said <= RANK | CHILD and _is_listed(element, parent)))
+    is_child = said and said <= RANK | CHILD and _is_listed(element, parent)
+    return not (is_child or element.tag == parent.tag)
 
 
 def _is_listed(element: Element, parent: Element) -> bool:
+    """Whether an element seems to be an item in its parent's list, rather than one of its fields."""
     return (
         len(parent) == 1
         or parent[0].tag == parent[1].tag
@@ -153,7 +147,7 @@ def _fields(element: Element, language: str | None) -> _Fields:
     return fields | ({_OWN_TEXT: text} if (text := tidy(element.text or "")) else {})
 
 
-def _roles(tag: str, records: list[_Fields], options: TaxonomyOptions) -> tuple[str | None, str | None]:
+def _role_fields(tag: str, records: list[_Fields], options: TaxonomyOptions) -> tuple[str | None, str | None]:
     """The fields that hold the code and the title of the elements with one tag."""
     columns: dict[str, list[str]] = {}
     for record in records:
@@ -188,6 +182,7 @@ def _parents(top: Element, nodes: set[Element]) -> dict[Element, Element | None]
 def _texts(
     element: Element, fields: _Fields, roles: tuple[str | None, ...], language: str | None
 ) -> Iterator[Text]:
+    """The definitions, notes and synonyms in an element's attributes and children."""
     for key in fields.keys() & {key.rpartition("}")[2] for key in element.attrib} - set(roles):
         if kind := text_kind(key):
             yield Text(kind, fields[key])
@@ -195,10 +190,8 @@ def _texts(
         kind = "synonym" if "inclusion" in words(child.tag) else text_kind(child.tag)
         if kind and child.tag not in roles:
             parts = (x for x in child.iter() if x is child or not words(x.tag) & EXCLUSION)
-            yield from (
-                Text(kind, x)
-                for x in in_language(((_language(x), tidy(x.text or "")) for x in parts), language)
-            )
+            tagged = ((_language(part), tidy(part.text or "")) for part in parts)
+            yield from (Text(kind, text) for text in in_language(tagged, language))
 
 
 def _language(element: Element) -> str | None:

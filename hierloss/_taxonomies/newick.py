@@ -49,14 +49,13 @@ def read_newick(source: Source, options: TaxonomyOptions) -> Reading:
     inner, leaves = ([names[node] for node in nodes if node.is_leaf == leaf] for leaf in (False, True))
     if "" in leaves:
         raise ValueError("a leaf has no name; every leaf needs one")
-    supports = all(is_number(name.split("/")[0]) for name in inner if name) and not all(
-        map(is_number, leaves)
-    )
+    numbered = all(is_number(name.split("/")[0]) for name in inner if name)
+    are_support_values = numbered and not all(map(is_number, leaves))
     first_leaf: dict[newick.Node, str] = {}
     for node in reversed(nodes):
         firsts = sorted(first_leaf[child] for child in node.descendants)
         first_leaf[node] = firsts[0] if firsts else names[node]
-        if firsts and (supports or not names[node]):
+        if firsts and (are_support_values or not names[node]):
             names[node] = f"({', '.join(firsts[:2])}{', …' * (len(firsts) > 2)})" if node.ancestor else ""
 
     tree, ids = Branches(options, root=names[nodes[0]]), {nodes[0]: 0}

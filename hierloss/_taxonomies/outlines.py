@@ -6,26 +6,26 @@ from itertools import pairwise
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import quote
 from hierloss._taxonomies.builders import Branches, Links
-from hierloss._taxonomies.cells import Asides, joined_titles, plain_titles, row_texts
+from hierloss._taxonomies.cells import UncodedRows, joined_titles, plain_titles, row_texts
 from hierloss._taxonomies.codes import (
     Parents,
     code_parents,
+    first_without_zero,
     many_nest,
     nest_by_design,
-    strays,
-    without_its_zero,
+    orphans,
 )
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import INDENT, Reading, Spec, option, ranges
+from hierloss._taxonomies.spec import INDENT, Reading, Spec, line_ranges, option
 from hierloss._taxonomies.words import are_row_numbers, bare_code, is_code, is_sentence
 
 
 def level_ranks(cells: Sequence[str]) -> dict[str, int]:
     """Each level's place from the top: by its number or, for words, by where it first appears."""
     levels = list(dict.fromkeys(filter(None, cells)))
-    return {
-        x: at for at, x in enumerate(sorted(levels, key=int) if all(map(str.isdecimal, levels)) else levels)
-    }
+    if all(map(str.isdecimal, levels)):
+        levels.sort(key=int)
+    return {level: at for at, level in enumerate(levels)}
 
 
 def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
@@ -34,13 +34,13 @@ def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     titles, wrapped = joined_titles(grid.lines, codes, titles)
     parents = code_parents(codes)
     if options.kind is None:
-        _check_codes(codes, parents, grid.lines)
+        _check_digits(codes, parents, grid.lines)
     texts = [" ".join(filter(None, row)) for row in zip(grid[spec.code], titles, strict=True)]
     written = [row for row, text in enumerate(texts) if text]
     headings = [a for a, b in pairwise(written) if not codes[a] and codes[b] and not parents[codes[b]]]
     if len(headings) < 2 or any(codes[: headings[0]]) or any(is_sentence(texts[row]) for row in headings):
         headings = []
-    links, asides, heading, above = Links(options), Asides(), None, ""
+    links, uncoded, heading, above = Links(options), UncodedRows(), None, ""
     for row, (line, code, title) in enumerate(zip(grid.lines, codes, titles, strict=True)):
         if code:
             title = title or links.titles.get(code, code)
@@ -48,29 +48,29 @@ def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         elif row in headings:
             links.add(line, None, heading := texts[row], title=titles[row] or texts[row])
         else:
-            asides.add(line, texts[row], above)
-    reading = asides.reading(links.nodes(single_top_is_root=False), row_texts(grid, spec, codes))
+            uncoded.add(line, texts[row], above)
+    reading = uncoded.reading(links.nodes(single_top_is_root=False), row_texts(grid, spec, codes))
     if wrapped:
-        reading.remarks.append(f"Lines read as the rest of the title above them: {ranges(wrapped)}.")
+        reading.remarks.append(f"Lines read as the rest of the title above them: {line_ranges(wrapped)}.")
     return reading
 
 
-def _check_codes(codes: list[str], parents: Parents, lines: list[int]) -> None:
+def _check_digits(codes: list[str], parents: Parents, lines: list[int]) -> None:
+    """Refuse codes that seem to have lost zeros or parents, and sections apart from their codes."""
     accept = f"or set {option('kind', 'codes')} if they are right"
-    if short := without_its_zero(list(filter(None, codes))):
+    if short := first_without_zero(list(filter(None, codes))):
         raise ValueError(
             f"line {lines[codes.index(short)]}: the codes from {quote(short)} on seem to have lost a "
             f"leading zero in a spreadsheet; format them as text and restore it, {accept}"
         )
-    if lost := strays(parents):
+    if lost := orphans(parents):
         raise ValueError(
             f"line {lines[codes.index(lost[0])]}: {len(lost):,} codes such as {quote(lost[0])} extend no "
             f"other, though others like them do; restore any missing rows or lost zeros, {accept}"
         )
     lettered = [code for code in parents if code.isalpha() and not parents[code]]
-    if 2 < len(lettered) < len(parents) / 2 and 2 * len(set(lettered) - set(parents.values())) > len(
-        lettered
-    ):
+    childless = set(lettered) - set(parents.values())
+    if 2 < len(lettered) < len(parents) / 2 and 2 * len(childless) > len(lettered):
         raise ValueError(
             f"the sections {quote(lettered[0])} to {quote(lettered[-1])} are not each followed by their "
             f"codes, so nothing tells what they hold; put each above its codes, {accept}"
@@ -99,11 +99,11 @@ def read_outline(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         return nodes[row]
 
     keys = [tree.key(node(row)) if row in levels else "" for row in range(len(grid))]
-    asides, above = Asides(), ""
+    uncoded, above = UncodedRows(), ""
     for line, key, title in zip(grid.lines, keys, titles, strict=True):
         above = key or above
-        asides.add(line, "" if key else title, above)
-    return asides.reading(tree.nodes(), row_texts(grid, spec, keys))
+        uncoded.add(line, "" if key else title, above)
+    return uncoded.reading(tree.nodes(), row_texts(grid, spec, keys))
 
 
 def _outline_parents(levels: dict[int, int], codes: list[str], *, worded: bool) -> dict[int, int]:
@@ -116,8 +116,8 @@ def _outline_parents(levels: dict[int, int], codes: list[str], *, worded: bool) 
         # A block may hold blocks, but level 2 holds no level 2.
         by_code = {row: up for row, up in by_code.items() if levels[up] < levels[row] + worded}
     ordered = list(levels.values())
-    by_level = ordered == sorted(ordered) and sum(ordered.count(x) > 1 for x in set(ordered)) > 1
-    if by_level or 2 * sum(by_order[row] == up for row, up in by_code.items()) < len(by_code):
+    sorted_by_level = ordered == sorted(ordered) and sum(ordered.count(x) > 1 for x in set(ordered)) > 1
+    if sorted_by_level or 2 * sum(by_order[row] == up for row, up in by_code.items()) < len(by_code):
         return by_code
     return by_order | {row: up for row, up in by_code.items() if levels[up] >= levels.get(by_order[row], 0)}
 

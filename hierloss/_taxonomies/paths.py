@@ -4,14 +4,14 @@ from hierloss._core.paths import split_path
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import quote_all
 from hierloss._taxonomies.builders import Branches
-from hierloss._taxonomies.cells import Asides, plain_titles, row_texts
+from hierloss._taxonomies.cells import UncodedRows, plain_titles, row_texts
 from hierloss._taxonomies.codes import code_parents
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.levels import stands_for_those_below
+from hierloss._taxonomies.levels import omits_repeats
 from hierloss._taxonomies.spec import Reading, Spec
 from hierloss._taxonomies.words import bare_code, is_code
 
-_ROOT = -2  # as a level; -1 is for sections
+_ROOT, _SECTION = -2, -1  # the levels above the first column's
 _NOTHING = {"", "-", "–", "NULL"}  # in the levels below a row's last
 
 
@@ -30,23 +30,23 @@ def read_paths(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         else:
             node = tree.add(line, 0, path.replace(r"\>", ">"), code=code)
         keys.append(tree.key(node) if spec.texts else "")
-    return Reading(tree.respelt().nodes(), row_texts(grid, spec, keys), unused=unused)
+    return Reading(tree.with_cases_merged().nodes(), row_texts(grid, spec, keys), unused=unused)
 
 
 def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     """Each row is a path from left to right. Empty cells on the left may stand for those above them."""
     top = spec.levels[0]
-    fills_down = stands_for_those_below(grid[top.name if top.code is None else top.code])
+    fills_down = omits_repeats(grid[top.name if top.code is None else top.code])
     sections = {code for code in code_parents(grid[top.code]).values() if code and code.isalpha()}
     places = sorted({at for level in spec.levels for at in level if at is not None})
-    tree, asides, keys = Branches(options), Asides(), []
+    tree, uncoded, keys = Branches(options), UncodedRows(), []
     above = {_ROOT: 0}  # the nodes of the last row, by level
     rows = zip(grid.read(*places), grid[spec.code], plain_titles(grid, spec), grid.rows, strict=True)
     for (line, cells), row_code, row_title, row in rows:
         steps, stray = _steps(dict(zip(places, cells, strict=True)), spec)
         title, first, last = row_title or stray, min(steps, default=0), max(steps, default=0)
         if not steps or (first == last and spec.levels[first].code is not None and not steps[first][0]):
-            asides.add(line, max(title, *cells, key=len) or max(row, key=len), tree.key(max(above.values())))
+            uncoded.add(line, max(title, *cells, key=len) or max(row, key=len), tree.key(max(above.values())))
             keys.append("")
             continue
         has_gap = last - first >= len(steps) or (first and not (fills_down and len(above) > 1))
@@ -54,14 +54,14 @@ def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
             written = [max(steps.get(level, [""])) for level in range(len(spec.levels))]
             raise ValueError(f"line {line}: the levels {quote_all(written)} have a gap; fill it in")
         if first == last == 0 and steps[0][0] in sections:  # which share a column with the codes below them
-            steps, first, last = {-1: steps[0]}, -1, -1
+            steps, first, last = {_SECTION: steps[0]}, _SECTION, _SECTION
         above = {level: node for level, node in above.items() if level < (first if fills_down else 0)}
         for level, (code, name) in steps.items():
             name = name or (title if fills_down or level == last else "")
             above[level] = tree.add(line, above[max(above)], name, code=code)
         tree.set_code(line, above[last], row_code)
         keys.append(tree.key(above[last]) if spec.texts else "")
-    return asides.reading(tree.respelt().nodes(), row_texts(grid, spec, keys))
+    return uncoded.reading(tree.with_cases_merged().nodes(), row_texts(grid, spec, keys))
 
 
 def _steps(cells: dict[int, str], spec: Spec) -> tuple[dict[int, tuple[str, str]], str]:

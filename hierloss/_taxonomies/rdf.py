@@ -31,15 +31,8 @@ _TEXTS = {
     "synonym": [f"{_SKOS}altLabel", f"{_XL}altLabel", f"{_SKOS}hiddenLabel", f"{_OBO}hasExactSynonym"],
 }
 _SKOS_CONTEXT = {
-    **{
-        "@vocab": _SKOS,
-        "skos": _SKOS,
-        "rdfs": _RDFS,
-        "owl": _OWL,
-        "id": "@id",
-        "uri": "@id",
-        "type": "@type",
-    },
+    **{"@vocab": _SKOS, "skos": _SKOS, "rdfs": _RDFS, "owl": _OWL},
+    **{"id": "@id", "uri": "@id", "type": "@type"},
     **{term: {"@type": "@id"} for term in ("broader", "narrower", "skos:broader", "skos:narrower")},
     **{term: {"@container": "@language"} for term in ("prefLabel", "altLabel", "definition", "scopeNote")},
 }
@@ -74,11 +67,12 @@ class _Statements:
 
 
 def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
-    """A node's code is its `skos:notation` if no other node has that, and else its IRI."""
+    """Each concept or class is a node. Its code is its `skos:notation` if that is unique, else its IRI."""
     text = markup.body(source) if spec.format == "rdfxml" else "".join(source.lines())
     text, elsewhere = _self_contained(text) if spec.format == "jsonld" else (text, [])
-    parents = _parents(said := _Statements(_parse(text, spec.format)))
-    labels = {node: said.texts(node, *_TITLES) for node in parents}
+    statements = _Statements(_parse(text, spec.format))
+    parents = _parents(statements)
+    labels = {node: statements.texts(node, *_TITLES) for node in parents}
     if elsewhere and not (any(parents.values()) and sum(map(bool, labels.values())) > 0.9 * len(labels)):
         raise ValueError(
             f"it needs the context at {quote(elsewhere[0])}, and nothing is fetched; put it in the file"
@@ -89,11 +83,11 @@ def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec
     titles = {
         node: [*in_language(labels[node], language, or_any=True), _last_part(node)][0] for node in parents
     }
-    deprecated = {node for node in parents if (None, "true") in said.texts(node, f"{_OWL}deprecated")}
+    deprecated = {node for node in parents if (None, "true") in statements.texts(node, f"{_OWL}deprecated")}
     deprecated -= {parent for node in parents.keys() - deprecated for parent in parents[node]}
 
     notations = {
-        node: min((x for _, x in said.texts(node, f"{_SKOS}notation")), default="") for node in parents
+        node: min((x for _, x in statements.texts(node, f"{_SKOS}notation")), default="") for node in parents
     }
     uses = Counter(notation for node, notation in notations.items() if node not in deprecated)
     codes = {node: x if x and uses[x] < 2 else node.removeprefix(_BASE) for node, x in notations.items()}
@@ -104,7 +98,7 @@ def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec
         texts[codes[node]] = [
             Text(kind, text)
             for kind in _TEXTS
-            for text in in_language(said.texts(node, *_TEXTS[kind]), language)
+            for text in in_language(statements.texts(node, *_TEXTS[kind]), language)
         ]
     retired = {codes[node]: titles[node] for node in deprecated}
     foreign = sum(bool(texts) and not in_language(texts, language) for texts in labels.values())
@@ -115,19 +109,19 @@ def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec
     return replace(spec, language=language), Reading(links.nodes(), texts, retired, remarks=remarks)
 
 
-def _parents(said: _Statements) -> dict[str, list[str]]:
+def _parents(statements: _Statements) -> dict[str, list[str]]:
     """Each SKOS concept's broader ones or, if there are no concepts, each class's superclasses."""
-    typed = said.pairs(_TYPE)
-    edges, below = said.pairs(f"{_SKOS}broader"), said.pairs(f"{_SKOS}narrower")
+    typed = statements.pairs(_TYPE)
+    edges, below = statements.pairs(f"{_SKOS}broader"), statements.pairs(f"{_SKOS}narrower")
     described = {node for node, _ in typed + edges}
     # Where concepts name their parents, a child of which nothing is said is in another file.
     edges += [(child, parent) for parent, child in below if child in described or not edges]
-    edges = edges or said.pairs(f"{_SKOS}broaderTransitive")
+    edges = edges or statements.pairs(f"{_SKOS}broaderTransitive")
     nodes = [node for node, kind in typed if kind == f"{_SKOS}Concept"]
     outside = {node for node, kind in typed if kind == f"{_SKOS}ConceptScheme"}
     outside |= {f"{_OWL}Thing", f"{_OWL}Nothing", f"{_OWL}DeprecatedClass"}
-    if not edges and len(said.pairs(f"{_RDFS}subClassOf")) >= len(nodes):
-        edges = said.pairs(f"{_RDFS}subClassOf")
+    if not edges and len(statements.pairs(f"{_RDFS}subClassOf")) >= len(nodes):
+        edges = statements.pairs(f"{_RDFS}subClassOf")
         nodes = [node for node, kind in typed if kind in (f"{_OWL}Class", f"{_RDFS}Class")]
     parents: dict[str, list[str]] = {
         x: [] for x in (*nodes, *(x for edge in edges for x in edge)) if x not in outside
@@ -154,7 +148,7 @@ def _parse(text: str, format: str) -> Any:
 
 
 def _self_contained(text: str) -> tuple[str, list[str]]:
-    """JSON-LD with SKOS's own terms in place of each context that is elsewhere, and their addresses."""
+    """JSON-LD with SKOS's terms in place of each remote context, and the addresses of those."""
     elsewhere: list[str] = []
 
     def local(context: Any) -> Any:

@@ -30,9 +30,9 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """A description of a file, which is all that its reader follows. Columns count from 0.
+    """How to read one file: its format and, for a table, the part of each column. Columns count from 0.
 
-    A field is named as the option of `read_hierarchy` that sets it.
+    Where an option of `read_hierarchy` sets a field, the two have the same name.
     """
 
     format: str
@@ -69,7 +69,7 @@ class Spec:
             self.quoting not in (None, "double") and f"quoting {self.quoting}",
             self.split and f"split {self.split}",
             self.header is not None and (f"header on line {self.header}" if self.header else "no header"),
-            self.skip and f"skip {ranges(self.skip)}",
+            self.skip and f"skip {line_ranges(self.skip)}",
         ]
         first = ", ".join(part for part in parts if isinstance(part, str) and part)
         if self.kind is None:
@@ -83,15 +83,14 @@ class Spec:
 
     @property
     def nesting(self) -> str:
-        """What tells each node's parent."""
+        """How the nodes nest, in words for a message."""
         if self.kind == "codes":
             return "nested by the codes' digits"
         if self.kind == "paths":
             return f"paths with sep {self.sep!r}" if self.sep else "a flat list"
         if self.level is not None:
-            return "nested by " + (
-                "indentation" if self.level == INDENT else f"level {self.column(self.level)}"
-            )
+            by = "indentation" if self.level == INDENT else f"level {self.column(self.level)}"
+            return f"nested by {by}"
         if self.levels:
             levels = (" with ".join(self.column(at) for at in pair if at is not None) for pair in self.levels)
             return f"nested by the columns {' > '.join(levels)}"
@@ -104,13 +103,13 @@ class Spec:
         return {self.code, self.title, self.parent, self.level, *(at for pair in self.levels for at in pair)}
 
     def column(self, at: int | None) -> str:
-        """What to call a column."""
+        """A column's name for a message: its header, or else its number."""
         name = self.names[at] if at is not None and at < len(self.names) else ""
         return quote(name if len(name) <= 40 else name[:39] + "…") if name else f"column {(at or 0) + 1}"
 
 
 class Text(NamedTuple):
-    """Something that a taxonomy says about a node."""
+    """A definition, note or synonym that a taxonomy gives for a node."""
 
     kind: str  # "definition", "note" or "synonym"
     text: str
@@ -118,7 +117,7 @@ class Text(NamedTuple):
 
 @dataclass
 class Reading:
-    """What a reader gives. Its keys are codes or, where there are none, paths or unique names."""
+    """The nodes that a reader found, and what else. Its dicts go by code, or else by path or unique name."""
 
     nodes: Nodes
     texts: dict[str, list[Text]] = field(default_factory=dict)
@@ -127,10 +126,10 @@ class Reading:
     remarks: list[str] = field(default_factory=list)
 
 
-def ranges(lines: Sequence[int]) -> str:
-    """Ascending numbers in short.
+def line_ranges(lines: Sequence[int]) -> str:
+    """Ascending line numbers for a message, with each run as a range.
 
-    >>> ranges([1, 2, 3, 7])
+    >>> line_ranges([1, 2, 3, 7])
     '1-3, 7'
     """
     runs = [[line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
@@ -150,4 +149,5 @@ def option(name: str, *values: str) -> str:
 
 
 def two_readings(first: str, second: str, *kinds: str) -> ValueError:
+    """The error for a file that could be read in two ways, which these `kinds` choose between."""
     return ValueError(f"either {first}, or {second}; set {option('kind', *kinds)} for the one or the other")

@@ -11,7 +11,7 @@ from hierloss._tables.records import cell_text
 from hierloss._tables.source import Row, Source
 from hierloss._tables.spelling import fold, quote, quote_all
 from hierloss._tables.workbooks import Sheet, note_on_broken, read_sheets
-from hierloss._taxonomies.checks import check_codes, check_lines, check_reading, compare
+from hierloss._taxonomies.checks import check_codes, check_lines, check_reading, compare_readings
 from hierloss._taxonomies.grid import Grid, indent, tidy_row
 from hierloss._taxonomies.header import guess_header
 from hierloss._taxonomies.lines import SPLITS, guess_delimiter, guess_split, without_comments
@@ -19,16 +19,18 @@ from hierloss._taxonomies.links import read_edges, read_parents
 from hierloss._taxonomies.outlines import read_codes, read_outline
 from hierloss._taxonomies.paths import read_levels, read_paths
 from hierloss._taxonomies.roles import Roles
-from hierloss._taxonomies.spec import Reading, Spec, option, ranges
+from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option
 
 
 def read_text(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
-    """Delimited text, or lines."""
+    """A taxonomy in delimited text or plain lines, under the first way of quoting that fits."""
     delimiter = options.delimiter or guess_delimiter(source.head, options)
     delimiter = {"none": None, "tab": "\t"}.get(delimiter or "", delimiter)
     sep, errors = delimiter or delimited.WHOLE_LINE, []
-    spaced = any(f'{sep} "' in line for line in source.head)
-    for quoting in [options.quoting] if options.quoting else delimited.quotings(sep)[spaced:]:
+    quotings = delimited.quotings(sep)
+    if any(f'{sep} "' in line for line in source.head):
+        quotings.remove("double")  # which would take a quote after a space for text
+    for quoting in [options.quoting] if options.quoting else quotings:
         try:
             rows = list(delimited.split_rows(source, sep, quoting, guessed=not options.quoting))
         except delimited.Misquoted as error:
@@ -52,33 +54,33 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
     sizes = {name: sum(any(x is not None for x in row) for _, row in sheets[name].rows) for name in names}
     largest = max(names, key=sizes.__getitem__, default=None)
     if largest in errors and 10 * sum(sizes[name] for name in readings) < sizes[largest]:
-        raise (
-            errors[largest] if len(sheets) == 1 else ValueError(f"sheet {quote(largest)}: {errors[largest]}")
-        )
+        failure = errors[largest]
+        raise failure if len(sheets) == 1 else ValueError(f"sheet {quote(largest)}: {failure}")
     if not readings:
         raise ValueError(refusal)
 
     trees = {name: reading.nodes for name, (_, reading) in readings.items()}
     nested = {name for name, nodes in trees.items() if any(nodes.parents)}
     best = max(trees, key=lambda name: (name in nested, len(trees[name].keys)))
-    known = {
-        (key, trees[best].keys[up]) for key, up in zip(trees[best].keys, trees[best].parents, strict=True)
-    }
-    keys = set(trees[best].keys[1:])  # a sheet that cannot be read is no rival where it repeats these
+    known, keys = set(_edges(trees[best])), set(trees[best].keys[1:])
+    # Rivals are what the best tree lacks: rows of sheets that cannot be read, and edges of other trees.
     rivals = sum(keys.isdisjoint(map(cell_text, row)) for name in errors for _, row in sheets[name].rows)
     for name, nodes in trees.items():
         if name in nested or best not in nested or sizes[name] > 4 * sizes[best]:
-            rivals += sum(
-                (key, nodes.keys[up]) not in known for key, up in zip(nodes.keys, nodes.parents, strict=True)
-            )
+            rivals += sum(edge not in known for edge in _edges(nodes))
     one_per_level = best not in nested and sum(bool(nodes.titles) for nodes in trees.values()) > 1
-    if 2 * rivals >= len(known) or one_per_level or any(_differs(trees[best], trees[x]) for x in nested):
+    two_editions = any(_is_other_edition(trees[best], trees[name]) for name in nested)
+    if 2 * rivals >= len(known) or one_per_level or two_editions:
         raise ValueError(refusal)
     return readings[best]
 
 
-def _differs(best: Nodes, other: Nodes) -> bool:
-    """Whether a tree of about the same size is another edition."""
+def _edges(nodes: Nodes) -> list[tuple[str, str]]:
+    return [(key, nodes.keys[up]) for key, up in zip(nodes.keys, nodes.parents, strict=True)]
+
+
+def _is_other_edition(best: Nodes, other: Nodes) -> bool:
+    """Whether another tree is at least half the size of the best, and has nodes that it lacks."""
     return 2 * len(other.keys) >= len(best.keys) and not set(other.keys) <= set(best.keys)
 
 
@@ -90,22 +92,22 @@ def read_grid(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, R
     spec = roles.spec(replace(spec, names=tuple(grid.header)))
     if options.kind is None:
         check_codes(grid, spec)
-    reading = follow(grid, spec, options)
+    reading = _read_by_spec(grid, spec, options)
     if options.kind is None:
         check_reading(reading, spec, grid)
     if reading.unused:
-        reading.remarks.append(f"Lines that give no node: {ranges(reading.unused)}.")
+        reading.remarks.append(f"Lines that give no node: {line_ranges(reading.unused)}.")
     for kind in roles.other_kinds(spec):
         try:
             other = roles.spec(replace(spec, level=None, levels=(), texts=()), kind)
-            nodes = follow(grid, other, options).nodes
+            nodes = _read_by_spec(grid, other, options).nodes
         except ValueError:
             continue  # a source that makes no tree is no second opinion
-        reading.remarks += compare(reading.nodes, spec, nodes, other, guessed=options.kind is None)
+        reading.remarks += compare_readings(reading.nodes, spec, nodes, other, guessed=options.kind is None)
     return spec, reading
 
 
-def follow(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
+def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     """Read a grid as `spec` describes it."""
     readers = {"paths": read_paths, "edges": read_edges, "parents": read_parents, "codes": read_codes}
     by_level = read_levels if spec.level is None else read_outline
@@ -125,7 +127,7 @@ def _read_sheet(source: Source, sheet: Sheet, spec: Spec, options: TaxonomyOptio
 def _read_rows(
     source: Source, rows: Sequence[Row], spec: Spec, options: TaxonomyOptions
 ) -> tuple[Spec, Reading]:
-    """Rows as the file has them, with any titles, header and footnotes."""
+    """Read a file's raw rows: drop comments, split rows of one cell, and set the header and titles aside."""
     given = set(options.skipped_lines)
     if not (rows := without_comments([row for row in rows if row[0] not in given])):
         raise ValueError("there are no nodes in it")
@@ -147,6 +149,5 @@ def _read_rows(
     header, skip = guess_header(tidied, options, [str(x) for x in named if x and not str(x).isdecimal()])
     left_out = {header, *skip}
     grid = Grid.of([row for row in rows if row[0] not in left_out], dict(rows).get(header, []))
-    return read_grid(
-        grid, replace(spec, split=split, header=header, skip=tuple(sorted({*skip, *given}))), options
-    )
+    spec = replace(spec, split=split, header=header, skip=tuple(sorted({*skip, *given})))
+    return read_grid(grid, spec, options)

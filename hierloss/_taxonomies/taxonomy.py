@@ -13,7 +13,7 @@ from hierloss._tables.reading import open_table
 from hierloss._tables.source import File, Source
 from hierloss._taxonomies import markup, nested_json, obo, rdf, tabular
 from hierloss._taxonomies.builders import checked_hierarchy
-from hierloss._taxonomies.checks import check_nest
+from hierloss._taxonomies.checks import check_nesting
 from hierloss._taxonomies.claml import read_claml
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.nested_xml import read_xml
@@ -25,7 +25,7 @@ _TURTLE = re.compile(r"^\s*(@prefix|@base|PREFIX|BASE)\s[^\n]*<|^<\w+:[^\s<>]*>\
 
 @dataclass(frozen=True)
 class Taxonomy:
-    """A file that has been read."""
+    """The tree in a taxonomy file, how the file was read, and what else it says about the nodes."""
 
     file: Path
     tree: Hierarchy
@@ -50,6 +50,7 @@ class Taxonomy:
 
 
 def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool = False) -> Taxonomy:
+    """Read a taxonomy in any format. Every `ValueError` starts with the file's name."""
     source = Source(file, options.encoding)
     try:
         spec, reading = _read(source, options)
@@ -109,5 +110,5 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     if isinstance(found, Grid):
         return tabular.read_grid(found, spec, options)
     if not (options.format or options.kind):
-        check_nest(found.nodes)
+        check_nesting(found.nodes)
     return spec, found

@@ -3,8 +3,8 @@
 import re
 
 
-def _set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
+def _set(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
 
 
 PARENT = _set(
@@ -24,6 +24,7 @@ NAME = _set(
 )
 DESCRIPTION = _set("description desc descr text descripción descrição descrizione beschreibung omschrijving")
 PATH = _set("path paths breadcrumb hierarchy taxonomy lineage")
+# DEPTH is the word for a level as such, as in `Level 2`; RANK is the name of one, such as `Division`.
 DEPTH = _set("level lvl lv l tier depth indent rank ebene niveau nivel livello nivå poziom уровень")
 RANK = _set(
     "category categories cat subcategory subcategories subcat sector subsector section division subdivision "
@@ -42,6 +43,7 @@ _TEXTS = {
 EXCLUSION = _set("exclude excludes excluded exclusion exclusions esclusione")
 NUMBER = _set("no nr number")
 _ASIDE = _set("count url status extension date created updated valid year version seq index row sort unnamed")
+# Whatever stands beside the tree and is no part of it. A description is left out, as it may be the title.
 NOTE = _ASIDE.union(NUMBER, EXCLUSION, *_TEXTS.values()) - DESCRIPTION
 _ANY = PARENT.union(CHILD, EDGE, CODE, NAME, DESCRIPTION, PATH, DEPTH, RANK, LENGTH, NOTE)
 _LANGUAGES = {"en": {"english", "eng"}, "fr": {"french", "français"}, "de": {"german", "deutsch"}}
@@ -64,7 +66,7 @@ def language_words(language: str) -> frozenset[str]:
 
 
 def text_kind(header: str) -> str | None:
-    """The kind of `Text` under a header. What a node excludes is none, since it describes other nodes."""
+    """The kind of `Text` under a header, if any. Texts on exclusions or parents are about other nodes."""
     said = words(header)
     return next((kind for kind in _TEXTS if said & _TEXTS[kind] and not said & (EXCLUSION | PARENT)), None)
 
