@@ -13,36 +13,12 @@ from hierloss.io import read_hierarchy
 from tests.files.test_taxonomy_files import workbook
 
 WORDS = [
-    "Farming",
-    "Mining",
-    "Retail",
-    "Fish",
-    "Coal",
-    "Bread",
-    "Tools",
-    "Paper",
-    "Glass",
-    "Steel",
-    "Care",
-    "Music",
-    "Travel",
-    "Water",
-    "Timber",
-    "Wool",
+    *["Farming", "Mining", "Retail", "Fish", "Coal", "Bread", "Tools", "Paper"],
+    *["Glass", "Steel", "Care", "Music", "Travel", "Water", "Timber", "Wool"],
 ]
 AWKWARD = [
-    *[
-        "Family",
-        "Group",
-        "Name",
-        "Other",
-        "NA",
-        "None",
-        "Level crossings",
-        "Parent support",
-        "Café crème",
-        "хлеб",
-    ],
+    *["Family", "Group", "Name", "Other", "NA", "None", "Level crossings", "Parent support"],
+    *["Café crème", "хлеб"],
     *["Oils, fats", "Horses; live", "Radio/TV", 'Pipes 12"', "R&D (other)", "3D printing", "Repairs: bikes"],
     *["Goods n.e.c.", "Men's wear", "Type 2 diabetes", "Hi-fi - home", "St. Ives", "A|B tests", "Covid-19"],
 ]
@@ -65,7 +41,7 @@ class Node(NamedTuple):
 
 
 def random_tree(rng):
-    """Its nodes, each before its children. The names are unique."""
+    """The nodes of a tree, each before its children. The names are unique."""
     names = [f"{a} {b.lower()}" for a in WORDS for b in WORDS if a != b]
     names = rng.sample(names, 130) + WORDS + rng.sample(AWKWARD, rng.choice([0, len(AWKWARD)]))
     rng.shuffle(names)
@@ -99,8 +75,8 @@ def random_codes(rng, nodes, *, nested):
     return {(): ""} | {node.path: code for node, code in zip(nodes, codes, strict=True)}
 
 
-def table(layout, rng, nodes):
-    """Its header and rows."""
+def table_rows(layout, rng, nodes):
+    """The header and the rows of the tree in this layout."""
     code = random_codes(rng, nodes, nested=layout in ("codes", "coded levels"))
     paths, leaves = [node.path for node in nodes], [node.path for node in nodes if node.is_leaf]
     levels = range(1, max(map(len, paths)) + 1)
@@ -138,7 +114,7 @@ def table(layout, rng, nodes):
 
 
 def write_table(file, rng, header, rows):
-    """With extra columns, a title, spacer rows and a footnote, as text or as a workbook."""
+    """Write it as text or a workbook, perhaps with extra columns, a title, spacer rows and a footnote."""
     extras = rng.sample(sorted(EXTRAS), rng.choice([0, 0, 1, 3]))
     for name in extras:
         place = rng.choice([0, len(header)]) if name == "seq" else len(header)
@@ -157,7 +133,7 @@ def write_table(file, rng, header, rows):
         file.write_bytes(text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
 
 
-def text(layout, rng, nodes):
+def file_text(layout, rng, nodes):
     code, paths = random_codes(rng, nodes, nested=layout == "coded lines"), [node.path for node in nodes]
 
     def nest(make, above=()):
@@ -209,13 +185,13 @@ TABLES = [
 TEXTS = ["lines", "coded lines", "outline", "json", "xml", "newick", "obo", "turtle"]
 
 
-def written(file, layout, seed):
-    """The paths of the tree that is now in the file."""
+def write_random_tree(file, layout, seed):
+    """Write a random tree in this layout, and return its paths."""
     nodes = random_tree(rng := random.Random(f"{layout} {seed}"))
     if layout in TABLES:
-        write_table(file, rng, *table(layout, rng, nodes))
+        write_table(file, rng, *table_rows(layout, rng, nodes))
     else:
-        file.write_text(text(layout, rng, nodes), encoding="utf-8")
+        file.write_text(file_text(layout, rng, nodes), encoding="utf-8")
     return {node.path for node in nodes}
 
 
@@ -223,7 +199,7 @@ def written(file, layout, seed):
 def test_the_same_tree_or_a_refusal(tmp_path, layout):
     refused = 0
     for seed in range(40):
-        paths = written(file := tmp_path / str(seed), layout, seed)
+        paths = write_random_tree(file := tmp_path / str(seed), layout, seed)
         try:
             tree = read_hierarchy(file)
         except ValueError:
