@@ -99,6 +99,8 @@ def _is_a_level(column: Column, nodes: Nodes, spec: Spec, grid: Grid) -> bool:
         first = grid[top.name if top.code is None else top.code]
         groups = 2 < len(column.values) < tops / 3 and within(first, column.cells)
         return column.full and (groups or (len(grid) >= 20 and not within(paths, column.cells, 1.1)))
+    if tops == len(nodes.keys) - 1 >= 20 and column.full and 2 < len(column.values) < tops / 3:
+        return True  # it groups what would be a flat list
     if not (column.coded and len(column.values) < tops and column.values.isdisjoint(nodes.keys)):
         return False
     pairs = zip(column.cells, grid[spec.code], strict=True)

@@ -62,9 +62,11 @@ def guess_levels(grid: Grid, options: TaxonomyOptions, taken: Collection[Column]
     """The levels from the top down, among the columns that are not `taken`."""
     if diagonal := _diagonal(grid):
         return tuple(Level(column.at, column.at + 1) for column in diagonal)
-    columns = [c for c in grid.columns if c not in taken]
+    columns = _in_language([c for c in grid.columns if c not in taken], options.language or "en")
+    if not columns:
+        raise ValueError(f"no column is left for the levels; leave out {option('code')} or the title")
     settled = bool(options.columns)  # which columns are levels, and their order
-    if not settled and has_numbered_levels(grid):
+    if not settled and has_numbered_levels(grid) and any(c.number is not None for c in columns):
         numbered = sorted((c for c in columns if c.number is not None), key=lambda c: c.number or 0)
         settled = numbered[0].full or not any(
             c.full and c.at < numbered[0].at and c.variety < 0.2 for c in columns
@@ -85,6 +87,18 @@ def guess_levels(grid: Grid, options: TaxonomyOptions, taken: Collection[Column]
     if upper and last.code and not any(x.name for x in upper):
         last = last._replace(name=None)  # these titles serve the rows of every level
     return tuple(Level(place(code), place(name)) for code, name in (*upper, last))
+
+
+def _in_language(columns: list[Column], language: str) -> list[Column]:
+    """Without the translations of the columns in this language: `Name fr` beside `Name en`."""
+    said = language_words(language)
+    ours = [(words(c.header) - said, c.number) for c in columns if c.says(said)]
+
+    def is_translation(column: Column) -> bool:
+        tags = {word for word in words(column.header) if len(word) == 2} - said - CODE - NOTE - DEPTH
+        return bool(tags) and (words(column.header) - tags, column.number) in ours
+
+    return [column for column in columns if not is_translation(column)]
 
 
 def _diagonal(grid: Grid) -> list[Column]:

@@ -39,7 +39,9 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
         raise ValueError(
             f"<{top.tag}> is no format of taxonomies that can be read; export it as CSV or RDF/XML"
         )
-    language = choose_language(map(_language, top.iter()), options.language)
+    written = (element for element in top.iter() if _language(element) or tidy(element.text or ""))
+    language = choose_language((_language(x) or _language(top) for x in written), options.language)
+    _mark_records(top, options)
     elements = [top, *_possible_nodes(top)]
     if not any(element.attrib or tidy(element.text or "") for element in top.iter()):
         fields = {element: {"name": element.tag} for element in top.iter()}
@@ -62,11 +64,13 @@ def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     records = [element for element in nodes if element.tag == commonest]
     are_siblings = len({parents[element] for element in records}) == 1
     is_flat = are_siblings and set(records).isdisjoint(parents.values())
-    is_linked = any(words(key) & PARENT for key in fields[records[-1]])
+    is_linked = options.parent or any(words(key) & PARENT for key in fields[records[-1]])
     if is_flat and (is_linked or len(nodes) - len(records) <= 2):
         header = list(dict.fromkeys(key for element in records for key in fields[element]))
         rows = ([fields[element].get(key, "") for key in header] for element in records)
         return Grid.of(list(enumerate(rows, 1)), header)
+    if options.parent or options.level:
+        raise ValueError(f"its elements lie within one another; leave out {option('parent')} and the level")
     texts = {node: list(_texts(node, fields[node], roles[node.tag], language)) for node in nodes}
     return _read_nested(nodes, parents, texts, options)
 
@@ -97,6 +101,16 @@ def _read_nested(
     return Reading(tree.nodes(), found, remarks=[remark] if local else [])
 
 
+def _mark_records(top: Element, options: TaxonomyOptions) -> None:
+    """Give `<key parent="1" cap="Oak">12</key>` and its like a code, or they would be taken for values."""
+    given = {fold(str(name)) for name in (options.title, options.parent) if name}
+    tags = {x.tag for x in top.iter() if any(words(key) & PARENT or fold(key) in given for key in x.attrib)}
+    for element in top.iter():
+        if element.tag in tags and words(element.tag) & CODE and not len(element):
+            element.attrib.setdefault(element.tag, element.text or "")
+            element.text = None
+
+
 def _possible_nodes(top: Element) -> Iterator[Element]:
     """The elements that could be nodes, in the file's order: not notes, and not the fields of another."""
     waiting = [(top, child) for child in reversed(top)]
@@ -110,7 +124,7 @@ def _possible_nodes(top: Element) -> Iterator[Element]:
 def _is_field(element: Element, parent: Element) -> bool:
     """Whether an element is a value of its parent, as `<name>` is, and not a child that has only a name."""
     said = words(element.tag)
-    if any(words(key) & (CODE | NAME) for key in element.attrib if key != markup.XML_LANG):
+    if _is_named_by_attribute(element):
         return False
     if len(element):
         return bool(said & DESCRIPTION or said <= NAME)
@@ -124,8 +138,12 @@ def _is_listed(element: Element, parent: Element) -> bool:
         len(parent) == 1
         or parent[0].tag == parent[1].tag
         or parent[-2].tag == element.tag == parent[-1].tag
-        or bool(parent.attrib)
+        or _is_named_by_attribute(parent, DESCRIPTION)
     )
+
+
+def _is_named_by_attribute(element: Element, also: frozenset[str] = frozenset()) -> bool:
+    return any(words(key) & (CODE | NAME | also) for key in element.attrib if key != markup.XML_LANG)
 
 
 def _fields(element: Element, language: str | None) -> _Fields:
@@ -183,7 +201,7 @@ def _texts(
     element: Element, fields: _Fields, roles: tuple[str | None, ...], language: str | None
 ) -> Iterator[Text]:
     """The definitions, notes and synonyms in an element's attributes and children."""
-    for key in fields.keys() & {key.rpartition("}")[2] for key in element.attrib} - set(roles):
+    for key in sorted(fields.keys() & {key.rpartition("}")[2] for key in element.attrib} - set(roles)):
         if kind := text_kind(key):
             yield Text(kind, fields[key])
     for child in element:

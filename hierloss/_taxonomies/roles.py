@@ -169,7 +169,8 @@ class Roles:
         few = 1 < len(column.values) <= 20 and column.cells.count("") <= 0.1 * len(self.grid)
         if not few or column.number is not None or column is self.nested_codes or column.incidental:
             return False
-        if max(map(len, column.values)) > 30 and not column.says(DEPTH):  # titles
+        is_titles = max(map(len, column.values)) > 30 or set() < words(column.header) <= NAME
+        if is_titles and not column.says(DEPTH):
             return False
         ranks, numbers = level_ranks(column.cells), all(map(str.isdecimal, column.values))
         if numbers and column.says(DEPTH) and words(column.header) <= DEPTH:
@@ -248,8 +249,14 @@ class Roles:
             return parents is not self.level and not is_flag and 3 * len(pairs) > len(self.grid)
         digits = self._code_parents[self.nested_codes]
         code_of = dict(zip(ids.cells, map(bare_code, self.nested_codes.cells), strict=True))
-        agree = [digits[code_of[own]] == code_of[p] for own, p in pairs if digits.get(code_of[own])]
-        return sum(agree) >= 0.8 * len(agree) > 0.2 * len(self.grid)
+        chained = not {own for own, _ in pairs}.isdisjoint(p for _, p in pairs)  # as no level's codes are
+
+        def agrees(code: str | None, parent: str) -> bool:
+            above = digits.get(code or "")
+            return above == parent or bool(chained and above and agrees(above, parent))
+
+        agree = [agrees(code_of[own], code_of[p]) for own, p in pairs if digits.get(code_of[own])]
+        return sum(agree) >= (0.5 if chained else 0.8) * len(agree) > 0.2 * len(self.grid)
 
     def _linked_spec(self, spec: Spec, kind: str) -> Spec:
         """`spec` for rows that name a parent: an edge list, or a table with an id and a parent column."""

@@ -1,5 +1,6 @@
 """A taxonomy that is a table, in text, a workbook or records: its `Spec`, and its reading."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -97,6 +98,13 @@ def read_grid(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, R
         check_reading(reading, spec, grid)
     if reading.unused:
         reading.remarks.append(f"Lines that give no node: {line_ranges(reading.unused)}.")
+    if spec.kind == "codes":
+        uses = Counter(filter(None, grid[spec.code]))
+        if repeated := [code for code in uses if uses[code] > 1]:
+            reading.remarks.append(
+                f"Codes on several lines, each read as one node: {len(repeated):,}, such as "
+                f"{quote(repeated[0])}. A spreadsheet does that to 1.2 and 1.20 unless they are text."
+            )
     for kind in roles.other_kinds(spec):
         try:
             other = roles.spec(replace(spec, level=None, levels=(), texts=()), kind)

@@ -145,3 +145,47 @@ def test_official_files(shared):
         code, title, parent = row.example.split(" | ")
         node = tree.codes.index(code)
         assert (tree.names[node], tree.codes[tree.parents[node]]) == (title, parent)
+
+
+def test_an_xml_element_that_names_another_node_is_its_parent(tmp_path):
+    parents = {"100": "", "110": "100", "111": "100", "112": "110", "200": "", "210": "200", "211": "210"}
+    items = "".join(
+        f'<item status="on"><code>{code}</code><name><n>En {code}</n><n xml:lang="fr">Fr</n></name>'
+        f"{up and f'<category>{up}</category>'}</item>"
+        for code, up in parents.items()
+    )
+    found = taxonomy(tmp_path, f'<list xml:lang="en">{items}</list>')
+    tree = found.tree
+    assert {tree.codes[x]: tree.codes[up] for x, up in enumerate(tree.parents.tolist()) if x} == parents
+    assert tree.names[1] == "En 100"
+    assert "'111' under '110', not '100'" in found.description
+
+
+def test_xml_records_whose_text_is_their_code(tmp_path):
+    keys = '<key cap="Tree">7</key><key parent="7" cap="Oak">3</key><key parent="7" cap="Fir">5</key>'
+    tree = taxonomy(tmp_path, f'<keys>{keys}<key cap="Dog">9</key></keys>').tree
+    assert sorted(tree.decode(tree.leaves)) == ["Dog", "Tree > Fir", "Tree > Oak"]
+
+
+def test_a_column_that_groups_a_flat_list_is_not_dropped_in_silence(tmp_path):
+    text = "id,name,Bereich\n" + "\n".join(f"{x + 100},name {x},{x % 5 + 11}" for x in range(40))
+    with pytest.raises(ValueError, match="'Bereich' seems to be a level"):
+        taxonomy(tmp_path, text)
+    assert taxonomy(tmp_path, text, parent="Bereich").tree.height == 2
+
+
+@pytest.mark.parametrize(("language", "leaf"), [(None, "Tree > Oak"), ("fr", "Arbre > Chêne")])
+def test_level_columns_are_read_in_the_chosen_language(tmp_path, language, leaf):
+    lines = ["group fr,group en,class fr,class en", "Arbre,Tree,Chêne,Oak", "Arbre,Tree,Sapin,Fir"]
+    tree = taxonomy(tmp_path, "\n".join([*lines, "Bête,Beast,Chien,Dog"]), language=language).tree
+    assert (tree.height, leaf in tree.decode(tree.leaves)) == (2, True)
+
+
+def test_options_that_leave_no_level_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="no column is left"):
+        taxonomy(tmp_path, "Level 1,Level 2\nA,B\nA,C\nD,E", code="Level 1", title="Level 2")
+
+
+def test_a_code_on_two_lines_is_reported(tmp_path):
+    text = "code,title\n10,Food\n10.2,Fish\n10.2,Fish\n10.3,Fruit"
+    assert "such as '10.2'" in taxonomy(tmp_path, text).description
