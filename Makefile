@@ -42,5 +42,5 @@ benchmark-speed: .venv/.benchmarks
 	touch $@
 
 .venv/.benchmarks: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,triton]' --group benchmarks
+	$(INSTALL) torch==2.13.0 --editable '.[demo,triton]' --group benchmarks --group text-rivals
 	touch $@

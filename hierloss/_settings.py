@@ -162,7 +162,10 @@ class TextData(FileData):
 
     kind: str = "text"
     text: Any = "text"  # a column, or a list of columns to join
-    label_names: bool = True  # whether each label's own name is a training row too
+    categories: Any = None  # other columns to learn from, whose cells are categories
+    numbers: Any = None  # and those whose cells are numbers
+    label_names: bool = True  # whether a label's name, and what the taxonomy says of it, are training rows
+    descriptions: Any = None  # a table of labels with their definitions, examples or synonyms
 
 
 @dataclass
@@ -183,19 +186,33 @@ class EncoderSettings:
     kind: str
 
     def __post_init__(self) -> None:
-        _at_least(0.0, "encoder.", self, "lr", "weight_decay", "words", "dropout")
+        _at_least(0.0, "encoder.", self, "lr", "weight_decay", "words", "dropout", "typos")
+        _at_least(0, "encoder.", self, "spelling")
+        if getattr(self, "typos", 0) > 1:
+            raise ValueError(f"encoder.typos is a share from 0 to 1, got {vars(self)['typos']!r}")
         _at_least(1, "encoder.", self, "components", "width", "depth")
 
 
 @dataclass
-class TextEncoderSettings(EncoderSettings):
-    """A Hugging Face model; see `hierloss.encoders.TextEncoder`."""
+class SpellingSettings(EncoderSettings):
+    """A text's characters alone."""
+
+    kind: str = "spelling"
+    spelling: int = 256  # the width of their features; beside a Hugging Face model, 0 leaves them out
+    typos: float = 0.3  # the share of the training rows that an epoch sees mistyped
+
+
+@dataclass
+class TextEncoderSettings(SpellingSettings):
+    """A Hugging Face model beside the characters; see `hierloss.encoders.TextEncoder`."""
 
     kind: str = "text"
     name: str = "sentence-transformers/all-MiniLM-L6-v2"
     freeze: bool = False
-    max_length: int = 256
-    pooling: str = "mean"
+    revision: str | None = None
+    max_length: int | None = None
+    pooling: str = "auto"
+    prompt: str | None = None
     words: float = 0.7
     dropout: float = 0.2
     lr: float = 1e-4
@@ -263,7 +280,7 @@ class CascadeSettings(HiddenMethodSettings):
 class TrainerSettings:
     """The arguments of Lightning's Trainer for which hierloss has defaults of its own."""
 
-    max_epochs: int | None = None  # None: the recipe's, which depend on the encoder and the rows
+    max_epochs: int | None = None  # None: until the validation rows stop improving
     accelerator: Any = "auto"  # CUDA if there is such a GPU, else the CPU; Apple's is mps
     devices: Any = 1
     num_nodes: int = 1
@@ -332,10 +349,15 @@ ENCODER_DEFAULTS = {
     encoder.kind: encoder
     for encoder in (
         TextEncoderSettings(),
+        SpellingSettings(),
         LinearEncoderSettings(),
         MlpEncoderSettings(),
         OwnEncoderSettings(),
     )
+}
+ENCODER_PRESETS = {
+    "multilingual": TextEncoderSettings(name="ibm-granite/granite-embedding-107m-multilingual"),
+    "large": TextEncoderSettings(name="sentence-transformers/all-mpnet-base-v2", lr=4e-5),
 }
 METHOD_DEFAULTS = {
     method.name: method
@@ -358,7 +380,7 @@ METHOD_DEFAULTS = {
 
 
 def choose(group: str, choices: dict[str, T], key: object) -> T:
-    """The entry of one of the three dictionaries above."""
+    """The entry of one of the dictionaries above."""
     _one_of(group, key, *choices)
     return choices[str(key)]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from hierloss.encoders import _text
-from hierloss.encoders._pretrained import open_pretrained
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,13 +20,14 @@ def folder(toy, tiny_encoder, tmp_path, monkeypatch):
     """A working folder with rows.csv, and a tiny encoder in place of the default."""
     shutil.copy(toy / "train.csv", tmp_path / "rows.csv")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        _text,
-        "open_pretrained",
-        lambda name, **options: open_pretrained(
-            name if Path(name).is_dir() else str(tiny_encoder), **options
-        ),
-    )
+
+    def on_tiny(opener):
+        return lambda name, *more, **options: opener(
+            name if Path(name).is_dir() else str(tiny_encoder), *more, **options
+        )
+
+    for opener in ("open_pretrained", "ModelFiles"):
+        monkeypatch.setattr(_text, opener, on_tiny(getattr(_text, opener)))
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,26 @@
 import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 
-from benchmarks.quality import partial, scratch, trainer
-from benchmarks.quality.rivals import RIVALS
+from benchmarks.quality import office, partial, scratch, trainer
+from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.trials import DataSet
-from hierloss._data.corpus import Corpus
 from hierloss.training._trainer import quietly
 
-TEXT_SETS = ["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"]
-TEXT_SYSTEMS = ["cascade", "softmax", "ova_cascade", *RIVALS]
+TEXT_SETS = [
+    *["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"],
+    *["ecoicop", "isco_job_titles", "msha", "mwpd_products"],
+]
+TEXT_SYSTEMS = [
+    "cascade",
+    "softmax",
+    "cascade encoder=spelling",
+    *TEXT_RIVALS,
+    "hierarchicalsoftmax",
+    "hiclass",
+]
+TEXT_FIGURES = {"tree_distance": ".3f", "accuracy": ".1%", "coded": ".1%"}
 LINEAR_SYSTEMS = [
     *["cascade", "softmax", "root", "flat_ova", "hsvm_margin", "hsvm_slack", "cs_cascade", "ova_cascade"],
     *["plug_in", "bep_cascade", "top_down", "all_vs_all", "ranking", "nearest_neighbours", "decision_tree"],
@@ -27,7 +37,7 @@ TRUST = {
     "`--precision 0.95`: correct, of those": ("promised/answered_correctness", ".1%"),
     "`--precision 0.95`: mean level": ("promised/mean_depth", ".2f"),
 }
-SECTIONS = ["text", "trust", "linear", "fine-tuning", "scratch", "trainer", "partial"]
+SECTIONS = ["text", "trust", "encoders", "taxonomy", "products", "linear", "scratch", "trainer", "partial"]
 
 
 def main() -> None:
@@ -38,49 +48,85 @@ def main() -> None:
     parser.add_argument(
         "--cache", type=Path, default="runs/quality", help="finished cells; delete it to start anew"
     )
+    parser.add_argument("--finished", action="store_true", help="run no system: print the cells that exist")
     args = parser.parse_args()
     if not (args.data / "data").is_dir():
         parser.error(f"{str(args.data)!r} lacks data/; name the right folder with --data")
 
     def sets(names: list[str]) -> list[DataSet]:
         return [
-            DataSet(args.data / "data" / name, args.cache) for name in names if name in (args.sets or names)
+            DataSet(args.data / "data" / name, args.cache, args.finished)
+            for name in names
+            if name in (args.sets or names)
         ]
 
     with quietly():
         if "text" in args.sections and (text := sets(TEXT_SETS)):
-            _distances(text, TEXT_SYSTEMS, 3, with_mean=True)
+            _text(text)
         if "trust" in args.sections and (text := sets(TEXT_SETS)):
             _trust(text)
         if "linear" in args.sections and (numeric := sets(["clef", "lshtc_small"])):
-            _distances(numeric, LINEAR_SYSTEMS, 3)
-        if "fine-tuning" in args.sections and (naics := sets(["naics"])):
-            _distances(naics, ["cascade encoder.freeze=false"], 1)
+            _linear(numeric)
+        if "encoders" in args.sections and (two := sets(["isco_job_titles", "ecoicop"])):
+            _encoders(two)
+        for data in sets(["naics", "isco_job_titles"]) if "taxonomy" in args.sections else ():
+            _taxonomy_alone(data)
+        for data in sets(["mwpd_products"]) if "products" in args.sections else ():
+            _column(data, "fine-tuned", lambda data: office.products(data.folder))
         if "scratch" in args.sections and (three := sets(["clef", "clinc150_small", "naics"])):
             _from_scratch(three)
         for data in sets(["clinc150_small"]) if "trainer" in args.sections else ():
-            _column(data, "trainer", trainer.figures)
+            _column(data, "trainer", lambda data: trainer.figures(data.without_label_names()))
         for data in sets(["naics"]) if "partial" in args.sections else ():
-            _column(data, "partial labels", lambda corpus: partial.figures(corpus, 3))
+            _column(data, "partial labels", lambda data: partial.figures(data.without_label_names(), 3))
 
 
-def _distances(sets: list[DataSet], systems: list[str], seeds: int, *, with_mean: bool = False) -> None:
-    _header(["system", *(data.name for data in sets), *["geometric mean"] * with_mean, "CPU seconds"])
-    for system in systems:
-        trials = [
-            [] if (data.name, system) == TOO_MANY_LABELS else data.figures(system, seeds) for data in sets
-        ]
-        means = [fmean(found["test/tree_distance"] for found in runs) if runs else None for runs in trials]
-        means += [geometric_mean(filter(None, means))] if with_mean else []
-        seconds = sum(fmean(found["seconds"] for found in runs) for runs in trials if runs)
-        _row([f"`{system}`", *("–" if mean is None else f"{mean:.3f}" for mean in means), f"{seconds:.0f}"])
+def _text(sets: list[DataSet]) -> None:
+    """A table for each figure, with cells of `clean / with typos`."""
+    for figure, style in TEXT_FIGURES.items():
+        _header([figure, *(data.name for data in sets)])
+        for system in TEXT_SYSTEMS:
+            cells = (
+                [run.get(f"{x}/{figure}") for run in data.figures(system, 1) for x in ("test", "typos")]
+                for data in sets
+            )
+            _row(
+                [
+                    f"`{system}`",
+                    *(" / ".join(format(x, style) for x in cell if x is not None) or "–" for cell in cells),
+                ]
+            )
+
+
+def _linear(sets: list[DataSet]) -> None:
+    _header(["system", *(data.name for data in sets), "CPU seconds"])
+    for system in LINEAR_SYSTEMS:
+        trials = [[] if (data.name, system) == TOO_MANY_LABELS else data.figures(system, 1) for data in sets]
+        cells = (f"{runs[0]['test/tree_distance']:.3f}" if runs else "–" for runs in trials)
+        _row([f"`{system}`", *cells, f"{sum(run['seconds'] for runs in trials for run in runs):.0f}"])
 
 
 def _trust(sets: list[DataSet]) -> None:
     _header(["`cascade`", *(data.name for data in sets)])
     for name, (key, style) in TRUST.items():
-        values = [[found.get(key) for found in data.figures("cascade", 3)] for data in sets]
-        _row([name, *("refused" if None in seeds else format(fmean(seeds), style) for seeds in values)])  # type: ignore[arg-type]
+        runs = (run for data in sets for run in data.figures("cascade", 1))
+        _row([name, *(format(run[key], style) if key in run else "refused" for run in runs)])
+
+
+def _encoders(sets: list[DataSet]) -> None:
+    def cell(data: DataSet, name: str) -> dict[str, float]:
+        return data.kept(name.partition("/")[2], lambda: office.encoder(data.folder, name))
+
+    _header(["encoder", *(data.name for data in sets), f"rows of {sets[0].name} a second"])
+    for name in office.ENCODERS:
+        cells = [cell(data, name) for data in sets]
+        _row([name, *(f"{x['test/tree_distance']:.3f}" for x in cells), f"{cells[0]['rows per second']:.0f}"])
+
+
+def _taxonomy_alone(data: DataSet) -> None:
+    _header([data.name, "tree distance", "exactly right"])
+    for system, found in data.kept("taxonomy alone", lambda: office.taxonomy_alone(data.folder)).items():
+        _row([system, f"{found['tree_distance']:.3f}", f"{found['accuracy']:.1%}"])
 
 
 def _from_scratch(sets: list[DataSet]) -> None:
@@ -96,9 +142,9 @@ def _from_scratch(sets: list[DataSet]) -> None:
         _row([system, *(f"{found[system]:.3f}" for found in cells.values()), f"{ratio:.3f}"])
 
 
-def _column(data: DataSet, name: str, measure: Callable[[Corpus], dict[str, float]]) -> None:
+def _column(data: DataSet, name: str, measure: Callable[[DataSet], dict[str, float]]) -> None:
     _header([name, data.name])
-    for key, value in data.kept(name, lambda: measure(data.without_label_names())).items():
+    for key, value in data.kept(name, lambda: measure(data)).items():
         _row([key, format(value, "g" if key == "lr" else ".3f")])
 
 

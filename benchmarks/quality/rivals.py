@@ -1,4 +1,4 @@
-"""Classifiers from other libraries, behind one interface for the quality benchmark.
+"""Other libraries' classifiers of features, behind one interface for the quality benchmark.
 
 The grids suit features as hierloss's own methods get them, with a root-mean-square length of 6.
 """
@@ -12,13 +12,10 @@ import torch
 from hiclass import LocalClassifierPerParentNode
 from hierarchicalsoftmax import HierarchicalSoftmaxLinear, HierarchicalSoftmaxLoss, SoftmaxNode
 from hierarchicalsoftmax.inference import greedy_lineage_probabilities
-from scipy import sparse
 from sklearn.decomposition import PCA
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline, make_union
-from sklearn.svm import LinearSVC
+from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -28,12 +25,12 @@ from hierloss import Hierarchy
 
 
 class Rows(NamedTuple):
-    features: Tensor
+    features: Tensor | None  # None for a rival that reads the texts itself
     texts: list[str] | None
     target: Tensor
 
 
-Predictor = Callable[[Rows], Tensor]
+Predictor = Callable[[Rows], Tensor]  # a node for each row, or a logit for each of `tree.labels`
 
 
 class Rival(NamedTuple):
@@ -135,35 +132,6 @@ def _vectorised_loss(root: SoftmaxNode) -> Callable[[Tensor, Tensor], Tensor]:
     return loss
 
 
-def _tfidf_svm(tree: Hierarchy, train: Rows, val: Rows, c: float, seed: int) -> Predictor:
-    vectorizer = make_union(
-        TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(4, 4), sublinear_tf=True),
-    )
-    counts, labels = vectorizer.fit_transform(train.texts), train.target.unique()
-    svms = (_one_vs_rest(counts, (train.target == label).numpy(), c) for label in labels)
-    # Kept sparse: LinearSVC's own dense weights for all labels would take gigabytes.
-    weights, biases = zip(*((sparse.csr_array(svm.coef_), svm.intercept_[0]) for svm in svms), strict=True)
-    weight = sparse.vstack(weights).T.tocsr()
-    return lambda rows: labels[((vectorizer.transform(rows.texts) @ weight).toarray() + biases).argmax(1)]
-
-
-def _one_vs_rest(counts: sparse.csr_matrix, positive: np.ndarray, c: float) -> LinearSVC:
-    """The SVM of all rows, fitted on a growing few: a row outside the margin has no say in the solution."""
-    tolerance = 0.1  # LIBLINEAR's own default
-    svm = LinearSVC(C=c, dual=True, tol=tolerance, random_state=0)
-    likeness = counts @ np.asarray(counts[positive].sum(0))[0]
-    used = positive.copy()
-    used[np.argsort(np.where(positive, np.inf, -likeness))[:500]] = True
-    used[:: max(1, len(used) // 500)] = True
-    while True:
-        svm.fit(counts[used], positive[used])
-        within_margin = ~used & (counts @ svm.coef_[0] + svm.intercept_[0] > tolerance - 1)
-        if not within_margin.any():
-            return svm
-        used |= within_margin
-
-
 def _fitted(model: Any, train: Rows) -> Predictor:
     model.fit(train.features.numpy(), train.target.numpy())
     return lambda rows: torch.from_numpy(model.predict(rows.features.numpy()))
@@ -187,7 +155,6 @@ def _decision_tree(tree: Hierarchy, train: Rows, val: Rows, min_rows_in_leaf: in
 RIVALS: dict[str, Rival] = {
     "hiclass": Rival(_hiclass, (1.0, 0.3, 3.0)),
     "hierarchicalsoftmax": Rival(_hierarchical_softmax, (3e-2, 1e-2, 1e-1), seeded=True),
-    "tfidf_svm": Rival(_tfidf_svm, (1.0, 0.3, 3.0), needs_text=True),
     "nearest_neighbours": Rival(_nearest_neighbours, (10, 4, 25)),
     "decision_tree": Rival(_decision_tree, (1, 3, 10), seeded=True),
 }

@@ -7,37 +7,48 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 
-from benchmarks.quality.rivals import RIVALS, Rows
+from benchmarks.quality import rivals
+from benchmarks.quality.rivals import Rows
+from benchmarks.quality.scoring import Figures, best_decoder, figures_of
+from benchmarks.quality.text_rivals import TEXT_RIVALS
+from benchmarks.quality.typos import with_typos
 from hierloss._classifier.answers import answer, score
 from hierloss._cli.launch import compose_settings
 from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._data.splits import joined
+from hierloss._settings import Settings
 from hierloss.encoders import Encoder
+from hierloss.encoders._encoder import device_of
 from hierloss.training._compare import trial
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import build_encoder, input_kind
+from hierloss.training._recipe import build_body, input_kind
 from hierloss.training._results import Results
 
-Figures = dict[str, float]
+RIVALS = TEXT_RIVALS | rivals.RIVALS
+MOST_TEST_ROWS = 5000
 T = TypeVar("T")
 
 
 class DataSet:
     """A folder of the data collection. A system is a rival's name, or a method's followed by overrides."""
 
-    def __init__(self, folder: Path, cache: Path) -> None:
-        self.name, self.cache = folder.name, cache / folder.name
+    def __init__(self, folder: Path, cache: Path, finished_only: bool = False) -> None:
+        self.folder, self.name, self.cache = folder, folder.name, cache / folder.name
+        self._finished_only = finished_only
         files = {file.name.partition(".")[0]: file for file in folder.iterdir()}
         self.is_text = "taxonomy" in files
-        self.overrides = ["data=text", "encoder.freeze=true"] if self.is_text else ["data=features"]
+        self.overrides = ["data=text"] if self.is_text else ["data=features"]
         self.overrides += [f"data.{split}={files[split]}" for split in ("train", "val", "test")]
         if taxonomy := files.get("taxonomy") or files.get("hierarchy"):
             self.overrides.append(f"data.taxonomy={taxonomy}")
 
     def figures(self, system: str, seeds: int) -> list[Figures]:
         trials = self._rival if system in RIVALS else self._own
+        if self._finished_only and not (self.cache / f"{system} ({seeds} seeds).json").exists():
+            return []
         return self.kept(f"{system} ({seeds} seeds)", lambda: list(trials(system, seeds)))
 
     def kept(self, name: str, measure: Callable[[], T]) -> T:
@@ -48,44 +59,76 @@ class DataSet:
             file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
 
+    def settings(self, system: str) -> Settings:
+        """A text encoder is frozen unless the system says otherwise."""
+        method, *overrides = system.split()
+        frozen = ["encoder.freeze=true"] * (self.is_text and "encoder=spelling" not in overrides)
+        return compose_settings([*self.overrides, *frozen, f"method={method}", *overrides])
+
     def without_label_names(self) -> Corpus:
         settings = compose_settings([*self.overrides, *["data.label_names=false"] * self.is_text])
         return read_corpus(settings.data, input_kind(settings))
 
     @cached_property
     def data(self) -> CorpusDataModule:
+        """With at most `MOST_TEST_ROWS`; and for texts a split `typos`, which has one in each of those."""
         settings = compose_settings(self.overrides)
-        return CorpusDataModule(read_corpus(settings.data, input_kind(settings)), None, settings)
+        corpus = read_corpus(settings.data, input_kind(settings))
+        order = np.random.default_rng(0).permutation(corpus.rows["test"])
+        test = corpus.splits["test"] = corpus.splits["test"].take(order[:MOST_TEST_ROWS])
+        if self.is_text:
+            corpus.splits["typos"] = test._replace(inputs=with_typos(test.inputs))
+        return CorpusDataModule(corpus, None, settings)
 
     @cached_property
     def frozen_encoder(self) -> Encoder:
         """With the features of every split at hand, so that no system's time includes them."""
-        encoder = build_encoder(compose_settings(self.overrides), self.data)
+        encoder = build_body(self.settings("cascade"), self.data)
         self.data.fit_whitening(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
-        for split in self.data.corpus.splits:
+        for split in [*self.data.corpus.splits, *["mistyped"] * self.is_text]:
             self.data.features(encoder, split)
         return encoder
 
     def _own(self, system: str, seeds: int) -> Iterator[Figures]:
-        method, *overrides = system.split()
         for seed in range(seeds):
-            settings = compose_settings([*self.overrides, f"method={method}", f"seed={seed}", *overrides])
-            shared = None if any(key.startswith("encoder") for key in overrides) else self.frozen_encoder
+            settings = self.settings(f"{system} seed={seed}")
+            same = ("encoder.spelling", "encoder.typos")  # which leave the frozen features as they are
+            others = [x for x in system.split() if x.startswith("encoder") and not x.startswith(same)]
+            shared = None if others else self.frozen_encoder
             start = time.process_time()
             results, _ = trial(settings, self.data, shared)
-            seconds = time.process_time() - start
-            yield results.metrics() | _promised(results) | {"seconds": seconds}
+            model, found = results.model, {"seconds": time.process_time() - start}
+            for name in {"held_out", "test", "typos"} & self.data.corpus.splits.keys():
+                features = self.data.features(model.encoder, name)
+                nodes = answer(model.method, model.calibrator, features, results.rule).nodes
+                with torch.no_grad():
+                    p = model.calibrator.masses(
+                        model.method.label_logits(features.to(device_of(model.method)))
+                    )[0]
+                figures = figures_of(model.tree, self.data.corpus.splits[name].target, nodes, p.cpu())
+                found |= {f"{name}/{key}": value for key, value in figures.items()}
+            yield results.metrics() | _promised(results) | found
 
     def _rival(self, system: str, seeds: int) -> Iterator[Figures]:
-        rival, tree = RIVALS[system], self.data.tree
-        train, val, test = self._rows("train"), self._rows("tuning", "held_out"), self._rows("test")
+        rival, tree, splits = RIVALS[system], self.data.tree, self.data.corpus.splits
+
+        def rows(*names: str) -> Rows:
+            texts, target, _ = joined([splits[name] for name in names])
+            if rival.needs_text:
+                return Rows(None, texts, target)
+            return Rows(torch.cat([self.data.features(self.frozen_encoder, x) for x in names]), None, target)
+
+        train, val = rows("train"), rows("tuning", "held_out")
+        scored = {"val": val} | {name: rows(name) for name in ("test", "typos") if name in splits}
 
         def attempt(setting: float, seed: int) -> Figures:
             start = time.process_time()
             predict = rival.fit(tree, train, val, setting, seed)
             found = {"setting": setting, "seconds": time.process_time() - start}
-            for split, rows in (("val", val), ("test", test)):
-                found[f"{split}/tree_distance"] = float(tree.distance(predict(rows), rows.target).mean())
+            decode = best_decoder(tree, predict(val), val.target)
+            for name, part in scored.items():
+                figures = figures_of(tree, part.target, *decode(predict(part)))
+                found |= {f"{name}/{key}": value for key, value in figures.items()}
             return found
 
         best = min(
@@ -93,11 +136,6 @@ class DataSet:
         )
         yield best
         yield from (attempt(best["setting"], seed) for seed in range(1, seeds if rival.seeded else 1))
-
-    def _rows(self, *splits: str) -> Rows:
-        features = torch.cat([self.data.features(self.frozen_encoder, split) for split in splits])
-        texts, target, _ = joined([self.data.corpus.splits[split] for split in splits])
-        return Rows(features, texts if self.is_text else None, target)
 
 
 def _promised(results: Results) -> Figures:

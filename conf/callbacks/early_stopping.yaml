@@ -1,4 +1,4 @@
-# The rate still falls to zero at trainer.max_epochs, so raise that when you add this.
+# A run stops by itself. This ends it sooner, before the rate has fallen.
 early_stopping:
   _target_: lightning.pytorch.callbacks.EarlyStopping
   monitor: val/tree_distance

@@ -174,7 +174,7 @@ class Calibrator(TreeModule):
         if precision is None:
             return Rule(acceptable, None)
         if not self.evidence:
-            raise ValueError("a precision needs validation rows; call fit first")
+            raise ValueError("a precision needs coded validation rows, and none were seen; fit first")
         tuning, held_out = (half.tally(acceptable) for half in self.evidence)
         return Rule(acceptable, promised_cut(tuning, held_out, precision, confidence_level))
 
@@ -199,6 +199,20 @@ class Calibrator(TreeModule):
                 Evidence(*(state.pop(name).cpu() for name in half)) for half in names if half[0] in state
             ]
         super()._load_from_state_dict(state, prefix, *arguments)
+
+
+@torch.no_grad()
+def brier_score(tree: Hierarchy, logits_of: Callable[[Tensor], Tensor], batches: Batches) -> float:
+    """The squared error of the subtrees' probabilities at their best temperature, summed over the edges.
+
+    For probabilities of 0 and 1 it is the tree distance. It varies less from one sample of rows to the next.
+    """
+    calibrator, total = Calibrator(tree), 0.0
+    calibrator.logit_scale.fill_(fit_logit_scale(tree.labels, logits_of, batches))
+    for inputs, target in batches:
+        errors = calibrator.probabilities(logits_of(inputs))[:, 1:] - tree.multi_hot(target).float()
+        total += float(errors.square().sum(0).cpu() @ tree.lengths[1:].float())
+    return total / sum(len(target) for _, target in batches)
 
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:

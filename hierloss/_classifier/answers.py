@@ -40,6 +40,13 @@ def in_batches(method: Method, *columns: Tensor) -> Sequence[tuple[Tensor, ...]]
     return list(zip(*(column.to(device_of(method)).split(rows) for column in columns), strict=True))
 
 
+def own_answers(method: Method, calibrator: Calibrator, features: Tensor) -> Tensor:
+    """The method's answers; or its likeliest labels, if no validation rows have shown how far to back off."""
+    if calibrator.evidence:
+        return method.predict(features)
+    return tables_of(method.tree, features.device).labels[method.label_logits(features).argmax(1)]
+
+
 @torch.no_grad()
 def answer(method: Method, calibrator: Calibrator, features: Tensor, rule: Rule, top_k: int = 0) -> Answers:
     """The answers by `rule`, and the `top_k` likeliest of the labels that it would not flag."""
@@ -48,7 +55,10 @@ def answer(method: Method, calibrator: Calibrator, features: Tensor, rule: Rule,
     parts = []
     for (batch,) in in_batches(method, features):
         p, mass = calibrator.masses(method.label_logits(batch))
-        nodes = method.predict(batch) if rule.cut is None else calibrator.chains(p, mass).answer(rule.cut)
+        if rule.cut is None:
+            nodes = own_answers(method, calibrator, batch)
+        else:
+            nodes = calibrator.chains(p, mass).answer(rule.cut)
         confidence = calibrator.platt_scaled(mass.gather(1, nodes[:, None])[:, 0]).masked_fill(
             nodes == 0, torch.nan
         )

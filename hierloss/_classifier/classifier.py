@@ -17,12 +17,15 @@ from hierloss._calibration.calibrator import HALVES, Calibrator
 from hierloss._calibration.promise import Rule
 from hierloss._classifier import parts
 from hierloss._classifier.answers import Answers, answer, as_frame, in_batches, score
-from hierloss._classifier.export import export_onnx
+from hierloss._classifier.export import advice, export_onnx
 from hierloss._classifier.folder import new_folder, open_folder
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.corpus import UNCHECKED
+from hierloss._data.records import Record
 from hierloss._data.rows import Columns, as_names, count, given_inputs, read_rows
 from hierloss._data.targets import encode_labels
 from hierloss.encoders import Encoder
+from hierloss.encoders._views import Views
 from hierloss.methods import Method
 
 CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
@@ -80,6 +83,8 @@ class Classifier:
         if top_k < 0:
             raise ValueError(f"top-k must not be negative, got {top_k}")
         rule = self.calibrator.rule(precision, confidence_level, min_level, leaves_only)
+        if not self.calibrator.evidence:
+            warnings.warn(f"this model has seen no coded rows, so {UNCHECKED}", stacklevel=2)
         result = as_frame(self.tree, self._answer(given_inputs(texts, self.columns), rule, top_k), rule)
         return result.set_axis(texts.index) if isinstance(texts, pd.Series | pd.DataFrame) else result
 
@@ -202,13 +207,18 @@ class Classifier:
         return model
 
     def export(self, file: str | PathLike[str]) -> None:
-        """Write an ONNX graph that gives `predict`'s nodes and confidences. It needs the `onnx` extra."""
+        """Write an ONNX graph that gives `predict`'s nodes and confidences. It needs the `onnx` extra.
+
+        It prints what a caller of the graph must know.
+        """
         export_onnx(self.encoder, self.method, self.calibrator, Path(file).expanduser())
+        for line in advice(self.encoder, self.metrics):
+            print(line)
 
     def __repr__(self) -> str:
         method = parts.method_key(self.method) or type(self.method).__name__
         return (
-            f"Classifier(encoder={parts.encoder_key(self.encoder)!r}, method={method!r}, tree={self.tree!r})"
+            f"Classifier(encoder={parts.encoder_kind(self.encoder)!r}, method={method!r}, tree={self.tree!r})"
         )
 
     def _answer(self, inputs: Any, rule: Rule, top_k: int = 0) -> Answers:
@@ -219,11 +229,24 @@ class Classifier:
                 column[empty] = torch.nan if column.is_floating_point() else 0
         return Answers(*map(torch.cat, zip(*chunks, strict=True)))
 
+    def _warn_of_unused_columns(self, inputs: Any) -> None:
+        """A few rows may well lack a value. If many all do, the column is probably written another way."""
+        if not (isinstance(self.encoder, Views) and self.encoder.columns):
+            return
+        if len(records := [row for row in inputs if isinstance(row, Record)]) >= 20:
+            for name, known in zip(
+                self.columns.others, self.encoder.columns.ever_known(records), strict=True
+            ):
+                if not known:
+                    message = f"every value of {name!r} is missing or was not trained on, so it adds nothing"
+                    warnings.warn(message, stacklevel=1)
+
     def _features(self, inputs: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """The features of consecutive chunks, at least one, and the mask of the empty texts in each."""
         rows, has_texts = count(inputs), self.columns.kind == "text"
         if not rows:
             yield torch.zeros(0, self.method.in_features), torch.zeros(0, dtype=torch.bool)
+        self._warn_of_unused_columns(inputs)
         quiet = None if rows > CHUNK_ROWS else True  # None: shown on a terminal
         for start in tqdm(
             range(0, rows, CHUNK_ROWS), "Coding", unit_scale=CHUNK_ROWS, leave=False, disable=quiet

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -16,12 +17,14 @@ from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
 from hierloss.encoders._own import OwnEncoder
 from hierloss.encoders._pretrained import no_progress_bars, without_adapters
+from hierloss.encoders._views import Views, body_of
 from hierloss.methods import _METHODS, Method
 
 FORMAT = 2  # of model folders and checkpoints alike
 # A key is never changed or removed. Any other class is saved as "own", and the user passes it in again.
-ENCODERS: dict[str, Any] = {"text": TextEncoder, "linear": LinearEncoder, "mlp": MlpEncoder}
+ENCODERS: dict[str, Any] = {"text": TextEncoder, "views": Views, "linear": LinearEncoder, "mlp": MlpEncoder}
 _OPTIONS, _WEIGHTS, _STATISTICS = "options.json", "model.safetensors", "statistics.safetensors"
+_VIEWS, _VIEW_WEIGHTS = "views.json", "views.safetensors"
 
 T = TypeVar("T")
 
@@ -42,6 +45,11 @@ def encoder_key(encoder: nn.Module) -> str:
     return next((key for key, cls in ENCODERS.items() if type(encoder) is cls), "own")
 
 
+def encoder_kind(encoder: nn.Module) -> str:
+    """The `encoder.kind` of the settings that build it."""
+    return encoder_key(body) if (body := body_of(encoder)) else "spelling"
+
+
 def describe_method(method: Method) -> dict[str, Any]:
     return {"name": method_key(method), "in_features": method.in_features, "options": method.options}
 
@@ -54,6 +62,8 @@ def rebuild_method(description: dict[str, Any], tree: Hierarchy) -> Method:
 
 def describe_encoder(encoder: nn.Module) -> dict[str, Any]:
     """Plain values from which `rebuild_encoder` makes it again, but for its weights."""
+    if isinstance(encoder, Views):
+        return {"text": encoder.text and describe_encoder(encoder.text), "options": encoder.options}
     if type(encoder) is TextEncoder:
         with TemporaryDirectory() as folder:
             _save_text_but_weights(encoder, Path(folder))
@@ -65,10 +75,13 @@ def describe_encoder(encoder: nn.Module) -> dict[str, Any]:
 
 def merged_state(encoder: nn.Module) -> dict[str, Tensor] | None:
     """For a text encoder with PEFT adapters, the state that fits the plain one of `rebuild_encoder`."""
-    if type(encoder) is not TextEncoder or (plain := without_adapters(encoder.model)) is encoder.model:
+    if (
+        type(text := body_of(encoder)) is not TextEncoder
+        or (plain := without_adapters(text.model)) is text.model
+    ):
         return None
-    others = {key: value for key, value in encoder.state_dict().items() if not key.startswith("model.")}
-    return others | plain.state_dict(prefix="model.")
+    prefix = "model." if text is encoder else "text.model."
+    return _without(prefix, encoder) | plain.state_dict(prefix=prefix)
 
 
 def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | None) -> Any:
@@ -85,6 +98,9 @@ def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | N
             warnings.warn(f"the model was trained with a {description['class']}, not a {name}", stacklevel=4)
         wrap = "out_features" in description and not isinstance(module, OwnEncoder)
         return OwnEncoder(module, description["out_features"]) if wrap else module
+    if key == "views":
+        text = description["text"] and rebuild_encoder("text", description["text"], None)
+        return Views(text, **description["options"])
     if key != "text":
         return _class_of(key, ENCODERS)(**description)
     with TemporaryDirectory() as folder:
@@ -95,12 +111,19 @@ def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | N
 
 def save_encoder(encoder: Encoder, folder: Path) -> None:
     """A text encoder's folder is one that transformers can open."""
-    folder.mkdir()
-    if type(encoder) is TextEncoder:
+    folder.mkdir(exist_ok=True)
+    if isinstance(encoder, Views):
+        (folder / _OPTIONS).write_text("null")  # no text encoder; saving one overwrites this
+        if encoder.text:
+            save_encoder(encoder.text, folder)
+        (folder / _VIEWS).write_text(json.dumps(encoder.options))
+        save_tensors(_without("text.", encoder), folder / _VIEW_WEIGHTS)
+    elif type(encoder) is TextEncoder:
         with no_progress_bars():
             without_adapters(encoder.model).save_pretrained(folder)
         _save_text_but_weights(encoder, folder)
-        save_tensors({"idf": encoder.idf, **encoder.whitening.state_dict()}, folder / _STATISTICS)
+        dense = encoder.pool.state_dict(prefix="pool.")
+        save_tensors({"idf": encoder.idf, **encoder.whitening.state_dict(), **dense}, folder / _STATISTICS)
     else:
         (folder / _OPTIONS).write_text(json.dumps(describe_encoder(encoder)))
         save_tensors(encoder.state_dict(), folder / _WEIGHTS)
@@ -111,8 +134,16 @@ def load_encoder(key: str, folder: Path, module: nn.Module | None) -> Encoder:
     options = json.loads((folder / _OPTIONS).read_bytes())
     if module is not None and key != "own":
         raise ValueError(f"this model holds its own encoder, of the kind {key!r}; leave out encoder=")
+    if key == "views":
+        text: Any = options and load_encoder("text", folder, None)
+        views = Views(text, **json.loads((folder / _VIEWS).read_bytes()))
+        views.load_state_dict(load_tensors(folder / _VIEW_WEIGHTS), strict=False)
+        return views
     if key == "text":
         encoder, statistics = TextEncoder(folder, **options), load_tensors(folder / _STATISTICS)
+        encoder.pool.load_state_dict(
+            {name: statistics.pop(f"pool.{name}") for name in encoder.pool.state_dict()}
+        )
         encoder.idf.copy_(statistics.pop("idf"))
         encoder.whitening.load_state_dict(statistics)
         return encoder
@@ -141,7 +172,11 @@ def load_tensors(file: Path) -> dict[str, Tensor]:
 def _save_text_but_weights(encoder: TextEncoder, folder: Path) -> None:
     encoder.model.config.save_pretrained(folder)
     encoder.tokenizer.save_pretrained(folder)
-    (folder / _OPTIONS).write_text(json.dumps(encoder.options))
+    (folder / _OPTIONS).write_text(json.dumps(encoder.options | {"_usage": asdict(encoder.usage)}))
+
+
+def _without(prefix: str, module: nn.Module) -> dict[str, Tensor]:
+    return {key: value for key, value in module.state_dict().items() if not key.startswith(prefix)}
 
 
 def _class_of(key: str, classes: Mapping[str, T]) -> T:

@@ -16,6 +16,7 @@ from hierloss._cli.overrides import escaped, key_of
 from hierloss._settings import (
     DATA_DEFAULTS,
     ENCODER_DEFAULTS,
+    ENCODER_PRESETS,
     METHOD_DEFAULTS,
     SETTINGS_HEADING,
     ComparisonSettings,
@@ -36,7 +37,7 @@ def register() -> None:
     store("default", asdict(TrainerSettings()), "trainer")
     for name, data in DATA_DEFAULTS.items():
         store(name, data, "schema" if name == "features" else "data")  # see conf/data/features.yaml
-    for name, encoder in ENCODER_DEFAULTS.items():
+    for name, encoder in (ENCODER_DEFAULTS | ENCODER_PRESETS).items():
         store(name, {"_target_": "???", **asdict(encoder)} if name == "own" else encoder, "encoder")
     for name, method in METHOD_DEFAULTS.items():
         store(name, method, "method")

@@ -39,6 +39,9 @@ _GROUPS = ("data", "encoder", "method", "trainer", "logger", "callbacks", "exper
 def launch(arguments: Namespace) -> None:
     """Show the settings, or make a run, a sweep or a comparison."""
     overrides = [quoted(override, sweep=arguments.multirun) for override in arguments.overrides]
+    keys = set(map(key_of, overrides))
+    if keys & {"data.train", "data.taxonomy"} and not (keys & {"data", "experiment"} or arguments.config_dir):
+        overrides.insert(0, "data=text")  # the demo has no files
     with application(primary_config(arguments), arguments.config_dir) as app:
         if arguments.cfg:
             app.compose(overrides)  # for its hints on a wrong key

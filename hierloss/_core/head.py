@@ -15,6 +15,7 @@ from hierloss._core.sums import sum_upward_
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
+_ENOUGH_ROWS = 9  # to a leaf, on average; with one or two, the labels' frequencies are mostly noise
 _SHORT = 5.0  # the root-mean-square length of centred features below which `initialize` is cautious
 
 
@@ -93,20 +94,35 @@ class CascadeHead(TreeModule):
     def initialize(self, features: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Centre the features, and point each weight vector at the mean of its rows.
 
+        The biases start from the labels' frequencies, as far as there are rows enough to tell them.
+
         Short features of unequal lengths, as an untrained body gives, get short vectors: long ones would
         make that body's first steps unstable.
         """
         tables, n = self._tables(self.weight.device), len(self.tree)
         rows, labels, length = center_rows_(self.center, features, target, tables, ignore_index)
-        sums = rows.new_zeros(self.tree.num_scores, self.in_features).index_add_(0, labels, rows)
+        sums = rows.new_zeros(self.tree.num_scores, self.in_features + 1)  # the last feature counts the rows
+        sums.index_add_(0, labels, F.pad(rows, (0, 1), value=1))
         sums[n:] = sums[tables.column_nodes[n:]]
         sum_upward_(sums.T, tables.parents, self.tree.level_starts[1:])
         norms = (rows + self.center).norm(dim=1)
         if length < _SHORT and norms.max() > 1.01 * norms.min():
             length = _SHORT**2 / length
-        self._set_vectors(F.normalize(sums, dim=1) * ((10 if self.kind == "coupled" else 4) / length))
-        self.bias.fill_(0 if self.kind == "coupled" else -3)
+        self._set_vectors(F.normalize(sums[:, :-1], dim=1) * ((10 if self.kind == "coupled" else 4) / length))
+        counts = sums[self._bias_columns.to(sums.device), -1]
+        if self.kind == "coupled":
+            trust = min(max(len(rows) / len(self.tree.leaves) - 1, 0) / (_ENOUGH_ROWS - 1), 1)
+            self.bias.copy_(trust * (counts.log1p() - counts.log1p().mean()))
+        else:
+            self.bias.copy_(6 * (counts / len(rows)).square() - 3)
         return self
+
+    @torch.no_grad()
+    def randomize(self, start: int, length: float) -> None:
+        """Give each column a random vector of this length in the features from `start` on."""
+        vectors = self._vectors().clone()
+        vectors[:, start:] = length * F.normalize(torch.randn(vectors[:, start:].shape)).to(vectors.device)
+        self._set_vectors(vectors)
 
     @torch.no_grad()
     def copy_nodes(self, old: Self, sources: Tensor) -> None:

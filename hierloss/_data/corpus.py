@@ -13,13 +13,15 @@ from torch import Tensor
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data import format_1
 from hierloss._data.demo import demo_data
-from hierloss._data.gather import gather
-from hierloss._data.labels import name_as_text
+from hierloss._data.descriptions import described_rows
+from hierloss._data.gather import Gathered, gather
+from hierloss._data.records import Record
 from hierloss._data.rows import Columns, Kind
-from hierloss._data.splits import Split, joined, row_bytes, row_keys, split_rows, were_trained_on
+from hierloss._data.splits import Split, halves, joined, row_bytes, split_rows, were_trained_on
 from hierloss._settings import DataSettings, FileData
 from hierloss._taxonomies.taxonomy import Taxonomy
 
+UNCHECKED = "the confidences are unchecked, and no precision is promised"
 _FEW_TUNING_ROWS = 100
 _READINGS = {False: '"exactly this node"', True: '"somewhere below"'}
 
@@ -29,7 +31,7 @@ class Corpus:
     """A tree and its rows: `train`, `test`, and the validation rows in halves, `tuning` and `held_out`.
 
     `tuning` picks the epoch, the thresholds and the calibration. `held_out` fits nothing, so that a
-    promise of precision can rest on it.
+    promise of precision can rest on it. A taxonomy alone leaves both empty.
     """
 
     tree: Hierarchy
@@ -58,6 +60,8 @@ class Corpus:
                 layout.update(np.concatenate([inputs.indptr, inputs.indices], dtype="<i8").tobytes())
             else:
                 values.update(b"\0".join(row_bytes(inputs)) if isinstance(inputs, list) else inputs.tobytes())
+            if self.columns.others:
+                values.update(repr([vars(row) for row in inputs if isinstance(row, Record)]).encode())
         return {"digest": values.hexdigest(), "sparse_layout": layout.hexdigest()}
 
 
@@ -72,7 +76,12 @@ def read_corpus(
         earlier: The `trained_on` of the model to start from.
         by_position: Whether to split as format 1 did, in order to resume one of its runs.
     """
-    tree, given, columns, notes, taxonomy = gather(data if isinstance(data, FileData) else demo_data(), kind)
+    found = gather(data if isinstance(data, FileData) else demo_data(data), kind)
+    tree, given, columns, notes, taxonomy, _ = found
+    earlier = torch.zeros(0, dtype=torch.long) if earlier is None else earlier
+    may_be_titles = kind == "text" and not by_position and not len(earlier)
+    if "train" not in given or (may_be_titles and _are_titles(given["train"])):
+        return _of_taxonomy_alone(found, data, earlier)
     partial_rows = None
     if columns.partial_labels:
         given, partial_rows = _without_partial_rows(given, tree, notes)
@@ -80,7 +89,6 @@ def read_corpus(
         raise ValueError(
             f"every training row has the label {tree.decode(labels)[0]!r}; a model needs two or more"
         )
-    earlier = torch.zeros(0, dtype=torch.long) if earlier is None else earlier
     split = format_1.split_by_position if by_position else split_rows
     splits, moved = split(given, data, were_trained_on(given["train"], earlier))
     if partial_rows is not None:  # they only train, and never where they repeat a row that is set aside
@@ -101,11 +109,15 @@ def read_corpus(
             f"For {other}, set data.partial_labels={str(not columns.partial_labels).lower()}."
         )
     tree = tree.with_internal_labels(inner > 0 and not columns.partial_labels)
-    notes += [*moved, *_notes_on_repeats(given, splits, trained_on), *_notes_on_labels(tree, splits, used)]
+    on_labels = _notes_on_labels(tree, splits, used)
+    if kind == "text":
+        in_use = splits["train"].target[torch.isin(splits["train"].target, tree.labels)]
+        found = found._replace(texts=[]) if by_position else found  # format 1 took the names alone
+        splits["train"] = joined([splits["train"], _described(found, data, torch.cat([tree.leaves, in_use]))])
+    learnt = torch.cat([trained_on, splits["train"].keys]) if found.texts else trained_on
+    notes += [*moved, *_notes_on_repeats(given, splits, learnt), *on_labels]
     if "val" not in given:  # repeats are not independent evidence, and here they all land in one half
         splits["held_out"] = splits["held_out"].distinct()
-    if kind == "text" and getattr(data, "label_names", False):
-        splits["train"] = _with_label_names(splits["train"], tree)
     again = partial(read_corpus, data, kind, earlier=earlier, by_position=True)
     return Corpus(tree, splits, columns, trained_on, rows, notes, again, taxonomy)
 
@@ -140,6 +152,10 @@ def _notes_on_repeats(given: dict[str, Split], splits: dict[str, Split], trained
                 f"There are only {len(keys) - repeats:,} distinct inputs, and those split off are never "
                 "trained on. If new rows will repeat them too, give data.val and data.test_fraction=0."
             )
+    return notes + _notes_on_overlap(given, splits, trained_on)
+
+
+def _notes_on_overlap(given: dict[str, Split], splits: dict[str, Split], trained_on: Tensor) -> list[str]:
     val, test = torch.cat([splits["tuning"].keys, splits["held_out"].keys]), splits["test"].keys
     found = [
         f"{count:,} of {len(rows):,} {name} rows repeat {other} row"
@@ -152,7 +168,7 @@ def _notes_on_repeats(given: dict[str, Split], splits: dict[str, Split], trained
         if count
     ]
     warning = "Unless new rows do so as often, the figures and --precision will be too hopeful."
-    return [*notes, f"{'; '.join(found)}. {warning}"] if found else notes
+    return [f"{'; '.join(found)}. {warning}"] if found else []
 
 
 def _notes_on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) -> list[str]:
@@ -175,11 +191,48 @@ def _notes_on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) ->
     return notes
 
 
-def _with_label_names(train: Split, tree: Hierarchy) -> Split:
-    """The name of each leaf, and of each internal label in use, as one more training row."""
-    nodes = torch.cat([tree.leaves, train.target[torch.isin(train.target, tree.labels)]]).unique().tolist()
-    words = {node: text for node in nodes if node and (text := name_as_text(tree, node))}
-    texts = list(words.values())
-    return joined(
-        [train, Split(texts, torch.tensor(list(words), dtype=torch.long), row_keys(texts, as_text=True))]
+def _described(found: Gathered, data: DataSettings, labels: Tensor) -> Split:
+    """The names and descriptions of these labels as training rows, with a note if there are descriptions."""
+    rows = described_rows(
+        found.tree, labels.unique().tolist(), found.texts, getattr(data, "label_names", False)
     )
+    if found.texts:
+        found.notes.append(f"Training rows from the labels' names and descriptions: {len(rows.keys):,}.")
+    return rows
+
+
+def _are_titles(rows: Split) -> bool:
+    return len(rows.target.unique()) == len(rows.target) >= 20
+
+
+def _of_taxonomy_alone(found: Gathered, data: DataSettings, earlier: Tensor) -> Corpus:
+    """Without coded rows to train on, what the taxonomy says is all that there is."""
+    tree, given, columns, notes, taxonomy, _ = found
+    train = _described(found, data, tree.leaves)
+    if "train" in given:
+        notes.append("Each label has just one row, so the rows are taken for titles, and none is split off.")
+        of_leaves = torch.isin(given["train"].target, tree.leaves)
+        if inner := int((~of_leaves).sum()):
+            notes.append(f"Titles of inner nodes, which are not trained on: {inner:,}.")
+        train = joined([given["train"].take(of_leaves.nonzero()[:, 0]), train])
+    if len(train.target.unique()) < 2:
+        raise ValueError(
+            "there is no training file, and no titles of labels to learn from; "
+            "add data.train=FILE or data.descriptions=FILE"
+        )
+    if columns.partial_labels:
+        given, _ = _without_partial_rows(given | {"train": train}, tree, notes)
+    none = train.take(np.arange(0))
+    tuning, held_out = halves(given.get("val", none), data.split_seed)
+    splits = {"train": train, "tuning": tuning, "held_out": held_out, "test": given.get("test", none)}
+    if len(tuning.keys) + len(held_out.keys) == 1:
+        raise ValueError("too few rows: 1 to validate on, and that needs 2")
+    used = torch.cat([split.target for split in splits.values()])
+    tree = tree.with_internal_labels(not torch.isin(used, tree.leaves).all())
+    rows = {"train": 0, "validation": len(tuning.keys) + len(held_out.keys), "test": len(splits["test"].keys)}
+    notes.append(f"With no coded rows to train on, it learns from {len(train.keys):,} texts of the taxonomy.")
+    notes += _notes_on_overlap(given, splits, train.keys)
+    if not rows["validation"]:
+        notes.append(f"Without data.val it always answers with a full code; {UNCHECKED}.")
+    again = partial(read_corpus, data, "text", earlier=earlier)
+    return Corpus(tree, splits, columns, earlier, rows, notes, again, taxonomy)

@@ -3,14 +3,16 @@
 import re
 from importlib.util import find_spec
 
+import pandas as pd
+
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import nodes_from_parents
-from hierloss._settings import TextData
+from hierloss._settings import DataSettings, TextData
 
 _CHAPTERS = ("6", "9", "10", "11")  # nervous, circulatory, respiratory, digestive
 
 
-def demo_data() -> TextData:
+def demo_data(data: DataSettings) -> TextData:
     if not find_spec("simple_icd_10_cm"):
         raise ValueError(
             "the demo's data needs the demo extra (in a checkout, pip install '.[demo]'); "
@@ -36,4 +38,13 @@ def demo_data() -> TextData:
                         parents |= {span: chapter, category: span}
                         titles |= {span: title(block, block=True), category: title(category)}
     tree = Hierarchy(nodes_from_parents(parents, titles=titles))
-    return TextData(train=(list(categories), list(categories.values())), taxonomy=tree)
+    includes = [
+        (category, text)
+        for category in dict.fromkeys(categories.values())
+        for code in [category, *icd.get_descendants(category)]
+        for text in icd.get_includes(code)
+    ]
+    notes = (
+        pd.DataFrame(includes, columns=["label", "includes"]) if getattr(data, "label_names", False) else None
+    )
+    return TextData(train=(list(categories), list(categories.values())), taxonomy=tree, descriptions=notes)

@@ -8,12 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.descriptions import read_descriptions
 from hierloss._data.labels import Labels
 from hierloss._data.problems import LabelCheck
 from hierloss._data.rows import Columns, Kind, Rows, as_names, read_rows
 from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import encode_labels, tree_from_codes, tree_from_labels
 from hierloss._settings import FileData, TableOptions, TextData, as_list
+from hierloss._tables.spelling import fold
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
 
@@ -23,6 +25,7 @@ class Gathered(NamedTuple):
     columns: Columns
     notes: list[str]
     taxonomy: Taxonomy | None  # if the tree is from a file
+    texts: list[tuple[int, str]]  # what it and `data.descriptions` say about the nodes
 
 
 def gather(data: FileData, kind: Kind) -> Gathered:
@@ -33,8 +36,11 @@ def gather(data: FileData, kind: Kind) -> Gathered:
         kind,
         data.taxonomy_options.sep,
         data.partial_labels,
+        *(_other_columns(data, key) for key in ("categories", "numbers")),
     )
-    if data.train is None:
+    if taken := {*map(fold, columns.label)} & {*map(fold, columns.others)}:
+        raise ValueError(f"{min(taken)!r} holds the labels, so it cannot be one of the columns to learn from")
+    if data.train is None and (data.taxonomy is None or kind != "text" or columns.others):
         raise ValueError("there is no training file; name one, as in data.train=train.csv")
     taxonomy, tree = None, data.taxonomy
     if not isinstance(tree, Hierarchy | None):
@@ -48,7 +54,7 @@ def gather(data: FileData, kind: Kind) -> Gathered:
             )
             columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
             found.setdefault(split, []).append(rows)
-            _check_alike(rows, found["train"][0])
+            _check_alike(rows, next(iter(found.values()))[0])
 
     notes = [note for rows in chain(*found.values()) for note in rows.notes]
     check = LabelCheck(_labels(found), tree, taxonomy.retired if taxonomy else {})
@@ -63,7 +69,17 @@ def gather(data: FileData, kind: Kind) -> Gathered:
         split: joined([_as_split(rows, tree, kind, notes) for rows in files])
         for split, files in found.items()
     }
-    return Gathered(tree, given, columns, notes, taxonomy)
+    said = taxonomy.texts if taxonomy and kind == "text" and getattr(data, "label_names", False) else {}
+    texts = [(node, text) for node, each in said.items() for _, text in each]
+    for source in as_list(getattr(data, "descriptions", None)):
+        pairs, reading = read_descriptions(source, tree, columns, data.skip_invalid)
+        texts += pairs
+        notes.append(reading)
+    return Gathered(tree, given, columns, notes, taxonomy, texts)
+
+
+def _other_columns(data: FileData, key: str) -> list[str]:
+    return as_names(names) if (names := getattr(data, key, None)) else []
 
 
 def _labels(found: dict[str, list[Rows]]) -> list[Labels]:

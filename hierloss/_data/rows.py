@@ -1,5 +1,6 @@
 """A file, a DataFrame or a pair of arrays into inputs and labels, for training and prediction alike."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from hierloss._data.labels import Labels, read_labels
+from hierloss._data.records import Record, read_records
 from hierloss._settings import TableOptions
 from hierloss._tables.numbers import (
     decimal_mark,
@@ -21,7 +23,7 @@ from hierloss._tables.numbers import (
 )
 from hierloss._tables.reading import TableFile, open_table, read_table
 from hierloss._tables.source import File, Source
-from hierloss._tables.spelling import tidy
+from hierloss._tables.spelling import quote_all, tidy
 from hierloss._tables.table import Table, frame_table
 
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
@@ -36,6 +38,12 @@ class Columns(NamedTuple):
     kind: Kind
     sep: str | None = None  # what separates the names in a label, if not `>`
     partial_labels: bool = False  # whether an inner node as a label means "somewhere below"
+    categories: Sequence[str] = ()  # other columns to learn from, read as categories
+    numbers: Sequence[str] = ()  # and those read as numbers
+
+    @property
+    def others(self) -> list[str]:
+        return [*self.categories, *self.numbers]
 
 
 class Rows(NamedTuple):
@@ -118,7 +126,14 @@ def given_inputs(inputs: Any, columns: Columns) -> Any:
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
         raise TypeError(f"expected a list, a column or a DataFrame, got a {type(inputs).__name__}")
     if columns.kind == "text":
-        return [_checked_text(text) for text in inputs]
+        texts = [_checked_text(text) for text in inputs]
+        if columns.others and not all(isinstance(text, Record) for text in texts):
+            warnings.warn(
+                f"these texts come without the model's other columns, {quote_all(columns.others)}, which "
+                "therefore count as missing; pass a DataFrame that has them",
+                stacklevel=3,
+            )
+        return texts
     if sparse.issparse(inputs):
         return sparse.csr_array(inputs, dtype=np.float32)
     if isinstance(inputs, Tensor):
@@ -159,10 +174,13 @@ def open_rows(
         return _numbered_rows(source, matrix, lines, {label: written} if any(written) else {})
 
     expected = columns.label if labelled or columns.kind != "text" else []
-    table = open_table(source, [*(columns.inputs or ()), *expected], quoting=options.quoting, keep=keep)
+    table = open_table(
+        source, [*(columns.inputs or ()), *columns.others, *expected], quoting=options.quoting, keep=keep
+    )
     names = _input_names(table.empty, columns, labelled)
     is_one_cell = columns.kind == "own" and len(names) == 1
-    mark = None if columns.kind == "text" or is_one_cell else decimal_mark(table, names)
+    numeric = list(map(table.empty.column, columns.numbers)) if columns.kind == "text" else names
+    mark = decimal_mark(table, numeric) if numeric and not is_one_cell else None
 
     def inputs_of(part: Table) -> Any:
         if is_one_cell:
@@ -170,7 +188,9 @@ def open_rows(
                 part.typed if source.format == "parquet" else part.cells.columns
             )  # which keeps bytes
             return stored[part.header.index(names[0])].to_pylist()
-        return part.texts(names) if columns.kind == "text" else read_numbers(part, names, mark)
+        if columns.kind == "text":
+            return read_records(part, part.texts(names), columns.categories, columns.numbers, mark)
+        return read_numbers(part, names, mark)
 
     return RowFile(table, inputs_of, columns.inputs or names, columns.label)
 
@@ -190,7 +210,7 @@ def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty:
     kept = np.flatnonzero(frame.notna().any(axis=1)) if drop_empty else np.arange(len(frame))
     frame = frame.iloc[kept] if len(kept) < len(frame) else frame
     texts = columns.inputs if columns.kind == "text" else None
-    table = frame_table(frame, name, kept + 1, [*columns.label, *(texts or ())])
+    table = frame_table(frame, name, kept + 1, [*columns.label, *(texts or ()), *columns.others])
     names = _input_names(table, columns, False)
     cells = frame.iloc[:, [table.header.index(column) for column in names]]
     if columns.kind == "text":
@@ -199,7 +219,8 @@ def _from_frame(frame: pd.DataFrame, columns: Columns, name: str, *, drop_empty:
                 raise ValueError(
                     f"{cell!r:.80} in {name} is no text; for other inputs, pass an encoder of your own"
                 )
-        inputs: Any = table.texts(names)
+        mark = decimal_mark([table], list(map(table.column, columns.numbers)))
+        inputs: Any = read_records(table, table.texts(names), columns.categories, columns.numbers, mark)
     elif columns.kind == "own" and len(names) == 1:
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
@@ -247,7 +268,7 @@ def _plain_numbers(cells: pd.DataFrame) -> np.ndarray | None:
 
 def _checked_text(text: object) -> str:
     if isinstance(text, str):
-        return tidy(text)
+        return text if isinstance(text, Record) else tidy(text)
     if pd.isna(text) is True:
         return ""
     raise TypeError(f"expected a text, got {text!r}")

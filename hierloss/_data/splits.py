@@ -143,9 +143,8 @@ def split_rows(
     parts = groups.part[groups.of_row]
     splits = {name: given["train"].take(np.flatnonzero(parts == part)) for name, part in names.items()}
     splits["test"] = given.get("test", splits["test"])
-    if "val" in given:  # a sample of the user's is halved row by row, so that each half is a sample too
-        order = np.random.RandomState(data.split_seed % 2**32).permutation(len(given["val"].target))
-        splits["tuning"], splits["held_out"] = (given["val"].take(np.sort(order[at::2])) for at in (0, 1))
+    if "val" in given:
+        splits["tuning"], splits["held_out"] = halves(given["val"], data.split_seed)
 
     train, tuning, held_out = (count(splits[name].inputs) for name in ("train", "tuning", "held_out"))
     if train < 2 or not tuning or not held_out:
@@ -155,6 +154,12 @@ def split_rows(
             + (", and those that the model to start from has seen stay in training" if seen.any() else "")
         )
     return splits, [f"Rows {why}: {rows:,}." for why, rows in moved.items() if rows]
+
+
+def halves(rows: Split, seed: int) -> list[Split]:
+    """A sample of the user's is halved row by row, so that each half is a sample too."""
+    order = np.random.RandomState(seed % 2**32).permutation(len(rows.target))
+    return [rows.take(np.sort(order[at::2])) for at in (0, 1)]
 
 
 class _Groups:

@@ -1,6 +1,7 @@
 """Rows of numbers: from columns of text in any spreadsheet's locale, a NumPy array or an svmlight file."""
 
 import re
+import warnings
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ _NOTATIONS = {  # by decimal mark
     ".": re.compile(rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([, '’][0-9]{{3}})+)(\.[0-9]*)?|\.[0-9]+){_EXPONENT}"),
     ",": re.compile(rf"[-+]?(([0-9]+|[1-9][0-9]{{0,2}}([. '’][0-9]{{3}})+)(,[0-9]*)?|,[0-9]+){_EXPONENT}"),
 }
+_GROUPED = re.compile(r"-?(0|[1-9][0-9]{0,2}(\.[0-9]{3})*)")
+_GAPS = {"", "-", "–", ".", "?", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTH = {"true": "1", "false": "0"}
 _FIRST_PAIR = re.compile(r"(?:^|\s)(?:qid:\S+\s+)?(?=[0-9]+:[-+.0-9])")
 _PAIR = re.compile(r"[0-9]{1,9}:[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -27,10 +30,19 @@ _COMMENT = re.compile(r"(?:^|\s)#.*")
 _SEVERAL_LABELS = re.compile(r"[0-9]+(, ?[0-9]+)+")
 
 
-def read_numbers(table: Table, columns: Sequence[str], mark: str | None) -> np.ndarray:
-    """The finite float32 values `[rows, columns]` of these columns, given the table's `decimal_mark`."""
+def read_numbers(table: Table, columns: Sequence[str], mark: str | None, *, gaps: bool = False) -> np.ndarray:
+    """The finite float32 values `[rows, columns]` of these columns, given the table's `decimal_mark`.
+
+    With `gaps`, a cell that is empty or says `NA` or the like is NaN.
+    """
     values = np.empty((len(table), len(columns)), np.float32)
     for at, name in enumerate(columns):
+        if mark != "," and table.typed is None and _may_be_thousands(table.cells[name][:200].to_pylist()):
+            warnings.warn(
+                f"{table.file}, column {name!r}: the points are read as decimal points; "
+                "if they separate thousands, save the numbers without them",
+                stacklevel=1,
+            )
         if mark is None:
             values[:, at] = pc.cast(table.cells[name], pa.float32()).to_numpy()
             continue
@@ -38,13 +50,16 @@ def read_numbers(table: Table, columns: Sequence[str], mark: str | None) -> np.n
         numbers = [_number(_plain(text), mark) for text in cells.dictionary.to_pylist()]
         with np.errstate(over="ignore"):
             values[:, at] = np.array(numbers)[cells.indices.to_numpy()]
-    if not (finite := np.isfinite(values)).all():
+    finite = np.isfinite(values)
+    for at, name in enumerate(columns) if gaps else ():
+        finite[:, at] |= np.array([text.casefold() in _GAPS for text in table.texts([name])], bool)
+    if not finite.all():
         row, at = divmod(int(finite.argmin()), len(columns))
         text = table.cells[columns[at]][row].as_py()
         problem = f"{quote(text)} is not a finite number" if text.strip() else "the cell is empty"
         raise ValueError(
             f"{table.file}, line {table.lines[row]}, column {columns[at]!r}: {problem}; "
-            "give a number, or leave this column out of the features"
+            f"give a number{' without a unit' if gaps else ', or leave this column out of the features'}"
         )
     return values
 
@@ -77,6 +92,12 @@ def decimal_mark(parts: Iterable[Table], columns: Sequence[str]) -> str | None:
             "save the numbers with a decimal point and no separators"
         )
     return "," if "," in examples else "."
+
+
+def _may_be_thousands(cells: list[str]) -> bool:
+    """Whether these look like `650` and `4.272`: small whole numbers, and others with groups of three."""
+    numbers = [text for text in map(str.strip, cells) if text.casefold() not in _GAPS]
+    return all(map(_GROUPED.fullmatch, numbers)) and len({"." in text for text in numbers}) == 2
 
 
 def _plain(text: str) -> str:

@@ -42,9 +42,9 @@ _TEXTS = {
 }
 EXCLUSION = _set("exclude excludes excluded exclusion exclusions esclusione")
 NUMBER = _set("no nr number")
-_ASIDE = _set("count url status extension date created updated valid year version seq index row sort unnamed")
+ASIDE = _set("count url status extension date created updated valid year version seq index row sort unnamed")
 # Whatever stands beside the tree and is no part of it. A description is left out, as it may be the title.
-NOTE = _ASIDE.union(NUMBER, EXCLUSION, *_TEXTS.values()) - DESCRIPTION
+NOTE = ASIDE.union(NUMBER, EXCLUSION, *_TEXTS.values()) - DESCRIPTION
 _ANY = PARENT.union(CHILD, EDGE, CODE, NAME, DESCRIPTION, PATH, DEPTH, RANK, LENGTH, NOTE)
 _LANGUAGES = {"en": {"english", "eng"}, "fr": {"french", "français"}, "de": {"german", "deutsch"}}
 _FILLER = _set("sub top main full unique product edge branch")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,7 +73,10 @@ class Encoder(nn.Module):
 
     def embed(self, inputs: Any) -> Tensor:
         """The features of all rows, in order and in evaluation mode, as float32 on the CPU."""
-        return self._apply_to_all(self, self.prepare_all(inputs))
+        return self.embed_prepared(self.prepare_all(inputs))
+
+    def embed_prepared(self, prepared: "Prepared") -> Tensor:
+        return self._apply_to_all(self, prepared)
 
     @property
     def embedding_dtype(self) -> torch.dtype:
@@ -103,6 +106,12 @@ class Encoder(nn.Module):
                 yield batch, result
 
 
+class Embedded(NamedTuple):
+    """A batch's inputs that a frozen encoder has already turned into features."""
+
+    features: Tensor
+
+
 class Prepared:
     """Rows from which `batch(row numbers)` makes an argument for `forward`.
 
@@ -113,6 +122,11 @@ class Prepared:
         self, rows: int, batch: Callable[[Tensor], Any], *, lengths: Tensor | None = None, at_once: int = 64
     ) -> None:
         self.rows, self.batch, self.lengths, self._at_once = rows, batch, lengths, at_once
+
+    @staticmethod
+    def of(features: Tensor) -> "Prepared":
+        """Rows that are embedded already."""
+        return Prepared(len(features), lambda rows: Embedded(features[rows]))
 
     def cut(self, rows: Tensor, device: torch.device) -> Sequence[Tensor]:
         """`rows` in batches for embedding: the longest first, with as many tokens as suit the device."""

@@ -15,17 +15,18 @@ from hierloss.encoders._encoder import evaluating
 
 
 @torch.inference_mode(False)
-def open_pretrained(name: str, *, weights: bool) -> tuple[Any, Any]:
+def open_pretrained(name: str, *, revision: str | None, weights: bool) -> tuple[Any, Any]:
     """The tokenizer and the float32 model called `name`. The weights that it never uses are frozen."""
     import transformers as hf  # takes seconds, which models of numeric features can do without
 
     try:
-        config = read_config(name)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = read_config(name, revision=revision)
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files")
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if weights:
+            options["revision"] = revision
             with no_progress_bars() if Path(name).is_dir() or not sys.stderr.isatty() else nullcontext():
                 model, loaded = auto_class(config).from_pretrained(
                     name, use_kernels=False, ignore_mismatched_sizes=True, output_loading_info=True, **options

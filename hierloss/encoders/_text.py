@@ -1,7 +1,10 @@
 """Hugging Face models as text encoders."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import asdict
 from hashlib import blake2b
 from itertools import chain
 from os import PathLike
@@ -11,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hierloss._settings import ENCODER_PRESETS
 from hierloss._settings import TextEncoderSettings as Defaults
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import Prepared
+from hierloss.encoders._pooling import ModelFiles, Pooling, Usage
 from hierloss.encoders._pretrained import most_tokens, open_pretrained
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
@@ -30,9 +35,13 @@ class TextEncoder(WhitenedEncoder):
     Args:
         name: A model on huggingface.co, or a folder with a model and its tokenizer. Its code is never run.
         freeze: Whether to leave the weights as they are, so that each text is embedded only once.
-        max_length: Texts are cut to this many tokens, or to the model's own limit if that is lower.
-        pooling: The `"mean"` of the tokens, or the first of them, `"cls"`.
-        words: The length of the word part, where the pooled part has length 1; 0 leaves it out.
+        revision: A branch, tag or commit of a model on huggingface.co.
+        max_length: Texts are cut to this many tokens, and never more than the model takes. By default a
+            sentence-transformers model has its own length, and any other 256.
+        pooling: `"auto"` gives a sentence-transformers model's own vectors, with its pooling, prompt and
+            Dense layers, and any other model's mean. `"mean"` and `"cls"`, the first token, ignore those.
+        prompt: What to put before each text, such as `"query: "`, in place of the model's default.
+        words: How much the word part varies, where the pooled part varies by 1; 0 leaves it out.
         dropout: The share of the features that are dropped in a training step.
     """
 
@@ -44,25 +53,35 @@ class TextEncoder(WhitenedEncoder):
         name: str | PathLike[str] = Defaults.name,
         *,
         freeze: bool = Defaults.freeze,
-        max_length: int = Defaults.max_length,
+        revision: str | None = None,
+        max_length: int | None = None,
         pooling: str = Defaults.pooling,
+        prompt: str | None = None,
         words: float = Defaults.words,
         dropout: float = Defaults.dropout,
         _weights: bool = True,
+        _usage: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if pooling not in ("mean", "cls"):
-            raise ValueError(f"pooling must be 'mean' or 'cls', got {pooling!r}")
-        if max_length < 3:
+        if pooling not in ("auto", "mean", "cls"):
+            raise ValueError(f"pooling must be 'auto', 'mean' or 'cls', got {pooling!r}")
+        if max_length is not None and max_length < 3:
             raise ValueError(f"max_length must be at least 3, got {max_length!r}")
         self.dropout = nn.Dropout(dropout)
-        self.tokenizer, self.model = open_pretrained(str(name), weights=_weights)
+        self.tokenizer, self.model = open_pretrained(str(name), revision=revision, weights=_weights)
         self._unused = [weight for weight in self.model.parameters() if not weight.requires_grad]
-        limits = max_length, self.tokenizer.model_max_length, most_tokens(self.model) or 0
-        self.max_length = int(min(limit for limit in limits if limit > 0))
-        self.pooling, self.words = pooling, words
+        files = ModelFiles(str(name), revision)
+        self.usage = Usage(**_usage) if _usage else files.usage() if pooling == "auto" else Usage([pooling])
+        self.usage.prompt = self.usage.prompt if prompt is None else prompt
+        self.pool = Pooling(self.usage, self.model.config.hidden_size)
+        if self.usage.layers and not _usage:
+            files.load_weights(self.pool)
+        self._skipped = 0 if self.usage.pools_prompt else self._prompt_length()
+        limits = max_length or files.max_length, self.tokenizer.model_max_length, most_tokens(self.model) or 0
+        self.max_length = int(min((limit for limit in limits if 0 < limit < 10**9), default=256))
+        self.revision, self.pooling, self.words = revision, pooling, words
         vocabulary, width = self.model.get_input_embeddings().weight.shape
-        self.out_features = self.model.config.hidden_size + (width if words else 0)
+        self.out_features = self.pool.out_features + (width if words else 0)
         self.register_buffer("idf", torch.ones(vocabulary))
         self.whitening = Whitening(self.out_features)
         self.requires_grad_(not freeze)
@@ -70,8 +89,13 @@ class TextEncoder(WhitenedEncoder):
     @property
     def options(self) -> dict[str, Any]:
         """The keyword options that would build it again."""
-        options = {"max_length": self.max_length, "pooling": self.pooling, "words": self.words}
-        return {"freeze": self.frozen, **options, "dropout": self.dropout.p}
+        options = {"max_length": self.max_length, "pooling": self.pooling, "prompt": self.usage.prompt}
+        return {"freeze": self.frozen, **options, "words": self.words, "dropout": self.dropout.p}
+
+    def _prompt_length(self) -> int:
+        """The tokens that come before a text's own, if there is a prompt."""
+        ids = self.tokenizer(self.usage.prompt)["input_ids"] if self.usage.prompt else []
+        return len(ids) - (bool(ids) and ids[-1] in self.tokenizer.all_special_ids)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         super().requires_grad_(requires_grad)
@@ -97,7 +121,8 @@ class TextEncoder(WhitenedEncoder):
         options = {"return_attention_mask": False, "return_token_type_ids": False}
         for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
             texts = inputs[start : start + _TOKENIZED_AT_ONCE]
-            texts = [text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in texts]
+            texts = [self.usage.prompt + text[: self.max_length * _CHARACTERS_PER_TOKEN] for text in texts]
+            texts = [text.lower() for text in texts] if self.usage.lower_case else texts
             encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length, **options)
             rows = [row or [0] for row in encoded["input_ids"]]  # a model needs at least one token
             ids.append(torch.tensor(list(chain.from_iterable(rows)), dtype=torch.int32))
@@ -113,6 +138,35 @@ class TextEncoder(WhitenedEncoder):
         self.idf.copy_(torch.where(counts > 0, 1 + ((1 + len(inputs)) / (1 + counts)).log(), 0))
         self.whitening.fitted.fill_(False)
 
+    def fit_whitening(self, raw: Tensor, target: Tensor) -> None:
+        """The parts are first balanced by how much they vary: some models' vectors all but coincide."""
+        parts = raw.tensor_split([self.pool.out_features], 1)
+        spreads = [(part - part.mean(0)).square().sum(1).mean().sqrt().clamp_min(1e-3) for part in parts]
+        scale = torch.ones(self.out_features) / spreads[0]
+        scale[self.pool.out_features :] = self.words / spreads[1]
+        self.whitening.fit(raw, target, scale)
+
+    def remarks(self, texts: Sequence[str]) -> list[str]:
+        """What the user should know about how the model reads these texts, from a sample of them."""
+        texts, notes = texts[:: 1 + len(texts) // 2000], []
+        if (cut := (self.prepare_all(texts).lengths >= self.max_length).float().mean()) > 0.1:
+            notes.append(
+                f"{cut:.0%} of the texts are cut short at {self.max_length} tokens. "
+                "If their ends matter, raise encoder.max_length, as far as the model allows."
+            )
+        # A word of a script that the tokenizer lacks is unknown, or takes a token for each letter or byte.
+        words = [" ".join(re.findall(r"[^\W\d_]{2,}", text[:200])) for text in texts]
+        ids = list(chain(*self.tokenizer(words, add_special_tokens=False)["input_ids"]))
+        letters = sum(1 + (unicodedata.east_asian_width(c) == "W") for c in "".join(words) if c != " ")
+        unknown = ids.count(self.tokenizer.unk_token_id) / max(len(ids), 1)
+        if unknown > 0.1 or len(ids) > 0.7 * letters:
+            sign = f"{unknown:.0%} of the tokens are unknown" if unknown > 0.1 else "it spells the words out"
+            notes.append(
+                f"The encoder does not know these texts' script: {sign}. "
+                f"Try encoder=multilingual, which is {ENCODER_PRESETS['multilingual'].name}."
+            )
+        return notes
+
     def forward(self, tokens: Tensor) -> Tensor:
         return super().forward(tokens)
 
@@ -126,7 +180,7 @@ class TextEncoder(WhitenedEncoder):
         tokens = self.prepare_all(inputs)
         keys, place = tokens.as_bytes(), dict[bytes, int]()
         first = torch.tensor([place.setdefault(key, row) for row, key in enumerate(keys)], dtype=torch.long)
-        pooled = torch.empty(len(keys), self.model.config.hidden_size)
+        pooled = torch.empty(len(keys), self.pool.out_features)
         missing = first == torch.arange(len(keys))
         if cache:
             missing &= ~cache.read(keys, pooled)
@@ -141,7 +195,7 @@ class TextEncoder(WhitenedEncoder):
         mask = tokens >= 0
         ids = torch.where(mask, tokens, self.tokenizer.pad_token_id or 0)
         states = self.model(input_ids=ids, attention_mask=mask.long())[0].float()
-        return F.normalize(states[:, 0] if self.pooling == "cls" else (states * mask[..., None]).sum(1))
+        return self.pool(states, mask & (mask.long().cumsum(1) > self._skipped))
 
     def _word_part(self, tokens: Tensor) -> Tensor:
         ids = tokens.clamp_min(0)
@@ -150,10 +204,12 @@ class TextEncoder(WhitenedEncoder):
 
     def digest(self) -> bytes:
         """A hash of the weights and settings, since one name can stand for other weights over time."""
-        config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": self.pooling}
+        plain = not (self.usage.layers or self._skipped)  # a prompt and lower case show in the tokens
+        pooling = " ".join(self.usage.modes) if plain else asdict(self.usage)
+        config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": pooling}
         digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        for tensor in chain(self.model.state_dict().values(), self.pool.parameters()):
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.digest()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hierloss.encoders._cache import VectorCache
-from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder
+from hierloss.encoders._encoder import FEATURE_LENGTH, Embedded, Encoder
 
 
 class WhitenedEncoder(Encoder):
@@ -28,6 +28,9 @@ class WhitenedEncoder(Encoder):
     def embed(self, inputs: Any) -> Tensor:
         return self.whitening(self.embed_raw(inputs))
 
+    def fit_whitening(self, raw: Tensor, target: Tensor) -> None:
+        self.whitening.fit(raw, target)
+
     def digest(self) -> bytes | None:
         """What tells this encoder's vectors from any other's in a cache; None if nothing can."""
         return None
@@ -35,6 +38,13 @@ class WhitenedEncoder(Encoder):
     def embed_raw(self, inputs: Any, cache: VectorCache | None = None) -> Tensor:
         """`embed` without the whitening. `cache` is one that was opened with this encoder's `digest`."""
         return self._apply_to_all(self.raw, self.prepare_all(inputs))
+
+
+def features_of(encoder: nn.Module, inputs: Any) -> Tensor:
+    """`encoder(inputs)`, also for inputs that it has embedded already."""
+    if not isinstance(inputs, Embedded):
+        return encoder(inputs)
+    return encoder.dropout(inputs.features) if isinstance(encoder, WhitenedEncoder) else inputs.features
 
 
 class Whitening(nn.Module):
@@ -57,19 +67,21 @@ class Whitening(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.center.to(features.device)) @ self.matrix.to(features.device)
 
-    def fit(self, features: Tensor, target: Tensor) -> None:
+    def fit(self, features: Tensor, target: Tensor, scale: Tensor | None = None) -> None:
+        """`scale` has a factor for each feature, which is applied first."""
+        scale = torch.ones(features.shape[1]) if scale is None else scale
         _, labels, counts = target.unique(return_inverse=True, return_counts=True)
         means = (
             features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features)
             / counts[:, None]
         )
         center = features.mean(0)
-        within, total = _scatter(features - means[labels]), _scatter(features - center)
+        within, total = (_scatter(features - mean) * scale.outer(scale) for mean in (means[labels], center))
         variances, directions = torch.linalg.eigh(within)
         matrix = directions * (variances + variances.mean() + 1e-6).rsqrt() @ directions.T
         length = (matrix @ total @ matrix).trace().clamp_min(1e-6).sqrt()
         self.center.copy_(center)
-        self.matrix.copy_(matrix * FEATURE_LENGTH / length)
+        self.matrix.copy_(scale[:, None] * matrix * FEATURE_LENGTH / length)
         self.fitted.fill_(True)
 
 

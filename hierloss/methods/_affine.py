@@ -28,6 +28,13 @@ class Affine(nn.Module):
         check_width(features, len(self.center), "in_features")
         return F.linear(features - self.center, self.weight, self.bias).float()
 
+    @torch.no_grad()
+    def randomize(self, start: int, length: float) -> None:
+        """Give each score a random vector of this length in the features from `start` on."""
+        self.weight[:, start:] = length * F.normalize(torch.randn(self.weight[:, start:].shape)).to(
+            self.weight
+        )
+
     def center_on(self, features: Tensor, target: Tensor, tree: Hierarchy) -> tuple[Tensor, Tensor, Tensor]:
         """Centre on these rows; give their sum and count per label, and their root-mean-square length."""
         tables = tables_of(tree, self.center.device)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from hierloss._core.checks import at_least_float32, check_width
+from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._core.checks import at_least_float32, check_rows, check_width
 from hierloss._core.decoder import CascadeDecoder
 from hierloss._core.fused import blocked_proposals, fused_cascade_loss
 from hierloss._core.fused.coupled import CoupledStep
@@ -16,6 +17,7 @@ from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.log_odds import cross_entropy_of
 from hierloss._core.loss import CascadeHingeLoss, Scores, row_losses, weighted_mean
+from hierloss._core.majority import MajorityDecoder
 from hierloss._core.targets import Labels, Shares, is_soft
 from hierloss._core.wide import is_eager_cpu, is_transformed
 from hierloss.methods._headed import Headed
@@ -36,13 +38,13 @@ class _HingeCascade(Headed):
 
     @torch.no_grad()
     def tune(self, batches: Batches) -> None:
-        def checked(target: Tensor) -> Tensor:
-            target = self._exact(target)
-            if not torch.isin(target[target != -100], self._tables(target.device).labels).all():
-                warnings.warn("tune got targets that are no labels; are they class indices?", stacklevel=2)
-            return target
+        self.decoder.tune_batches((self._to_decode(x), self._checked(target)) for x, target in batches)
 
-        self.decoder.tune_batches((self._to_decode(x), checked(target)) for x, target in batches)
+    def _checked(self, target: Tensor) -> Tensor:
+        target = self._exact(target)
+        if not torch.isin(target[target != -100], self._tables(target.device).labels).all():
+            warnings.warn("tune got targets that are no labels; are they class indices?", stacklevel=2)
+        return target
 
     def _to_decode(self, features: Tensor) -> Scores:
         return self.head(self.hidden(features))
@@ -121,6 +123,26 @@ class Cascade(_HingeCascade):
         else:
             summed = self._summed_loss(self.head(rows), truth)
         return weighted_mean(summed, truth.weights)
+
+    @torch.no_grad()
+    def tune(self, batches: Batches) -> None:
+        """Fit a temperature, and set the thresholds that come closest to Theorem 1's answers under it.
+
+        So one number is fitted to the targets. A few hundred rows are too few to fit one for each level.
+        """
+        rows = []
+        for features, target in batches:
+            check_rows(features, target)
+            rows.append((features.reshape(-1, features.shape[-1]), self._checked(target).flatten()))
+        scale, majority = (
+            fit_logit_scale(self.tree.labels, self.label_logits, rows),
+            MajorityDecoder(self.tree),
+        )
+        counted = (features[target != -100] for features, target in rows)
+        self.decoder.tune_batches(
+            (self._to_decode(x), majority((scale * self.label_logits(x).float()).softmax(-1)))
+            for x in counted
+        )
 
     def _summed_loss(self, scores: Tensor, truth: Labels | Shares) -> Tensor:
         λ = truth.weights.new_full([self.tree.height], (1 - self._ce_share) / self.tree.height)

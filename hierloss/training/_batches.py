@@ -14,15 +14,23 @@ T = TypeVar("T")
 _BATCHES_SORTED_TOGETHER = 32
 
 
-class Embedded(NamedTuple):
-    """A batch's inputs that a frozen encoder has already turned into features."""
+class MistypedCopies(NamedTuple):
+    """Copies stored after the training rows. Each replaces its original in a `share` of the epochs."""
 
-    features: Tensor
+    originals: Tensor
+    share: float
 
 
-def loader(inputs: Prepared, target: Tensor, *, batch_size: int, seed: int | None) -> DataLoader:
+def loader(
+    inputs: Prepared,
+    target: Tensor,
+    *,
+    batch_size: int,
+    seed: int | None,
+    copies: MistypedCopies | None = None,
+) -> DataLoader:
     """This process's batches of `(inputs, target)`, shuffled if there is a `seed`."""
-    batches = _Batches(inputs, target, batch_size, seed)
+    batches = _Batches(inputs, target, batch_size, seed, copies)
     return DataLoader(
         batches,
         batch_size=None,
@@ -39,8 +47,19 @@ class _Batches(Dataset):
     Past the last one come batches that count for nothing, so that every process can take as many.
     """
 
-    def __init__(self, inputs: Prepared, target: Tensor, batch_size: int, seed: int | None) -> None:
-        self.inputs, self.target, self.batch_size, self.seed = inputs, target, batch_size, seed
+    def __init__(
+        self,
+        inputs: Prepared,
+        target: Tensor,
+        batch_size: int,
+        seed: int | None,
+        copies: MistypedCopies | None,
+    ) -> None:
+        self.inputs, self.batch_size, self.seed, self.copies = inputs, batch_size, seed, copies
+        self.rows, self.target = (
+            len(target),
+            torch.cat([target, target[copies.originals]]) if copies else target,
+        )
         self.deal(0)
 
     def deal(self, epoch: int) -> None:
@@ -49,7 +68,11 @@ class _Batches(Dataset):
         def order(size: int) -> Tensor:
             return torch.arange(size) if self.seed is None else torch.randperm(size, generator=generator)
 
-        rows, lengths = order(len(self.target)), self.inputs.lengths
+        rows, lengths = order(self.rows), self.inputs.lengths
+        if self.copies:
+            originals, share = self.copies
+            chosen = (torch.rand(len(originals), generator=generator) < share).nonzero()[:, 0]
+            rows = torch.arange(self.rows).index_copy_(0, originals[chosen], self.rows + chosen)[rows]
         if lengths is not None:
             groups = rows.split(self.batch_size * _BATCHES_SORTED_TOGETHER)
             rows = torch.cat([group[lengths[group].argsort(stable=True)] for group in groups])

@@ -14,27 +14,25 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
 from hierloss._tables.atomic import atomic_file
+from hierloss.encoders._views import Views, is_fine_tuned
 
 
 class BestEpoch(L.Callback):
-    """Keeps each epoch's figures, and the weights with the best validation, which it restores at the end.
+    """Keeps each epoch's figures, and the weights with the least `figure`, which it restores at the end.
 
     Both are part of the checkpoint, so one file is enough to resume from. An epoch without a validation
     has a distance of NaN, and is kept only if none has one.
+
+    Attributes:
+        distance: The validation tree distance of the weights that are kept; infinite before there is one.
     """
 
-    def __init__(self) -> None:
-        self.verbose = False
+    def __init__(self, figure: str) -> None:
+        self.figure, self.verbose, self.shows_limit = figure, False, True
         self.history: list[dict[str, float]] = []
-        self.epoch = 0
+        self.epoch, self.distance, self._score = 0, math.inf, math.inf
         self.weights: dict[str, Tensor] = {}
         self._distances: list[float] = []  # of the running epoch's validations
-
-    @property
-    def distance(self) -> float:
-        """The least validation tree distance so far; infinite before the first validation."""
-        distances = [*(epoch["val/tree_distance"] for epoch in self.history), *self._distances]
-        return min(filter(math.isfinite, distances), default=math.inf)
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         """A run that stopped early has finished, so resuming it must train no further."""
@@ -42,17 +40,17 @@ class BestEpoch(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.current_epoch == 0:
-            self.history, self.weights = [], {}
+            self.history, self.weights, self.distance, self._score = [], {}, math.inf, math.inf
 
     def on_validation_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        if (distance := float(trainer.callback_metrics["val/tree_distance"])) <= self.distance:
-            frozen = getattr(module.encoder, "frozen", False)
-            changing = {
-                k: v for k, v in module.state_dict().items() if not (frozen and k.startswith("encoder."))
-            }
-            self.epoch = trainer.current_epoch + 1
+        score, distance = (float(trainer.callback_metrics[x]) for x in (self.figure, "val/tree_distance"))
+        if score <= self._score:
+            body = "encoder.text." if isinstance(module.encoder, Views) else "encoder."
+            frozen = not is_fine_tuned(module.encoder)
+            changing = {k: v for k, v in module.state_dict().items() if not (frozen and k.startswith(body))}
+            self.epoch, self.distance, self._score = trainer.current_epoch + 1, distance, score
             self.weights = {k: v.to("cpu", copy=True) for k, v in changing.items() if isinstance(v, Tensor)}
         self._distances.append(distance)
 
@@ -66,17 +64,22 @@ class BestEpoch(L.Callback):
         self.epoch = self.epoch if self.weights else epoch
         if self.verbose:
             validation = "" if math.isnan(distance) else f", validation tree distance {distance:.3f}"
-            module.print(f"Epoch {epoch}/{trainer.max_epochs}: loss {loss:.3f}{validation}")
+            limit = f"/{trainer.max_epochs}" if self.shows_limit else ""
+            module.print(f"Epoch {epoch}{limit}: loss {loss:.3f}{validation}")
             sys.stdout.flush()
 
     def on_fit_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         module.load_state_dict(self.weights, strict=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "epoch": self.epoch, "weights": self.weights}
+        figures = {"distance": self.distance, "score": self._score}
+        return {"history": self.history, "epoch": self.epoch, "weights": self.weights, **figures}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history, self.epoch, self.weights = (state_dict[key] for key in ("history", "epoch", "weights"))
+        self._score = state_dict.get("score", math.inf)  # format 1 has neither figure
+        least = min((epoch["val/tree_distance"] for epoch in self.history), default=math.inf)
+        self.distance = state_dict.get("distance", least)
 
 
 class SeedEachEpoch(L.Callback):

@@ -17,8 +17,15 @@ from hierloss.encoders import Encoder
 from hierloss.metrics._summary import summarize
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import locked
-from hierloss.training._recipe import RecipeModule, build_encoder, check_method, input_kind
-from hierloss.training._results import Results
+from hierloss.training._recipe import (
+    RecipeModule,
+    build_body,
+    check_method,
+    input_kind,
+    remarks_on,
+    with_views,
+)
+from hierloss.training._results import Results, best_constant
 from hierloss.training._trainer import build_trainer, quietly
 
 _FILES = ("comparison.csv", "comparison.png")
@@ -37,6 +44,8 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
                 f"{folder} already holds a comparison; name another output_dir, or add overwrite=true"
             )
         corpus = read_corpus(settings.data, input_kind(settings))
+        if not corpus.rows["train"]:
+            raise ValueError("compare needs coded rows to train on; give data.train")
         if not corpus.rows["test"]:
             raise ValueError("compare needs test rows; give data.test or a larger data.test_fraction")
         for method in methods:
@@ -44,10 +53,11 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
         print(corpus.describe(), flush=True)
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
-        encoder, rows = build_encoder(settings, data), []
+        body, rows = build_body(settings, data), []
+        print(*remarks_on(body, corpus), best_constant(corpus.tree, corpus.splits["test"].target), sep="\n")
         for method in methods:
             runs = (replace(run, method=method) for run in by_seed)
-            trials = (trial(run, data, encoder if encoder.frozen else None) for run in runs)
+            trials = (trial(run, data, body if body and body.frozen else None) for run in runs)
             rows.append(
                 _row(method.name, [(results.answers.nodes, time) for results, time in trials], corpus)
             )
@@ -61,9 +71,12 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
 
 
 def trial(settings: Settings, data: CorpusDataModule, shared: Encoder | None) -> tuple[Results, float]:
-    """One run as `train` makes it, and the seconds of its epochs. A `shared` encoder must be frozen."""
+    """One run as `train` makes it, and the seconds of its epochs. A `shared` body must be frozen."""
     settings = replace(settings, trainer_arguments=deepcopy(settings.trainer_arguments))  # fresh callbacks
-    encoder, data.seed = shared or build_encoder(settings, data), settings.seed
+    encoder, data.seed = (
+        with_views(shared or build_body(settings, data), settings, data.corpus),
+        settings.seed,
+    )
     module, timer = RecipeModule(settings, data, encoder), Timer()
     trainer = build_trainer(settings, data, encoder, checkpoint=None, verbose=True)
     trainer.callbacks.append(timer)  # type: ignore[attr-defined]

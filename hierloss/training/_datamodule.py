@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from hashlib import blake2b
 from os import PathLike
 from typing import Any
@@ -13,13 +14,16 @@ from torch.utils.data import DataLoader
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.corpus import Corpus, read_corpus
+from hierloss._data.rows import count
+from hierloss._data.typos import mistyped_rows
 from hierloss._settings import RunSettings, TextData, taxonomy_settings
 from hierloss.encoders import Encoder
 from hierloss.encoders._cache import VectorCache
-from hierloss.encoders._encoder import Prepared
+from hierloss.encoders._encoder import Embedded, Prepared
 from hierloss.encoders._numeric import LinearEncoder
+from hierloss.encoders._views import Views, body_of, is_fine_tuned
 from hierloss.encoders._whitening import WhitenedEncoder
-from hierloss.training._batches import Embedded, from_every_process, loader, rank_and_world
+from hierloss.training._batches import MistypedCopies, from_every_process, loader, rank_and_world
 
 
 class CorpusDataModule(L.LightningDataModule):
@@ -61,7 +65,7 @@ class CorpusDataModule(L.LightningDataModule):
         raw = self._raw_features(encoder, "train", shared=True)
         target = self.corpus.splits["train"].target
         full = torch.isin(target, self.tree.labels)  # rows with a partial label are no class of their own
-        encoder.whitening.fit(*(raw, target) if full.all() else (raw[full], target[full]))
+        encoder.fit_whitening(*(raw, target) if full.all() else (raw[full], target[full]))
         features = encoder.whitening(raw)
         if encoder.frozen:
             self._features[encoder] = {"train": features}
@@ -69,6 +73,9 @@ class CorpusDataModule(L.LightningDataModule):
 
     def features(self, encoder: Encoder, split: str, *, shared: bool = False) -> Tensor:
         """A split's features. With `shared` every process must call this, and each embeds a share."""
+        if isinstance(encoder, Views):
+            text = Prepared.of(self.features(encoder.text, split, shared=shared)) if encoder.text else None
+            return encoder.embed_prepared(encoder.prepare_with_text(text, self._inputs(split)))
         known = self._features.setdefault(encoder, {})
         if not encoder.frozen or split not in known:
             raw = self._raw_features(encoder, split, shared=shared)
@@ -77,8 +84,14 @@ class CorpusDataModule(L.LightningDataModule):
             self._forget(encoder)
         return known[split]
 
+    def embed_frozen(self, encoder: Encoder) -> None:
+        """Have a frozen body embed all that training will show it. Every process must call this."""
+        if (body := body_of(encoder)) and body.frozen:
+            for split in ("tuning", *self._training_splits(encoder)):
+                self.features(body, split, shared=True)
+
     def rows_per_batch(self, encoder: nn.Module) -> int:
-        cheap = isinstance(encoder, LinearEncoder) or getattr(encoder, "frozen", False)
+        cheap = isinstance(encoder, LinearEncoder) or not is_fine_tuned(encoder)
         return self._batch_size or (256 if cheap else 64)
 
     def train_dataloader(self) -> DataLoader:
@@ -108,17 +121,44 @@ class CorpusDataModule(L.LightningDataModule):
                 "these loaders need a Trainer that runs a HierarchicalModule with an Encoder; "
                 "hierloss.training.build_module makes one from any module"
             )
-        inputs, target, _ = self.corpus.splits[split]
-        if encoder.frozen:  # Lightning asks for loaders before the features exist
-            rows = Prepared(len(target), lambda rows: Embedded(self.features(encoder, split)[rows]))
+        splits, copies = self._training_splits(encoder) if split == "train" else [split], None
+        inputs, body = self._inputs(split), body_of(encoder)
+        if isinstance(encoder, Views) and "mistyped" in splits:
+            inputs = inputs + self._inputs("mistyped")
+            copies = MistypedCopies(torch.tensor(list(self._mistyped)), encoder.typos)
+        if body and body.frozen:  # Lightning asks for loaders before the features exist
+            rows = Prepared(count(inputs), lambda rows: self._embedded(body, splits, rows))
         else:
-            rows = encoder.prepare_all(inputs)
-        return loader(rows, target, batch_size=self.rows_per_batch(encoder), seed=seed)
+            rows = body and body.prepare_all(inputs)
+        return loader(
+            encoder.prepare_with_text(rows, inputs) if isinstance(encoder, Views) else rows,
+            self.corpus.splits[split].target,
+            batch_size=self.rows_per_batch(encoder),
+            seed=seed,
+            copies=copies,
+        )
+
+    @cached_property
+    def _mistyped(self) -> dict[int, str]:
+        return mistyped_rows(self.corpus.splits["train"].inputs)
+
+    def _training_splits(self, encoder: Encoder) -> list[str]:
+        with_typos = isinstance(encoder, Views) and encoder.typos and self._mistyped
+        return ["train", "mistyped"] if with_typos else ["train"]
+
+    def _inputs(self, split: str) -> Any:
+        return list(self._mistyped.values()) if split == "mistyped" else self.corpus.splits[split].inputs
+
+    def _embedded(self, encoder: Encoder, splits: list[str], rows: Tensor) -> Embedded:
+        """The features of these rows. Those past the end of the first split are in the second."""
+        first, second = self.features(encoder, splits[0]), self.features(encoder, splits[-1])
+        features, beyond = first[rows.clamp_max(len(first) - 1)], rows >= len(first)
+        features[beyond] = second[rows[beyond] - len(first)]
+        return Embedded(features)
 
     def _raw_features(self, encoder: Encoder, split: str, *, shared: bool) -> Tensor:
-        inputs, target, _ = self.corpus.splits[split]
-        rank, world = rank_and_world() if shared else (0, 1)
-        share = math.ceil(len(target) / world)
+        inputs, (rank, world) = self._inputs(split), rank_and_world() if shared else (0, 1)
+        share = math.ceil(count(inputs) / world)
         inputs = inputs[rank * share : (rank + 1) * share]
         if isinstance(encoder, WhitenedEncoder):
             mine = encoder.embed_raw(inputs, self._cache(encoder))
@@ -153,9 +193,12 @@ class TextDataModule(CorpusDataModule):
         test: The test table; by default `test_fraction` of the training rows.
         text: The text column, or several to be joined.
         label: The label column, or one for each level.
+        categories: Other columns to learn from, whose cells are categories. They need `build_module`.
+        numbers: The same, for columns of numbers.
+        descriptions: A table of labels with their definitions, examples or synonyms, to train on too.
         taxonomy: A taxonomy file or a tree; by default the tree of the labels of all splits.
         taxonomy_options: For `hierloss.io.read_hierarchy`.
-        label_names: Whether each label's own name is a training row too.
+        label_names: Whether a label's name, and what the taxonomy file says of it, are training rows too.
         partial_labels: Whether an inner node as a label means "somewhere below"; the method needs it too.
         batch_size: Rows per process; by default 64 for fine-tuning and 256 for a frozen encoder.
         split_seed: Picks the rows that are split off.
@@ -172,6 +215,9 @@ class TextDataModule(CorpusDataModule):
         *,
         text: str | Sequence[str] = TextData.text,
         label: str | Sequence[str] = TextData.label,
+        categories: str | Sequence[str] | None = None,
+        numbers: str | Sequence[str] | None = None,
+        descriptions: Any = None,
         taxonomy: str | PathLike[str] | Hierarchy | None = None,
         taxonomy_options: Mapping[str, Any] | None = None,
         label_names: bool = TextData.label_names,
@@ -190,6 +236,9 @@ class TextDataModule(CorpusDataModule):
             test=test,
             text=text,
             label=label,
+            categories=categories,
+            numbers=numbers,
+            descriptions=descriptions,
             taxonomy=taxonomy,
             taxonomy_options=taxonomy_settings(taxonomy_options),
             label_names=label_names,

@@ -13,12 +13,14 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import (
     ENCODER_DEFAULTS,
+    ENCODER_PRESETS,
     METHOD_DEFAULTS,
     DataSettings,
     EncoderSettings,
     FeatureData,
     RunSettings,
     Settings,
+    SpellingSettings,
     TextData,
     TrainerSettings,
     changed,
@@ -28,14 +30,14 @@ from hierloss._settings import (
 from hierloss.encoders import TextEncoder
 from hierloss.training import _run
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import RecipeModule, build_encoder, input_kind
+from hierloss.training._recipe import RecipeModule, build_encoder, for_taxonomy_alone, input_kind
 
 Options = Mapping[str, Any] | None
 _KEYWORDS = ("max_epochs", "encoder_options", "method_options", "trainer_options", *vars(RunSettings()))
 
 
 def fit(
-    train: Any,
+    train: Any = None,
     val: Any = None,
     test: Any = None,
     text: str | Sequence[str] = TextData.text,
@@ -55,24 +57,25 @@ def fit(
     """Train, calibrate and test a model, as `hierloss train` does. Without `output_dir` no run is written.
 
     Args:
-        train: A file, a DataFrame, a pair `(inputs, labels)`, or a list of these.
+        train: A file, a DataFrame, a pair `(inputs, labels)`, or a list of these; or None, to learn from
+            the taxonomy alone.
         val: The same; by default a tenth of the training rows.
         test: The same; by default another tenth.
         text: The text column, or several to be joined.
         label: The label column, or one for each level.
         taxonomy: A taxonomy file or a tree; by default the tree of the labels of all splits.
-        encoder: `"text"`, `"linear"` or `"mlp"`; a `TextEncoder`; or a module of your own, as
-            `hierloss.encoders.Encoder` describes it. A module is copied, and the copy is trained. The
-            default is `"text"`, or `"linear"` for `columns` or an array of numbers.
+        encoder: `"text"`, `"multilingual"`, `"large"`, `"spelling"`, `"linear"` or `"mlp"`; a `TextEncoder`;
+            or a module of your own, as `hierloss.encoders.Encoder` describes it. A module is copied, and the
+            copy is trained. The default is `"text"`, or `"linear"` for `columns` or an array of numbers.
         method: The key of a method.
         seed: Picks the starting weights, the order of the batches and the dropout.
-        max_epochs: By default the recipe's.
+        max_epochs: By default it trains until the validation rows stop improving.
         encoder_options: The command's `encoder.*` settings, such as `{"freeze": True}` or `{"lr": 1e-4}`.
         method_options: Its `method.*` settings.
         trainer_options: Any arguments of Lightning's `Trainer`, such as `callbacks` or `logger`.
         verbose: Whether to print what the command prints, its notes on the rows included.
-        **options: The command's other `data.*` settings, such as `columns`, `val_fraction`, `batch_size`
-            or `taxonomy_options`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
+        **options: The command's other `data.*` settings, such as `categories`, `descriptions`, `columns`
+            or `val_fraction`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
     for name, value in (("taxonomy", taxonomy), ("start_from", options.get("start_from"))):
@@ -88,7 +91,7 @@ def fit(
 
     options |= {"train": train, "val": val, "test": test, "label": label, "taxonomy": taxonomy}
     options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
-    if encoder == "text" or getattr(encoder, "reads_text", False):
+    if isinstance(parts["encoder"], SpellingSettings) or getattr(encoder, "reads_text", False):
         data: DataSettings = changed("fit for texts", TextData(text=text), options, _KEYWORDS)
     else:
         columns = None if text == TextData.text else text
@@ -110,13 +113,14 @@ def build_module(
 ) -> RecipeModule:
     """The `HierarchicalModule` that `hierloss.fit` would train, for a Trainer of your own.
 
-    It has the recipe's method and rates, keeps its best epoch, and gives the recipe's `max_epochs` as
+    It has the recipe's method and rates, keeps its best epoch, and gives the recipe's limit on epochs as
     `.epochs`. `data` is a `TextDataModule`, whose seed it takes; the other arguments are as for `fit`.
     """
     parts = _parts("text" if encoder is None else encoder, encoder_options, method, method_options)
     settings = Settings(seed=data.seed, data=TextData(), **parts)
     if input_kind(settings) != "text":
         raise ValueError("a TextDataModule needs an encoder that reads text; give yours reads_text = True")
+    settings = for_taxonomy_alone(data.corpus, settings)
     return RecipeModule(settings, data, build_encoder(settings, data))
 
 
@@ -125,16 +129,18 @@ def _parts(
 ) -> dict[str, Any]:
     """The fields `encoder`, `given_encoder` and `method` of the settings."""
     module = encoder if isinstance(encoder, nn.Module) else None
-    if module is None and encoder not in ("text", "linear", "mlp"):
+    named = {key: value for key, value in (ENCODER_DEFAULTS | ENCODER_PRESETS).items() if key != "own"}
+    if module is None and not (isinstance(encoder, str) and encoder in named):
         raise ValueError(
-            f"encoder is {encoder!r:.80}; give 'text', 'linear', 'mlp' or a module, "
+            f"encoder is {encoder!r:.80}; give {', '.join(map(repr, named))} or a module, "
             "such as hierloss.encoders.TextEncoder(name)"
         )
-    defaults: EncoderSettings = ENCODER_DEFAULTS["own" if module is not None else str(encoder)]
+    defaults: EncoderSettings = ENCODER_DEFAULTS["own"] if module is not None else named[str(encoder)]
     if type(module) is TextEncoder:
-        if built_in := set(encoder_options or ()) - {"lr", "weight_decay", "freeze"}:
+        if built_in := set(encoder_options or ()) - {"lr", "weight_decay", "freeze", "spelling", "typos"}:
             raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
-        defaults = replace(ENCODER_DEFAULTS["text"], name=module.model.name_or_path, **module.options)
+        source = {"name": module.model.name_or_path, "revision": module.revision}
+        defaults = replace(ENCODER_DEFAULTS["text"], **source, **module.options)
     return {
         "encoder": changed("encoder_options", defaults, encoder_options),
         "given_encoder": module,

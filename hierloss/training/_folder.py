@@ -13,12 +13,13 @@ from filelock import FileLock, Timeout
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
 from hierloss._report import Findings, write_report
-from hierloss._settings import SETTINGS_HEADING, Settings
+from hierloss._settings import SETTINGS_HEADING, Settings, TextEncoderSettings
 from hierloss._tables.atomic import write_text
 
 _CHECKPOINT = "checkpoints/last.ckpt"
 _FILES = ("config.yaml", _CHECKPOINT, "metrics.json", "report.html")  # beside the folder `model`
 _HEADING, _HEADING_1 = f"{SETTINGS_HEADING}, format 2.\n", f"{SETTINGS_HEADING}.\n"
+_TEXT_ENCODER_1 = {"max_length": 256, "pooling": "mean", "spelling": 0, "typos": 0.0}  # format 1's defaults
 _FREE_TO_CHANGE = ("output_dir", "resume", "overwrite", "cache_dir", "cache_gb", "logger")
 # A run that replaces another works in the first of these, which is renamed to the second when it is done.
 _NEXT, _FINISHED = ".next-run", ".finished-run"
@@ -56,6 +57,12 @@ class RunFolder:
         return self._resuming and _read(self._work / "config.yaml").startswith(_HEADING_1)
 
     @property
+    def format_1_encoder(self) -> dict[str, Any]:
+        """The resumed run's values of the settings whose defaults are no longer format 1's."""
+        saved = _read_settings(self._work / "config.yaml")["encoder"]
+        return {key: saved.get(key, value) for key, value in _TEXT_ENCODER_1.items()}
+
+    @property
     def checkpoint(self) -> Path | None:
         return self._work / _CHECKPOINT if self._settings.output_dir is not None else None
 
@@ -82,13 +89,14 @@ class RunFolder:
             return f"Resuming in {self.path}."
         return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."
 
-    def finish(self, model: Classifier, findings: Callable[[], Findings]) -> None:
+    def finish(self, model: Classifier, findings: Callable[[], Findings] | None) -> None:
         """Write the results, and only then remove any run that they replace."""
         if not self._writes:
             return
         model.save(self._work / "model")
         write_text(self._work / "metrics.json", json.dumps(model.metrics, indent=2) + "\n")
-        write_report(self._work / "report.html", findings())
+        if findings:
+            write_report(self._work / "report.html", findings())
         if self._work != self.path:
             self._work.rename(self.path / _FINISHED)
             try:
@@ -168,6 +176,9 @@ def _difference(before: dict[str, Any], now: dict[str, Any], group: str = "") ->
         old, new = before.get(key), now.get(key)
         if group + key in _FREE_TO_CHANGE or old == new:
             continue
+        of_format_1 = group == "encoder." and "spelling" not in before and key in _TEXT_ENCODER_1
+        if of_format_1 and (old, new) == (_TEXT_ENCODER_1[key], getattr(TextEncoderSettings, key)):
+            continue  # each is the default of its release
         if not (isinstance(old, dict) and isinstance(new, dict)):
             return f"{group}{key}={old}, not {new}"
         if found := _difference(old, new, f"{group}{key}."):

@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 import math
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -8,33 +9,40 @@ from typing import Any, Self
 import lightning as L
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn import functional as F
+from torch.optim.lr_scheduler import LRScheduler
 from transformers.optimization import get_linear_schedule_with_warmup
 
-from hierloss._calibration.calibrator import Calibrator
+from hierloss._calibration.calibrator import Calibrator, brier_score
 from hierloss._classifier import parts
 from hierloss._classifier.answers import in_batches
 from hierloss._classifier.classifier import Classifier
+from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import MethodSettings, TextEncoderSettings
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import device_of, is_frozen
-from hierloss.encoders._whitening import WhitenedEncoder
+from hierloss.encoders._views import Views, body_of
+from hierloss.encoders._whitening import WhitenedEncoder, features_of
 from hierloss.methods import Method
+from hierloss.methods._affine import Affine
 from hierloss.metrics._summary import summarize
 from hierloss.training._averaging import allow_averaging
-from hierloss.training._batches import Embedded, from_every_process, rank_and_world
+from hierloss.training._batches import from_every_process, rank_and_world
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
 
 _WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls to zero
+_UNCHECKED_SCALE = 2.0  # on the logits of a model of titles alone; about right on three taxonomies
+_RANDOM_NORM = 5.0  # of the head's weights on features that start at zero; else neither would get a gradient
 
 
 class HierarchicalModule(L.LightningModule):
     """Trains an encoder and a method with AdamW, on batches of `(inputs, target)`.
 
     Each validation within `fit` tunes the method on the validation rows of all processes, and logs
-    `val/tree_distance`. With a `TextDataModule`, training starts from the class means. `build_module`
-    makes one with the whole recipe of `hierloss.fit`.
+    `val/tree_distance` and its steadier relative, `val/brier`. With a `TextDataModule`, training starts
+    from the class means. `build_module` makes one with the whole recipe of `hierloss.fit`.
 
     Args:
         encoder: A `TextEncoder`, or any module from inputs to features `[rows, method.in_features]`.
@@ -83,9 +91,12 @@ class HierarchicalModule(L.LightningModule):
             in_batches(method, data.features(self.encoder, half), splits[half].target)
             for half in ("tuning", "held_out")
         )
-        method.tune(tuning)
         calibrator = Calibrator(method.tree).to(device_of(method))
-        calibrator.fit_batches(method.label_logits, method.predict, tuning, held_out)
+        if data.corpus.rows["validation"]:
+            method.tune(tuning)
+            calibrator.fit_batches(method.label_logits, method.predict, tuning, held_out)
+        else:
+            calibrator.logit_scale.fill_(_UNCHECKED_SCALE)
         return Classifier(self.encoder, method, calibrator, data.corpus.columns, data.corpus.trained_on)
 
     def save_model(self, folder: str | PathLike[str], data: CorpusDataModule) -> None:
@@ -113,15 +124,22 @@ class HierarchicalModule(L.LightningModule):
                 f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
                 "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
             )
+        if data.corpus.columns.others and not (isinstance(self.encoder, Views) and self.encoder.columns):
+            raise ValueError(
+                "this encoder would ignore the categories and numbers; they need encoder=text or "
+                "encoder=spelling, and from a TextDataModule hierloss.training.build_module"
+            )
         data.follow_checkpoint(self._data_digest)
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:
             return None
-        groups = []
-        for part, prefix in ((self.method, ""), (self.encoder, "encoder_")):
+        groups, body = [], list((body_of(self.encoder) or nn.Module()).parameters())
+        in_body = set(body)
+        rest = [p for p in chain(self.method.parameters(), self.encoder.parameters()) if p not in in_body]
+        for part, prefix in ((rest, ""), (body, "encoder_")):
             lr, decay = self.hparams[f"{prefix}lr"], self.hparams[f"{prefix}weight_decay"]
-            trained = [parameter for parameter in part.parameters() if parameter.requires_grad]
+            trained = [parameter for parameter in part if parameter.requires_grad]
             groups.append({"params": [p for p in trained if p.ndim > 1], "lr": lr, "weight_decay": decay})
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
         # Lightning cannot clip for a fused optimizer. `fused=False` would turn `foreach` off as well.
@@ -130,23 +148,26 @@ class HierarchicalModule(L.LightningModule):
             raise ValueError(
                 "the learning rate falls to zero over the run, so it needs max_epochs or max_steps"
             )
-        schedule = get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), max(int(steps), 1))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        return [optimizer], [{"scheduler": self._schedule(optimizer, max(int(steps), 1)), "interval": "step"}]
+
+    def _schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> LRScheduler:
+        return get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), steps)
 
     def on_fit_start(self) -> None:
         self.train()
-        data, encoder = self.trainer.datamodule, self.encoder  # type: ignore[attr-defined]
+        data, body = self.trainer.datamodule, body_of(self.encoder)  # type: ignore[attr-defined]
         allow_averaging(self.trainer, self._end_validation)
-        if isinstance(encoder, WhitenedEncoder):
-            encoder.mixed_precision = "mixed" in self.trainer.precision
-        if isinstance(data, CorpusDataModule) and isinstance(encoder, Encoder):
+        if isinstance(body, WhitenedEncoder):
+            body.mixed_precision = "mixed" in self.trainer.precision
+        if isinstance(data, CorpusDataModule) and isinstance(self.encoder, Encoder):
             if not self._started:
-                self._fit_statistics(data, encoder)
-                self._start_from(data.fit_whitening(encoder), data.corpus.splits["train"].target)
-            for split in ("train", "tuning") if encoder.frozen else ():
-                data.features(encoder, split, shared=True)
-        if isinstance(encoder, WhitenedEncoder):
-            encoder.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
+                target = data.corpus.splits["train"].target
+                if body:
+                    self._fit_statistics(data, body)
+                self._start_from(data.fit_whitening(body) if body else torch.zeros(len(target), 0), target)
+            data.embed_frozen(self.encoder)
+        if isinstance(body, WhitenedEncoder):
+            body.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
         self._started = True
 
     def _fit_statistics(self, data: CorpusDataModule, encoder: Encoder) -> None:
@@ -155,22 +176,33 @@ class HierarchicalModule(L.LightningModule):
             data.fit_statistics(encoder)
 
     def _start_from(self, features: Tensor, target: Tensor) -> None:
-        """Start the method from the class means, unless it is frozen and the encoder is to fit it."""
+        """Start the method from the class means, unless it is frozen and the encoder is to fit it.
+
+        `features` are the body's. The others of `Views` start at zero.
+        """
+        width = features.shape[1]
+        others = self.encoder.out_features - width if isinstance(self.encoder, Views) else 0
         if not is_frozen(self.method) or is_frozen(self.encoder):
-            self.method.initialize(features.to(self.device), target.to(self.device))
+            self.method.initialize(F.pad(features, (0, others)).to(self.device), target.to(self.device))
+            for head in self.method.modules() if others else ():
+                if isinstance(head, CascadeHead | Affine):
+                    head.randomize(width, _RANDOM_NORM)
         if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
             for tensor in self.method.state_dict().values():
                 distributed.broadcast(tensor, 0)
 
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
-        if not isinstance(inputs := batch[0], Embedded):
-            return self.encoder(inputs)
-        if isinstance(self.encoder, WhitenedEncoder):
-            return self.encoder.dropout(inputs.features)
-        return inputs.features
+        """Those of `Views` are yet to be weighted by its trust."""
+        if isinstance(self.encoder, Views):
+            return self.encoder.unweighted(batch[0])
+        return features_of(self.encoder, batch[0])
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
-        loss = self.method.loss(self._features(batch), batch[1])
+        features, target = self._features(batch), batch[1]
+        if isinstance(self.encoder, Views):
+            views = self.encoder.one_at_a_time(features)
+            features, target = views.flatten(0, 1), target.repeat(len(views))
+        loss = self.method.loss(features, target)
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
 
@@ -185,7 +217,7 @@ class HierarchicalModule(L.LightningModule):
     test_step = validation_step
 
     def predict_step(self, batch: tuple[Any, Tensor]) -> Tensor:
-        return self.method.predict(self._features(batch))
+        return self.method.predict(features_of(self.encoder, batch[0]))
 
     def on_validation_epoch_end(self) -> None:
         self._end_validation()
@@ -203,9 +235,17 @@ class HierarchicalModule(L.LightningModule):
             return
         features, target = map(torch.cat, zip(*seen, strict=True))
         features, target = features[target != -100], target[target != -100]
+        if isinstance(self.encoder, Views):
+            if tune:
+                self.encoder.fit_trust(self.method, features, target)
+            features = self.encoder.weighted_by_trust(features)
         batches = in_batches(self.method, features, target)
         if tune:
             self.method.tune(batches)
+        if split == "val":
+            self.log(
+                "val/brier", brier_score(self.method.tree, self.method.label_logits, batches), sync_dist=True
+            )
         answers = torch.cat([self.method.predict(rows) for rows, _ in batches])
         for name, value in summarize(self.method.tree, answers, target).items():
             self.log(f"{split}/{name}", value, prog_bar=name == "tree_distance", sync_dist=True)

@@ -3,8 +3,10 @@
 import copy
 import math
 import re
+import warnings
 from contextlib import suppress
 from textwrap import shorten
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +16,33 @@ from hierloss._calibration.promise import CUTS, Chains
 from hierloss._classifier.answers import answer, in_batches, score, score_table
 from hierloss._classifier.classifier import Classifier
 from hierloss._core.decoder import CascadeDecoder
+from hierloss._core.hierarchy import Hierarchy
 from hierloss._report import Findings, OperatingPoint
 from hierloss._settings import Settings
+from hierloss._tables.spelling import quote
+from hierloss.encoders._views import Views
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._datamodule import CorpusDataModule
 
 _PRECISIONS = (0.8, 0.9, 0.95, 0.98, 0.99)
+
+
+class Constant(NamedTuple):
+    """One answer for all rows, and its mean tree distance."""
+
+    answer: str
+    distance: float
+
+    def __str__(self) -> str:
+        return f"The best constant answer, {self.answer}, has a tree distance of {self.distance:.3f}."
+
+
+def best_constant(tree: Hierarchy, target: Tensor) -> Constant:
+    """By Theorem 1 it is the deepest node above more than half of the rows."""
+    nodes, uses = tree.ancestors[target].T.mode(1).values, tree.ancestors[target].T
+    node = nodes[(uses == nodes[:, None]).float().mean(1) > 0.5][-1]
+    distance = tree.distance(node.expand_as(target), target).double().mean()
+    return Constant(quote(tree.names[int(node)]) if node else "the root", float(distance))
 
 
 class Results:
@@ -35,16 +58,33 @@ class Results:
         self.features = data.features(model.encoder, self.split)
         self.answers = answer(model.method, model.calibrator, self.features, self.rule)
         self.scores = score(model.tree, self.answers, self.target, self.rule)
+        self.constant = best_constant(model.tree, self.target)
+
+    def warn_if_useless(self) -> None:
+        if self.scores["tree_distance"] >= self.constant.distance:
+            warnings.warn(
+                f"the model does no better than always answering {self.constant.answer}; "
+                "check that the inputs tell the labels apart, or add rows",
+                stacklevel=1,
+            )
 
     def metrics(self) -> dict[str, float]:
         """The content of metrics.json."""
         figures = {f"{self.split}/{name}": value for name, value in self.scores.items()}
-        if isinstance(getattr(self.model.method, "decoder", None), CascadeDecoder):
+        if self.model.calibrator.evidence and isinstance(
+            getattr(self.model.method, "decoder", None), CascadeDecoder
+        ):
             untuned = copy.deepcopy(self.model.method)
             untuned.decoder = CascadeDecoder(untuned.tree)
             answers = answer(untuned, self.model.calibrator, self.features, self.rule)
             scores = score(untuned.tree, answers, self.target, self.rule)
             figures |= {f"{self.split}_theorem6/{name}": value for name, value in scores.items()}
+        if isinstance(views := self.model.encoder, Views) and views.text and views.spelling:
+            features = views.without_spelling(self.features)
+            answers = answer(self.model.method, self.model.calibrator, features, self.rule)
+            scores = score(self.model.tree, answers, self.target, self.rule)
+            figures |= {f"{self.split}_without_spelling/{name}": value for name, value in scores.items()}
+        figures[f"{self.split}_constant/tree_distance"] = self.constant.distance
         if math.isfinite(self.best.distance):
             figures["val/tree_distance"] = self.best.distance
         return figures | {"best_epoch": self.best.epoch}
@@ -52,7 +92,7 @@ class Results:
     def summary(self) -> str:
         """The epoch that was kept, the headline figures and five of the answers."""
         title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
-        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores)]
+        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores), str(self.constant)]
         if self.texts:
             for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
                 node, truth = int(self.answers.nodes[row]), int(self.target[row])

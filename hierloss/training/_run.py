@@ -3,16 +3,24 @@
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.parts import encoder_key
 from hierloss._data.corpus import read_corpus
-from hierloss._settings import Settings
+from hierloss._settings import Settings, TextEncoderSettings
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import RunFolder
-from hierloss.training._recipe import RecipeModule, build_encoder, check_method, input_kind
+from hierloss.training._recipe import (
+    RecipeModule,
+    build_encoder,
+    check_method,
+    for_taxonomy_alone,
+    input_kind,
+    remarks_on,
+)
 from hierloss.training._results import Results
 from hierloss.training._trainer import build_trainer, is_first_process, quietly
 
@@ -23,15 +31,21 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     say = _say if verbose and first else lambda text: None
     with quietly(), RunFolder(settings, first=first).claimed() as folder:
         earlier = _earlier_model(settings)
+        if folder.resumes_format_1 and isinstance(text := settings.encoder, TextEncoderSettings):
+            settings = replace(settings, encoder=replace(text, **folder.format_1_encoder))
         seen = earlier.trained_on if earlier else None
         corpus = read_corpus(
             settings.data, input_kind(settings), earlier=seen, by_position=folder.resumes_format_1
         )
+        settings = for_taxonomy_alone(corpus, settings)
         check_method(settings.method, corpus)
         say(corpus.describe())
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
         encoder = build_encoder(settings, data, earlier)
+        for remark in remarks_on(encoder, corpus):
+            corpus.notes.append(remark)
+            say(remark)
         module = RecipeModule(settings, data, encoder, earlier)
         module.best.verbose = verbose
         if module.warm_start:
@@ -42,13 +56,18 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
         trainer.fit(module, data, ckpt_path=folder.resume_from, weights_only=True)
 
         model = module.to(trainer.strategy.root_device).classifier(data)
-        results = Results(model, data, module.best)
-        model.metrics = results.metrics()
-        folder.finish(model, partial(results.findings, settings))
+        scored = corpus.rows["validation"] or corpus.rows["test"]
+        results = Results(model, data, module.best) if scored else None
+        model.metrics = results.metrics() if results else {}
+        folder.finish(model, partial(results.findings, settings) if results else None)
         for logger in trainer.loggers:
             logger.log_metrics(model.metrics, trainer.global_step)
             logger.finalize("success")
-        say(results.summary() + (_next_steps(folder.path, model) if settings.output_dir else ""))
+        say(results.summary() if results else "There are no coded rows to score it on.")
+        if settings.output_dir:
+            say(_next_steps(folder.path, model))
+        if results and first:
+            results.warn_if_useless()
     return model
 
 
@@ -66,7 +85,7 @@ def _earlier_model(settings: Settings) -> Classifier | None:
 
 
 def _next_steps(folder: Path, model: Classifier) -> str:
-    report = f"\n\nReport: {folder / 'report.html'}\n"
+    report = f"\nReport: {folder / 'report.html'}\n" if model.metrics else "\n"
     if encoder_key(model.encoder) == "own":
         return report + f"To use it again: hierloss.Classifier.load({str(folder / 'model')!r}, encoder=…)"
     command = ["hierloss", "predict", str(folder / "model"), "new.csv", "-o", "coded.csv"]

@@ -25,7 +25,7 @@ from hierloss.encoders._encoder import half_dtype
 from hierloss.encoders._own import OwnEncoder
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import default_epochs
+from hierloss.training._recipe import most_epochs
 
 
 def build_trainer(
@@ -45,11 +45,9 @@ def build_trainer(
         # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
         options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))
     if options["max_epochs"] is None:
-        devices = options["devices"]
-        if not isinstance(devices, int) or devices < 1:
-            devices = len(devices) if isinstance(devices, list) else max(torch.cuda.device_count(), 1)
-        batches = devices * options["num_nodes"] * options.get("accumulate_grad_batches", 1)
-        options["max_epochs"] = default_epochs(data, encoder, batches)
+        options["max_epochs"] = most_epochs(data.corpus, encoder)
+    if not data.corpus.rows["validation"]:
+        options["limit_val_batches"] = 0
 
     callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
     bar = verbose and sys.stdout.isatty() and options.get("enable_progress_bar", True)

@@ -82,7 +82,9 @@ def test_a_model_with_lora_saves_and_loads(tiny_encoder, tmp_path, wrapped):
         encoder.model.add_adapter(lora)
     model = hierloss.fit(toy_rows(100), encoder=encoder, max_epochs=1, output_dir=tmp_path)
     features = model.encoder.embed(TEXTS)
-    assert all("lora" in name for name, weight in model.encoder.named_parameters() if weight.requires_grad)
+    assert all(
+        "lora" in name for name, weight in model.encoder.text.named_parameters() if weight.requires_grad
+    )
     for opened in (
         hierloss.Classifier.load(tmp_path / "model"),
         HierarchicalModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt"))),

@@ -14,10 +14,11 @@ from hierloss import Classifier
 from hierloss._data.corpus import read_corpus
 from hierloss._data.rows import given_inputs
 from hierloss._settings import FeatureData
+from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.training import HierarchicalModule, TextDataModule
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{number}" for number in (1, 2))
 FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
 
 
@@ -99,7 +100,8 @@ def test_a_run_that_a_release_began_is_resumed_on_the_same_split(cli, tmp_path, 
     out = cli(*command, "output_dir=killed", "resume=true")
     assert ("Epoch 1/3" in out, "Epoch 2/3" in out) == (False, True)
     resumed, finished = (json.loads(Path(run, "metrics.json").read_text()) for run in ("killed", "finished"))
-    assert resumed == pytest.approx(finished, abs=0.005)
+    del finished["best_epoch"]  # the release broke a tie in tree distance by taking the later epoch
+    assert {key: resumed[key] for key in finished} == pytest.approx(finished, abs=0.005)
     assert "Epoch" not in cli(*command, "output_dir=killed", "resume=true")
 
 
@@ -112,21 +114,37 @@ def test_rows_that_a_released_model_trained_on_stay_in_training(tmp_path):
         assert torch.isin(seen, train.keys).all() == expected
 
 
-def test_format_2_gives_the_answers_that_it_gave(tmp_path):
-    shutil.unpack_archive(FORMAT_1.with_name("format_2") / "models.zip", tmp_path)
+def test_a_text_run_that_a_release_began_goes_on_without_the_spelling(cli, tmp_path, monkeypatch):
+    shutil.unpack_archive(FORMAT_1 / "text_run.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command = ["data.train=rows.csv", "encoder.name=tiny", "trainer.max_epochs=3", "data.batch_size=32"]
+    out = cli("train", *command, "output_dir=killed", "resume=true")
+    assert ("Epoch 1/3" in out, "Epoch 2/3" in out) == (False, True)
+    model = Classifier.load("killed/model")
+    assert type(model.encoder) is TextEncoder
+    assert model.metrics["test/tree_distance"] == pytest.approx(0.167, abs=0.1)  # the release's own
+
+
+@pytest.mark.parametrize(
+    ("archive", "name"), [("models", "frozen"), ("models", "mlp"), ("models", "own"), ("views", "views")]
+)
+def test_format_2_gives_the_answers_that_it_gave(tmp_path, archive, name):
+    shutil.unpack_archive(FORMAT_2 / f"{archive}.zip", tmp_path)
     rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
-    for name, module in (("frozen", None), ("mlp", None), ("own", torch.nn.Linear(18, 4))):
-        model = Classifier.load(tmp_path / name / "model", encoder=module)
-        found = model.predict(rows)
-        assert list(found.prediction) == list(rows[name])
-        assert list(found.confidence.fillna(0)) == pytest.approx(list(rows[f"{name}_confidence"]), abs=1e-3)
-        assert model.evaluate(rows)["tree_distance"] == pytest.approx(rows[f"{name}_distance"][0])
-        checkpoint = tmp_path / name / "checkpoints/last.ckpt"
-        loaded = HierarchicalModule.load_from_checkpoint(
-            checkpoint, **{"encoder": module} if module else {}
-        ).eval()
-        nodes = loaded(loaded.encoder.prepare(given_inputs(rows, model.columns)))
-        assert model.tree.decode(nodes) == list(rows[name])
+    own = {"encoder": torch.nn.Linear(18, 4)} if name == "own" else {}
+    model = Classifier.load(tmp_path / name / "model", **own)
+    found = model.predict(rows)
+    assert list(found.prediction) == list(rows[name])
+    assert list(found.confidence.fillna(0)) == pytest.approx(list(rows[f"{name}_confidence"]), abs=1e-3)
+    assert model.evaluate(rows)["tree_distance"] == pytest.approx(rows[f"{name}_distance"][0])
+    loaded = HierarchicalModule.load_from_checkpoint(tmp_path / name / "checkpoints/last.ckpt", **own).eval()
+    nodes = loaded(loaded.encoder.prepare(given_inputs(rows, model.columns)))
+    assert model.tree.decode(nodes) == list(rows[name])
+
+
+def test_so_does_its_hugging_face_model(tmp_path):
+    shutil.unpack_archive(FORMAT_2 / "models.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
     model = AutoModelForHierarchicalClassification.from_pretrained(tmp_path / "hf")
     inputs = AutoTokenizer.from_pretrained(tmp_path / "hf")(
         list(rows.text), padding=True, return_tensors="pt"

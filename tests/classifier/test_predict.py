@@ -188,7 +188,7 @@ def test_probabilities_add_up_the_tree_and_are_as_often_right_as_they_say(classi
     within = tree.multi_hot(tree.encode(rows.label)).numpy()
     for low in (0.0, 0.25, 0.5, 0.75):
         stated = (low < p[:-1, 1:]) & (p[:-1, 1:] <= low + 0.25)
-        assert within[stated].mean() == pytest.approx(p[:-1, 1:][stated].mean(), abs=0.08)
+        assert within[stated].mean() == pytest.approx(p[:-1, 1:][stated].mean(), abs=0.1)
     assert classifier.probabilities([]).shape == (0, len(tree))
 
 

@@ -19,6 +19,7 @@ PAGES = dict(
     re.findall(r"^# (.*?)\n(.*?)(?=^# \S+\.md$|\Z)", (HERE / "5da5697.txt").read_text(), re.M | re.S)
 )
 RECIPE = ("lr", "weight_decay")  # whose defaults may get better
+OWN_VECTORS = ("max_length", "pooling")  # whose defaults gave a model other vectors than its own
 
 
 def test_every_call_that_was_valid_still_is():
@@ -28,7 +29,8 @@ def test_every_call_that_was_valid_still_is():
         if before is not None:
             positional = [p for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
             assert now[name][: len(positional)] == positional, name
-            assert all(p in now[name] for p in before), name
+            corrected = OWN_VECTORS if name.endswith("TextEncoder") else ()
+            assert all(any(p == q or p[0] == q[0] in corrected for q in now[name]) for p in before), name
             assert all(p[2] or p[1].startswith("VAR") for p in now[name] if p not in before), name
 
 
@@ -40,7 +42,7 @@ def test_every_flag_is_still_there(command):
 @pytest.mark.parametrize("choice", RELEASED["settings"])
 def test_every_setting_keeps_its_default_and_can_be_set(choice):
     before = RELEASED["settings"][choice]
-    fixed = {key: value for key, value in before.items() if not key.endswith(RECIPE)}
+    fixed = {key: value for key, value in before.items() if not key.endswith(RECIPE + OWN_VECTORS)}
     assert fixed.items() <= surface.settings(*choice.split()).items()
     if "methods" in before:  # a `method.` key would apply to each of them
         before = {key: value for key, value in before.items() if not key.startswith("method.")}

@@ -68,7 +68,7 @@ def test_a_sweep_embeds_each_row_once_and_a_later_run_none(cli, overrides, tmp_p
     assert [(job["method"]["name"], job["seed"]) for job in jobs] == [
         *[("cascade", 0), ("cascade", 1), ("softmax", 0), ("softmax", 1)]
     ]
-    assert 500 < (once := sum(rows)) < 1000
+    assert 1000 < (once := sum(rows)) < 1400  # the rows, and a mistyped copy of the training rows
     cli(*command, "seed=1")
     assert sum(rows) == once
     assert Path("runs/1/model/model.json").read_text() == Path("sweep/1/model/model.json").read_text()
@@ -218,4 +218,4 @@ def test_a_runs_own_config_repeats_it_and_takes_overrides(cli, quick):
 
 
 def test_a_file_without_a_kind_of_data_is_told_to_choose_one(cli):
-    assert "add data=text" in cli("train", "data.train=rows.csv", fails=True)
+    assert "add data=text" in cli("train", "data.val=rows.csv", fails=True)

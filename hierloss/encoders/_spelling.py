@@ -1,0 +1,140 @@
+"""A text's characters as features. It needs no download, knows no language, and is little hurt by typos."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss.encoders._bags import BagEncoder
+
+# Saved models depend on these, and on how `_buckets` hashes.
+MOST_CHARACTERS, _BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
+
+_MOST_GRAMS, _WORD_WEIGHT = 2**15 - 1, 1.5
+
+
+class Spelling(BagEncoder):
+    """The TF-IDF-weighted sum of a vector for each word, pair of words, and 2- to 5-gram within a word.
+
+    Case, accents and most punctuation do not count. A gram is known by its hash alone, and the commonest
+    of the training texts get a vector.
+    """
+
+    folding: Tensor  # the character that each one counts as; 0 if it parts words
+    slots: Tensor  # each hash's row of `vectors`; row 0, which has no weight, for an unknown one
+    idf: Tensor
+
+    def __init__(self, width: int, items: int = 1) -> None:
+        super().__init__(width, dropout=0.6, gain=2 / 3)
+        self.register_buffer("folding", torch.zeros(2**16, dtype=torch.int32))
+        self.register_buffer("slots", torch.zeros(_BUCKETS, dtype=torch.int16))
+        self.register_buffer("idf", torch.zeros(items))
+        self.resize(items)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"width": self.out_features, "items": len(self.idf)}
+
+    def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
+        self.folding.copy_(torch.tensor(_folding()))
+        hashes, uses = map(torch.from_numpy, np.unique(self._counts(inputs).indices, return_counts=True))
+        commonest = uses.argsort(descending=True, stable=True)[:_MOST_GRAMS]
+        known, idf = hashes[commonest].long(), 1 + ((1 + len(inputs)) / (1 + uses[commonest])).log()
+        self.idf = F.pad(idf * torch.where(known % 2 == 1, _WORD_WEIGHT, 1), (1, 0))
+        self.slots.zero_()[known] = torch.arange(1, len(self.idf), dtype=torch.int16)
+        self.resize(len(self.idf))
+
+    def remarks(self, texts: Sequence[str]) -> list[str]:
+        """A note if it was fitted to other texts: it has room for more grams, yet lacks many of these."""
+        counts = self._counts(texts[:: 1 + len(texts) // 2000])
+        is_unknown = self.slots.cpu().numpy()[counts.indices] == 0
+        unknown = counts.data[is_unknown].sum() / max(counts.sum(), 1)
+        if len(self.idf) > _MOST_GRAMS or unknown < 0.2:
+            return []
+        return [
+            f"The earlier model does not know {unknown:.0%} of these texts' n-grams, and cannot learn them. "
+            "A run without start_from may do better."
+        ]
+
+    def weigh(self, inputs: Sequence[str]) -> sparse.csr_array:
+        counts = self._counts(inputs, self.slots.cpu())
+        counts.data = (1 + np.log(counts.data)) * self.idf.cpu().numpy()[counts.indices]
+        lengths = np.sqrt(counts.power(2).sum(1))
+        counts.data /= lengths.repeat(np.diff(counts.indptr))
+        return counts
+
+    def weigh_characters(self, characters: Tensor) -> Tensor:
+        """`weigh` of code points `[rows, characters]`, padded with 0, in steps that ONNX has."""
+        slots = self.slots.int()[_buckets(characters, self.folding)].long()
+        counts = torch.zeros(slots.shape[0], len(self.idf)).scatter_add(1, slots, (slots > 0).float())
+        return F.normalize((1 + counts.clamp_min(1).log()) * (counts > 0) * self.idf)
+
+    def _counts(self, texts: Sequence[str], slots: Tensor | None = None) -> sparse.csr_array:
+        """How often each text has each hash or, given the `slots`, each known gram."""
+        width, folding = _BUCKETS if slots is None else len(self.idf), self.folding.cpu()
+        order, parts = np.argsort([len(text) for text in texts]), [sparse.csr_array((0, width), dtype="f4")]
+        for start in range(0, len(texts), 256):  # of similar lengths, which saves padding
+            items = _buckets(code_points([texts[row] for row in order[start : start + 256]]), folding)
+            items = items if slots is None else slots[items].long()
+            rows = torch.arange(len(items))[:, None]
+            pairs, counts = np.unique((rows * width + items)[items > 0].numpy(), return_counts=True)
+            places = np.divmod(pairs.astype(np.int32), width)
+            parts.append(sparse.csr_array((counts.astype("f4"), places), shape=(len(items), width)))
+        return sparse.vstack(parts, format="csr")[np.argsort(order)]
+
+
+def code_points(texts: Sequence[str]) -> Tensor:
+    """`[rows, characters]`, padded with 0."""
+    cut = np.array([text[:MOST_CHARACTERS] for text in texts], dtype=np.str_)
+    return torch.from_numpy(cut.view(np.int32).reshape(len(texts), -1)).long()
+
+
+def _buckets(characters: Tensor, folding: Tensor) -> Tensor:
+    """The hashes of each row's grams, with 0s among them. Those of words and their pairs are odd."""
+    last = len(folding) - 1
+    folded = torch.where(characters > last, characters, folding[characters.clamp_max(last)].long())
+    padded = F.pad(folded, (1, 4))
+    at = [padded[:, shift : shift - 4 or None] for shift in range(5)]  # a gram's first, second… character
+    grams, hashes, within_word = [], [at[0] + 1], at[1] > 0
+    for size in range(2, 6):
+        hashes.append(_mixed(hashes[-1], at[size - 1]))
+        within_word = within_word & (at[max(size - 2, 1)] > 0)
+        counted = within_word | (at[0] > 0) if size == 2 else within_word
+        grams.append(_bucket(_mixed(hashes[-1], size), 0) * counted)
+
+    # A word's hash is the sum of those of the three characters around each of its own.
+    is_letter = at[1] > 0
+    word = (is_letter & (at[0] == 0)).long().cumsum(1)
+    words = torch.zeros_like(word).scatter_add(1, word, hashes[2] * hashes[2] % _PRIME * is_letter) % _PRIME
+    following = F.pad(words, (0, 1))[:, 1:]
+    pairs = _bucket(_mixed(words, following), 1) * ((words > 0) & (following > 0))
+    return torch.cat([*grams, _bucket(words, 1) * (words > 0), pairs], 1)
+
+
+def _mixed(hashes: Tensor, values: Tensor | int) -> Tensor:
+    return (hashes * _FACTOR + values) % _PRIME
+
+
+def _bucket(hashes: Tensor, parity: int) -> Tensor:
+    return hashes % (_BUCKETS // 2 - 1) * 2 + 2 + parity
+
+
+@cache
+def _folding() -> list[int]:
+    """Models save this table, since Unicode's own change from one Python to the next."""
+
+    def folded(character: str) -> int:
+        if unicodedata.category(character)[0] in "CPZ" and character not in "%#&":
+            return 0
+        plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", character.lower()))
+        plain = plain if len(plain) == 1 else character.lower()[0]
+        stroked = re.match(r"LATIN SMALL LETTER (?:DOTLESS (.)$|(.) WITH)", unicodedata.name(plain, ""))
+        return ord((stroked[1] or stroked[2] if stroked else plain).casefold()[0])
+
+    return [folded(chr(code)) for code in range(2**16)]
