@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: demo test test-gpu benchmark-quality benchmark-speed
+.PHONY: demo test test-gpu benchmark-office benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
@@ -12,7 +12,7 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # READY=python uses an environment that is already set up, in place of .venv.
 test-gpu: RUN = $(or $(READY),$(BIN)/python)
@@ -20,6 +20,9 @@ test-gpu: $(if $(READY),,.venv/.test)
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("there is no CUDA device")'
 	$(RUN) -m pytest -q -m cuda tests/devices tests/fused tests/metrics
 	$(RUN) -m benchmarks.speed --device cuda --sections plain fused run --rounds 3 $(ARGS)
+
+benchmark-office: .venv/.benchmarks
+	$(BIN)/python -m benchmarks.office $(ARGS)
 
 benchmark-quality: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.quality $(ARGS)
@@ -38,9 +41,9 @@ benchmark-speed: .venv/.benchmarks
 	touch $@
 
 .venv/.test: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,notebooks,onnx,optuna,triton]' --group test
+	$(INSTALL) torch==2.13.0 --editable '.[demo,notebooks,onnx,optuna,serve,triton]' --group test
 	touch $@
 
 .venv/.benchmarks: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,triton]' --group benchmarks --group text-rivals
+	$(INSTALL) torch==2.13.0 --editable '.[demo,onnx,serve,triton]' --group benchmarks --group text-rivals
 	touch $@

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
     from hierloss._core.majority import MajorityDecoder as MajorityDecoder
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
+    from hierloss._office.check import check as check
+    from hierloss._office.month import summarize as summarize
+    from hierloss._office.review import review as review
     from hierloss.methods import Cascade as Cascade
     from hierloss.training._fit import fit as fit
 
@@ -25,9 +28,12 @@ _HOMES = {
     "Classifier": "_classifier.classifier",
     "Hierarchy": "_core.hierarchy",
     "MajorityDecoder": "_core.majority",
+    "check": "_office.check",
     "fit": "training._fit",
+    "review": "_office.review",
+    "summarize": "_office.month",
 }
-_SUBPACKAGES = ("encoders", "functional", "hf", "io", "methods", "metrics", "sklearn", "training")
+_SUBPACKAGES = ("encoders", "functional", "hf", "io", "methods", "metrics", "serving", "sklearn", "training")
 __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 SETTINGS_HEADING = "# The settings of a hierloss run"  # how a run's config.yaml starts
+AUDIT_ROWS = 300  # in a review workbook
+REQUEST_ROWS, REQUEST_BYTES = 1000, 2_000_000  # the most that the server takes at once
 TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
 
 
@@ -109,11 +111,14 @@ class DataSettings:
     val_fraction: float = 0.1  # the share of the training rows that stands in for a missing `val`
     test_fraction: float = 0.1  # and for a missing `test`
     split_seed: int = 0
+    folds: int | None = None  # for out-of-fold validation; None: where the encoder is frozen; 0: never
     batch_size: int | None = None  # per process; None: 64 for fine-tuning, else 256
 
     def __post_init__(self) -> None:
         _at_least(0.0, "data.", self, "val_fraction", "test_fraction")
-        _at_least(0, "data.", self, "split_seed")
+        _at_least(0, "data.", self, "split_seed", "folds")
+        if self.folds == 1:
+            raise ValueError("data.folds is 1; give 2 or more, or 0 to split validation rows off instead")
         _at_least(1, "data.", self, "batch_size")
 
 
@@ -137,6 +142,7 @@ class FileData(DataSettings):
     partial_labels: bool = False  # whether an inner node as a label means "somewhere below", not "exactly"
     taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
     nest_codes: Any = False  # true nests the labels' codes by their digits, and [2, 4] at these lengths
+    concordance: Any = None  # a table from the codes of an earlier edition to those of `taxonomy`
     skip_invalid: bool = False  # whether to leave out the rows with a bad label, rather than refuse them
     encoding: str | None = None  # of the tables, and so is `quoting`; None: guessed
     quoting: str | None = None
@@ -152,6 +158,8 @@ class FileData(DataSettings):
                 raise ValueError(
                     f"data.nest_codes is {self.nest_codes!r}; give true, or lengths such as [2,4]"
                 )
+        if self.concordance is not None and self.taxonomy is None:
+            raise ValueError("data.concordance needs data.taxonomy, the edition that it leads to")
         if self.nest_codes and self.taxonomy is not None:
             raise ValueError("data.nest_codes makes the tree from the labels; leave out data.taxonomy, or it")
 
@@ -166,6 +174,7 @@ class TextData(FileData):
     numbers: Any = None  # and those whose cells are numbers
     label_names: bool = True  # whether a label's name, and what the taxonomy says of it, are training rows
     descriptions: Any = None  # a table of labels with their definitions, examples or synonyms
+    non_answers: Any = None  # texts that say nothing, such as "n/a"; a row with one is always flagged
 
 
 @dataclass
@@ -327,6 +336,20 @@ class Settings(RunSettings):
     given_encoder: Any = None  # a module, in place of the one that `encoder` would build
     trainer_arguments: dict[str, Any] = field(default_factory=dict)  # any others, such as `callbacks`
     record: dict[str, Any] = field(default_factory=dict)  # all this as plain values, for config.yaml
+
+
+def check_answer_options(precision: float | None, confidence_level: float, top_k: int = 0) -> None:
+    """Refuse those options of `predict` that no model could take."""
+    for name, value in (("precision", precision), ("confidence level", confidence_level)):
+        if value is not None and not 0 < value < 1:
+            raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")
+    if top_k < 0:
+        raise ValueError(f"top-k must not be negative, got {top_k}")
+
+
+def check_min_level(min_level: int, height: int) -> None:
+    if not 0 <= min_level <= height:
+        raise ValueError(f"the minimum level must be from 1 to the tree's height, {height}; got {min_level}")
 
 
 @dataclass

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.utils import ModelOutput
 
-from hierloss._classifier.parts import FORMAT, check_format
+from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import evaluating, to_device

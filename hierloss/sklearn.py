@@ -86,7 +86,13 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("y has only one class; a model needs two or more")
         seed = self.random_state
         seed = int(seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31))
-        options = {"test_fraction": 0, "split_seed": seed, "verbose": False, **(self.options or {})}
+        options = {
+            "test_fraction": 0,
+            "folds": 0,
+            "split_seed": seed,
+            "verbose": False,
+            **(self.options or {}),
+        }
         rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
         passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 from socket import if_nameindex
 
@@ -6,8 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import hierloss
 from hierloss._cli import main
-from tests.toy import save_tiny_encoder, toy_rows
+from tests.toy import TAXONOMY, office_rows, save_tiny_encoder, toy_rows
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -86,6 +88,31 @@ def run(overrides, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     assert main(["train", *overrides, f"output_dir={folder}"]) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def office(tmp_path_factory):
+    """A folder with codes.csv, archive.csv, and a run on them with folds."""
+    folder = tmp_path_factory.mktemp("office")
+    (folder / "codes.csv").write_text(TAXONOMY)
+    office_rows(1200).to_csv(folder / "archive.csv", index=False)
+    files = [f"data.train={folder / 'archive.csv'}", f"data.taxonomy={folder / 'codes.csv'}"]
+    recipe = ["encoder=spelling", "encoder.spelling=16", "method.lr=3e-2", "data.non_answers=[n/a]"]
+    assert main(["train", *files, *recipe, f"output_dir={folder / 'run'}"]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def coder(office):
+    """That run's model."""
+    return hierloss.Classifier.load(office / "run/model")
+
+
+@pytest.fixture
+def quick_fit(office):
+    """`hierloss.fit` with a small model and that taxonomy."""
+    recipe = {"encoder": "spelling", "encoder_options": {"spelling": 16}, "method_options": {"lr": 3e-2}}
+    return partial(hierloss.fit, taxonomy=office / "codes.csv", max_epochs=8, **recipe)
 
 
 @pytest.fixture

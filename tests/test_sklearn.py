@@ -23,7 +23,7 @@ def test_scikit_learns_checks(estimator, check):
 
 def test_paths_and_levels_give_the_model_of_fit():
     train, new = toy_features(400), toy_features(300, 1)
-    model = hierloss.fit(train, encoder="linear", max_epochs=3, test_fraction=0)
+    model = hierloss.fit(train, encoder="linear", max_epochs=3, test_fraction=0, folds=0)
     expected, scores = model.predict(new).prediction, model.evaluate(new)
     assert set(expected) - set(LABELS)
 

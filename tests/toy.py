@@ -30,6 +30,16 @@ def toy_rows(rows, seed=0):
     return pd.DataFrame({"text": texts, "label": labels})
 
 
+CODES = dict(zip(LABELS, ["011", "012", "013", "021", "022", "023"], strict=True))
+TAXONOMY = 'code,title\n01,Farms\n011,Hen\n012,Owl\n013,Dog\n02,Woods\n021,Fir\n022,"Oak, red"\n023,Rose\n'
+
+
+def office_rows(rows, seed=0):
+    """The same task with codes, and with a number in each text, so that no text is repeated."""
+    table, rng = toy_rows(rows, seed).replace(CODES), random.Random(seed)
+    return table.assign(text=[f"{text} {rng.randrange(10**7)}" for text in table.text])
+
+
 def toy_features(rows, seed=0):
     """The same task as word counts, on very different scales."""
     table = toy_rows(rows, seed)

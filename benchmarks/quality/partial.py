@@ -13,7 +13,7 @@ from hierloss.encoders import TextEncoder
 
 def figures(corpus: Corpus, seeds: int) -> dict[str, float]:
     """Each way's mean test tree distance, with a frozen encoder. The seed also picks the rows to cut."""
-    tree, (texts, target, _) = corpus.tree, corpus.splits["train"]
+    tree, (texts, target, *_) = corpus.tree, corpus.splits["train"]
     val, test = joined([corpus.splits["tuning"], corpus.splits["held_out"]]), corpus.splits["test"]
 
     def table(texts: list[str], nodes: torch.Tensor) -> pd.DataFrame:

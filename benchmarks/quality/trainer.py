@@ -34,7 +34,7 @@ def _distances(corpus: Corpus, lr: float, *, flat: bool) -> dict[str, list[float
     splits = corpus.splits | {"val": joined([corpus.splits["tuning"], corpus.splits["held_out"]])}
 
     def rows(split: str) -> list[dict]:
-        texts, target, _ = splits[split]
+        texts, target, *_ = splits[split]
         labels = torch.searchsorted(tree.labels, target) if flat else target
         return [{**tokenizer(text), "labels": y} for text, y in zip(texts, labels.tolist(), strict=True)]
 

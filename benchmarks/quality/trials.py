@@ -15,13 +15,14 @@ from benchmarks.quality.rivals import Rows
 from benchmarks.quality.scoring import Figures, best_decoder, figures_of
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.typos import with_typos
-from hierloss._classifier.answers import answer, score
+from hierloss._classifier.answers import score
+from hierloss._classifier.archive import hash_texts
 from hierloss._cli.launch import compose_settings
 from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._data.splits import joined
 from hierloss._settings import Settings
 from hierloss.encoders import Encoder
-from hierloss.encoders._encoder import device_of
+from hierloss.training._calibrate import cases_in
 from hierloss.training._compare import trial
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._recipe import build_body, input_kind
@@ -92,20 +93,20 @@ class DataSet:
     def _own(self, system: str, seeds: int) -> Iterator[Figures]:
         for seed in range(seeds):
             settings = self.settings(f"{system} seed={seed}")
-            same = ("encoder.spelling", "encoder.typos")  # which leave the frozen features as they are
-            others = [x for x in system.split() if x.startswith("encoder") and not x.startswith(same)]
+            others = [x for x in system.split() if x.startswith("encoder")]
             shared = None if others else self.frozen_encoder
             start = time.process_time()
             results, _ = trial(settings, self.data, shared)
             model, found = results.model, {"seconds": time.process_time() - start}
-            for name in {"held_out", "test", "typos"} & self.data.corpus.splits.keys():
-                features = self.data.features(model.encoder, name)
-                nodes = answer(model.method, model.calibrator, features, results.rule).nodes
-                with torch.no_grad():
-                    p = model.calibrator.masses(
-                        model.method.label_logits(features.to(device_of(model.method)))
-                    )[0]
-                figures = figures_of(model.tree, self.data.corpus.splits[name].target, nodes, p.cpu())
+            for name in {"test", "typos"} & self.data.corpus.splits.keys():
+                cases = cases_in(model.encoder, self.data, name, None)
+                if archive := model.memory.archive:
+                    recalled, agreement = archive.recall(hash_texts(self.data.corpus.splits[name].inputs))
+                    cases = cases._replace(recalled=recalled, agreement=agreement)
+                p = torch.cat([beliefs.p.cpu() for beliefs in results.judge.beliefs(cases)])
+                figures = figures_of(
+                    model.tree, cases.target, results.judge.answer(cases, results.rule).nodes, p
+                )
                 found |= {f"{name}/{key}": value for key, value in figures.items()}
             yield results.metrics() | _promised(results) | found
 
@@ -113,7 +114,7 @@ class DataSet:
         rival, tree, splits = RIVALS[system], self.data.tree, self.data.corpus.splits
 
         def rows(*names: str) -> Rows:
-            texts, target, _ = joined([splits[name] for name in names])
+            texts, target, *_ = joined([splits[name] for name in names])
             if rival.needs_text:
                 return Rows(None, texts, target)
             return Rows(torch.cat([self.data.features(self.frozen_encoder, x) for x in names]), None, target)
@@ -145,5 +146,5 @@ def _promised(results: Results) -> Figures:
         rule = model.calibrator.rule(0.95)
     except ValueError:
         return {}
-    answers = answer(model.method, model.calibrator, results.features, rule)
-    return {f"promised/{k}": v for k, v in score(model.tree, answers, results.target, rule).items()}
+    answers = results.judge.answer(results.cases, rule)
+    return {f"promised/{k}": v for k, v in score(model.tree, answers, results.target).items()}

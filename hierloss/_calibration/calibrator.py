@@ -1,18 +1,19 @@
 """The one calibrator, for hierloss's methods and for any other model's logits."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._calibration.promise import Chains, Evidence, Rule, acceptable_nodes, promised_cut
+from hierloss._calibration.promise import Chains, Evidence, Promises, Refusal, Rule, acceptable_nodes
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._core.checks import as_long, check_rows, check_width, checked_labels, checked_nodes, require
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.majority import checked_classes, majority_node, subtree_probabilities
+from hierloss._core.records import joined
 from hierloss._core.tree_module import Constant, TreeModule
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
@@ -76,8 +77,13 @@ class Calibrator(TreeModule):
             )
         order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
         size = max(16, 2**24 // len(self.tree))
-        tuning, held_out = ([(rows[x], nodes[x]) for x in half.split(size)] for half in order.chunk(2))
-        return self.fit_batches(lambda logits: logits, self, tuning, held_out)
+        halves = [[(rows[x].detach(), nodes[x]) for x in half.split(size)] for half in order.chunk(2)]
+        self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, lambda logits: logits, halves[0]))
+        self.fit_confidence((*self.masses(x), self(x), target) for x, target in halves[0])
+        self.evidence = [
+            joined([self.observe(*self.masses(x), target) for x, target in half]) for half in halves
+        ]
+        return self
 
     def forward(self, logits: Tensor) -> Tensor:
         """`predict` without a precision."""
@@ -115,9 +121,13 @@ class Calibrator(TreeModule):
 
     def masses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of each class, `[rows, classes]`, and of each node's subtree, `[rows, n]`."""
-        p, device = (self._rows(logits) * self.logit_scale.to(logits.device)).softmax(1), logits.device
-        return p, subtree_probabilities(
-            p, self._classes.on(device), self._tables(device), self.tree.level_starts
+        p = (self._rows(logits) * self.logit_scale.to(logits.device)).softmax(1)
+        return p, self.summed(p)
+
+    def summed(self, p: Tensor) -> Tensor:
+        """The probabilities of the classes as those of the subtrees."""
+        return subtree_probabilities(
+            p, self._classes.on(p.device), self._tables(p.device), self.tree.level_starts
         )
 
     def platt_scaled(self, probability: Tensor) -> Tensor:
@@ -132,35 +142,22 @@ class Calibrator(TreeModule):
         nodes = tables.ancestors[classes[torch.where(below, p, -1).argmax(1)], 1:]
         return Chains(nodes, mass.gather(1, nodes))
 
-    @torch.no_grad()
-    def fit_batches(
-        self,
-        logits_of: Callable[[Tensor], Tensor],
-        predict: Callable[[Tensor], Tensor],
-        tuning: Batches,
-        held_out: Batches,
-    ) -> Self:
-        """Fit to a model's logits and its own answers on the `tuning` rows, then observe both halves."""
-        self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, logits_of, tuning))
+    def fit_confidence(self, batches: Iterable[tuple[Tensor, Tensor, Tensor, Tensor]]) -> None:
+        """Fit the Platt scaling to batches of `masses`, the model's own answers and the target."""
         stated, correct = [], []
-        for inputs, target in tuning:
-            p, mass = self.masses(logits_of(inputs))
+        for p, mass, own, target in batches:
             # Beside the model's answer, a class: the likeliest few need the low probabilities right too.
-            answers = torch.cat([predict(inputs)[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
+            answers = torch.cat([own[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
             stated.append(mass.gather(1, answers)[answers > 0])
             correct.append(is_correct(self.tree, answers, target[:, None])[answers > 0])
         self.platt.copy_(_fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
-        self.evidence = [self.observe(logits_of, half) for half in (tuning, held_out)]
-        return self
 
-    @torch.no_grad()
-    def observe(self, logits_of: Callable[[Tensor], Tensor], batches: Batches) -> Evidence:
-        """The possible answers to labelled rows, and which of them are correct."""
-        parts = []
-        for inputs, target in batches:
-            chains = self.chains(*self.masses(logits_of(inputs)))
-            parts.append([*chains, is_correct(self.tree, chains.nodes, target[:, None])])
-        return Evidence(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+    def observe(self, p: Tensor, mass: Tensor, target: Tensor) -> Evidence:
+        """The possible answers to labelled rows, given their `masses`, and which of them are correct."""
+        chains = self.chains(p, mass)
+        return Evidence(
+            *chains, is_correct(self.tree, chains.nodes, target[:, None]), torch.full_like(p[:, 0], torch.inf)
+        )
 
     def rule(
         self,
@@ -168,15 +165,24 @@ class Calibrator(TreeModule):
         confidence_level: float = 0.9,
         min_level: int = 1,
         leaves_only: bool = False,
+        unchecked: Tensor | None = None,
     ) -> Rule:
-        """The rule for the options of `Classifier.predict`; refused if the evidence cannot back them."""
-        acceptable = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
+        """The rule for the options of `Classifier.predict`; refused if the evidence cannot back them.
+
+        A precision is promised for none of the nodes `unchecked`.
+        """
+        deep_enough = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
         if precision is None:
-            return Rule(acceptable, None)
+            return Rule(deep_enough, deep_enough, None)
         if not self.evidence:
-            raise ValueError("a precision needs coded validation rows, and none were seen; fit first")
-        tuning, held_out = (half.tally(acceptable) for half in self.evidence)
-        return Rule(acceptable, promised_cut(tuning, held_out, precision, confidence_level))
+            raise Refusal(
+                "a precision needs coded validation rows, and none were seen; calibrate or fit first"
+            )
+        acceptable = deep_enough if unchecked is None else deep_enough.index_fill(0, unchecked, False)
+        promises = Promises(self.evidence[0], self.evidence[1], acceptable, confidence_level)
+        if (cut := promises.cut(precision)) is None:
+            raise promises.refusal(precision)
+        return Rule(deep_enough, acceptable, cut, precision)
 
     def _rows(self, logits: Tensor) -> Tensor:
         check_width(logits, len(self._classes.cpu), "one logit for each class")
@@ -195,9 +201,10 @@ class Calibrator(TreeModule):
         if prefix + "platt" in state:
             if not state.pop(prefix + "classes", tables_of(self.tree).labels).cpu().equal(self._classes.cpu):
                 raise RuntimeError("this state is that of a Calibrator with other classes; give it the same")
-            self.evidence = [
-                Evidence(*(state.pop(name).cpu() for name in half)) for half in names if half[0] in state
-            ]
+            found = [half for half in names if half[0] in state]
+            for half in found:  # format 1 has no archive
+                state.setdefault(half[-1], torch.full(state[half[0]].shape[:1], torch.inf, device="cpu"))
+            self.evidence = [Evidence(*(state.pop(name).cpu() for name in half)) for half in found]
         super()._load_from_state_dict(state, prefix, *arguments)
 
 

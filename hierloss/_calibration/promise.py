@@ -7,6 +7,8 @@ passing any bad cut within the bound's own. The other validation rows choose whe
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +16,26 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._settings import check_answer_options, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
+
+# From a precision to `[2, cuts]`: the rows that are answered, and the wrong ones among them.
+Tally = Callable[[float], np.ndarray]
+
+
+class Refusal(ValueError):
+    """The rows cannot back the precision that was asked for."""
 
 
 class Rule(NamedTuple):
     """How deep to answer, and which answers need no review."""
 
-    acceptable: Tensor  # [n]
+    deep_enough: Tensor  # [n]
+    acceptable: Tensor  # [n]: those of them that a promise covers
     cut: float | None  # the probability that an answer must reach; None leaves that to the method
+    precision: float = 0.0  # the agreement that an answer from the archive must have
 
 
 class Chains(NamedTuple):
@@ -38,62 +50,93 @@ class Chains(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The candidate answers to labelled rows, as in `Chains`, and whether each is correct."""
+    """The candidate answers to labelled rows, as in `Chains`, and whether each is correct.
+
+    A row that no cut decides has NaN for its probabilities: it is always flagged, or the archive answers it.
+    """
 
     nodes: Tensor
     probabilities: Tensor
     correct: Tensor
+    agreement: Tensor  # [rows]: that of an answer from the archive, which is the last of `nodes`; else inf
 
-    def tally(self, acceptable: Tensor) -> np.ndarray:
-        """`[2, cuts]`: the rows whose answer is an `acceptable` node, and the wrong ones among them."""
+    def tally(self, acceptable: Tensor) -> Tally:
+        """The counts of the answers that are `acceptable` nodes."""
         # A node is the answer from the cut that it reaches until the one that the next node does.
         first = torch.searchsorted(-CUTS, -self.probabilities.nan_to_num(-1)).flatten()
         answered = acceptable[self.nodes]
         states = torch.stack([answered, answered & ~self.correct]).long()
         changes = states.diff(prepend=torch.zeros_like(states[..., :1])).flatten(1)
-        return changes.new_zeros(2, len(CUTS) + 1).index_add_(1, first, changes).cumsum(1)[:, :-1].numpy()
+        by_cut = changes.new_zeros(2, len(CUTS) + 1).index_add_(1, first, changes).cumsum(1)[:, :-1].numpy()
+        recalled = self.agreement.isfinite()
+        counts, agreement = states[:, recalled, -1].numpy(), self.agreement[recalled].numpy()
+        return lambda precision: by_cut + counts[:, agreement >= precision].sum(1, keepdims=True)
+
+    def counts(self, rule: Rule) -> list[int]:
+        """The rows that a rule with a cut answers, and the wrong ones among them."""
+        assert rule.cut is not None
+        return self.tally(rule.acceptable)(rule.precision)[:, int((rule.cut <= CUTS).sum()) - 1].tolist()
 
 
 def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool = False) -> Tensor:
     """`[n]`: the nodes that count as an answer, and need no review."""
-    if not 0 <= min_level <= tree.height:
-        raise ValueError(
-            f"the minimum level must be from 1 to the tree's height, {tree.height}; got {min_level}"
+    check_min_level(min_level, tree.height)
+    acceptable = tables_of(tree).levels >= max(min_level, 1)
+    return acceptable.index_fill(0, tables_of(tree).parents, False) if leaves_only else acceptable
+
+
+class Promises:
+    """The precisions that two sets of labelled rows can back, for answers that are `acceptable` nodes."""
+
+    def __init__(
+        self, guide: Evidence, held_out: Evidence, acceptable: Tensor, confidence_level: float
+    ) -> None:
+        self._guide, self._held_out = guide.tally(acceptable), held_out.tally(acceptable)
+        self._rows, self._level = len(held_out.nodes), confidence_level
+
+    def cut(self, precision: float) -> float | None:
+        """The least probability that an answer needs for `precision` to hold; None if none will do."""
+        check_answer_options(precision, self._level)
+        start = int(_p_values(self._guide(precision), precision).argmin())
+        passes = _p_values(self._held_out(precision), precision)[start:] <= 1 - self._level
+        passed = int(np.logical_and.accumulate(passes).sum())
+        return float(CUTS[start + passed - 1]) if passed else None
+
+    def refusal(self, precision: float) -> Refusal:
+        """What can be promised instead, and how many rows `precision` would take."""
+        best = self._most(precision)
+        if rows := next(self._sufficient_sizes(precision), None):
+            advice = (
+                f"About {rows - self._rows:,} more would do, if they are as often right: audit {rows:,} "
+                "random rows for `hierloss calibrate`. Or ask for less, or allow shallower answers"
+            )
+        else:
+            advice = (
+                "Even the surest answers are not right that often, so auditing more rows is unlikely to "
+                "help; ask for less, allow shallower answers, or train with more rows"
+            )
+        return Refusal(
+            f"a precision of {precision:g} cannot be promised at {self._level:.0%} confidence: "
+            + (f"the most is {best:g}. " if best else "none can. ")
+            + f"The promise rests on {self._rows:,} rows. {advice}"
         )
-    acceptable = tree.levels >= max(min_level, 1)
-    return acceptable.index_fill(0, tree.parents, False) if leaves_only else acceptable
+
+    def _most(self, precision: float) -> float | None:
+        """A lower precision that can be promised, while the next thousandth cannot."""
+        steps = range(1, math.ceil(precision * 1000))
+        refused = bisect_left(steps, True, key=lambda step: self.cut(step / 1000) is None)
+        return steps[refused - 1] / 1000 if refused else None
+
+    def _sufficient_sizes(self, precision: float) -> Iterator[int]:
+        """Larger numbers of rows that would pass, at the best cut's present rates of answers and mistakes."""
+        answered, wrong = self._held_out(precision)
+        for growth in np.geomspace(1.2, 1000, 300):
+            grown = np.stack([np.floor(growth * answered), np.ceil(growth * wrong)]).astype(int)
+            if _p_values(grown, precision).min() <= 1 - self._level:
+                rows = math.floor(growth * self._rows)
+                yield rows + -rows % 10 ** max(len(str(rows)) - 2, 0)
 
 
-def promised_cut(
-    tuning: np.ndarray, held_out: np.ndarray, precision: float, confidence_level: float
-) -> float:
-    """The least probability that an answer needs for `precision` to hold; a `ValueError` if none will do.
-
-    `tuning` and `held_out` are `Evidence.tally` of the two halves of the validation rows.
-    """
-    for name, value in (("precision", precision), ("confidence level", confidence_level)):
-        if not 0 < value < 1:
-            raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")
-    if (cut := _last_to_pass(tuning, held_out, precision, 1 - confidence_level)) is not None:
-        return cut
-    lower = (step / 1000 for step in range(math.ceil(precision * 1000) - 1, 0, -1))
-    best = next((p for p in lower if _last_to_pass(tuning, held_out, p, 1 - confidence_level) is not None), 0)
-    needed = math.ceil(math.log(1 - confidence_level) / math.log(precision))
-    answered = held_out[0].max()
-    raise ValueError(
-        f"a precision of {precision:g} cannot be promised at {confidence_level:.0%} confidence: "
-        + (f"the most is {best:g}. " if best else "none can. ")
-        + f"The promise rests on {answered} validation rows"
-        + (f", and would need {needed} without a mistake" if answered < needed else "")
-        + "; ask for less, allow shallower answers, or train with more rows"
-    )
-
-
-def _last_to_pass(tuning: np.ndarray, held_out: np.ndarray, precision: float, risk: float) -> float | None:
-    def p_values(tally: np.ndarray) -> np.ndarray:
-        """The chance of so few mistakes, were the precision no better than promised."""
-        return bdtr(tally[1], tally[0], 1 - precision)
-
-    start = int(p_values(tuning).argmin())
-    passed = int(np.logical_and.accumulate(p_values(held_out)[start:] <= risk).sum())
-    return float(CUTS[start + passed - 1]) if passed else None
+def _p_values(tally: np.ndarray, precision: float) -> np.ndarray:
+    """The chance of so few mistakes, were the precision no better than promised."""
+    return bdtr(tally.min(0), tally[0], 1 - precision)

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,24 +11,26 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from hierloss._calibration.calibrator import HALVES, Calibrator
-from hierloss._calibration.promise import Rule
 from hierloss._classifier import parts
-from hierloss._classifier.answers import Answers, answer, as_frame, in_batches, score
+from hierloss._classifier.answers import score
+from hierloss._classifier.audit import check_unseen, recalibrated
+from hierloss._classifier.cases import Reason
 from hierloss._classifier.export import advice, export_onnx
-from hierloss._classifier.folder import new_folder, open_folder
+from hierloss._classifier.folder import columns_of, new_folder, open_folder
+from hierloss._classifier.job import Job
+from hierloss._classifier.memory import Memory
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.records import joined
+from hierloss._data.columns import Columns, as_names
 from hierloss._data.corpus import UNCHECKED
-from hierloss._data.records import Record
-from hierloss._data.rows import Columns, as_names, count, given_inputs, read_rows
+from hierloss._data.rows import Rows, given_inputs, read_rows
+from hierloss._data.splits import Split, row_keys, were_trained_on
 from hierloss._data.targets import encode_labels
+from hierloss._settings import check_answer_options
 from hierloss.encoders import Encoder
-from hierloss.encoders._views import Views
 from hierloss.methods import Method
-
-CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
 
 
 class Classifier:
@@ -47,10 +49,12 @@ class Classifier:
         _calibrator: Calibrator,
         _columns: Columns,
         _trained_on: Tensor,
+        _memory: Memory,
     ) -> None:
         self.encoder, self.method, self.calibrator = _encoder.eval(), _method.eval(), _calibrator
         self.columns = _columns  # those of the training rows, which are the default for later tables
         self.trained_on = _trained_on  # hashes of the training inputs, which a later run must not test on
+        self.memory = _memory
         self.metrics: dict[str, float] = {}
 
     @property
@@ -67,6 +71,9 @@ class Classifier:
         min_level: int = 1,
         leaves_only: bool = False,
         top_k: int = 0,
+        within: Any = None,
+        non_answers: Sequence[str] = (),
+        reason: bool = False,
     ) -> pd.DataFrame:
         """A row for each text: `prediction`, `level`, `confidence`, `review`, and `code` if there are codes.
 
@@ -79,29 +86,38 @@ class Classifier:
             min_level: Flag shallower answers for review.
             leaves_only: Flag answers that are not leaves for review.
             top_k: Add the likeliest labels, as `top1`, `top1_confidence`, `top1_code` and so on.
+            within: Keep each row's answer at or under a node: a column of the DataFrame, or a label for
+                each row. An empty one leaves its row free.
+            non_answers: Texts to flag, such as `"n/a"`, beside those that were listed for training.
+            reason: Add the column `reason`: why a row is flagged, or what decided it.
         """
-        if top_k < 0:
-            raise ValueError(f"top-k must not be negative, got {top_k}")
-        rule = self.calibrator.rule(precision, confidence_level, min_level, leaves_only)
+        job = Job(
+            self,
+            precision=precision,
+            confidence_level=confidence_level,
+            min_level=min_level,
+            leaves_only=leaves_only,
+            top_k=top_k,
+            non_answers=non_answers,
+            within=within is not None,
+        )
         if not self.calibrator.evidence:
             warnings.warn(f"this model has seen no coded rows, so {UNCHECKED}", stacklevel=2)
-        result = as_frame(self.tree, self._answer(given_inputs(texts, self.columns), rule, top_k), rule)
+        result = job.frame(
+            job.answer(given_inputs(texts, self.columns), job.within(texts, within)), reason=reason
+        )
         return result.set_axis(texts.index) if isinstance(texts, pd.Series | pd.DataFrame) else result
 
-    @torch.no_grad()
     def probabilities(self, texts: Any) -> np.ndarray:
         """`[rows, len(tree)]`: the probability that the truth is in each node's subtree.
 
         It takes what `predict` does. The root has 1, and a node has at least the sum of its children.
         An empty text has NaN below the root.
         """
-        chunks = []
-        for features, empty in self._features(given_inputs(texts, self.columns)):
-            batches = in_batches(self.method, features)
-            mass = torch.cat(
-                [self.calibrator.probabilities(self.method.label_logits(x)).cpu() for (x,) in batches]
-            )
-            mass[empty], mass[:, 0] = torch.nan, 1
+        chunks, job = [], Job(self)
+        for cases in job.cases(given_inputs(texts, self.columns)):
+            mass = torch.cat([beliefs.mass.cpu() for beliefs in job.judge.beliefs(cases)])
+            mass[cases.doubt == Reason.NO_TEXT], mass[:, 0] = torch.nan, 1
             chunks.append(mass.clamp_max(1))
         return torch.cat(chunks).numpy()
 
@@ -116,37 +132,62 @@ class Classifier:
         confidence_level: float = 0.9,
         min_level: int = 1,
         leaves_only: bool = False,
+        within: Any = None,
+        non_answers: Sequence[str] = (),
     ) -> dict[str, float]:
         """The figures of the answers to labelled rows, as `hierloss evaluate --json` prints them.
 
         Args:
-            table: A file, a DataFrame or a pair `(inputs, labels)`.
+            table: A file, a DataFrame or a pair `(inputs, labels)`. Of a review workbook, only the
+                audit sample counts.
             text: The input column or columns, if not as in training.
             label: The label column, or one for each level, if not as in training.
             labels_file: A table with the labels of a .npy file.
             precision: As for `predict`, and so are the others.
         """
-        rule = self.calibrator.rule(precision, confidence_level, min_level, leaves_only)
-        columns = self.columns._replace(
-            inputs=as_names(text) if text else self.columns.inputs,
-            label=as_names(label or self.columns.label),
+        job = Job(
+            self,
+            precision=precision,
+            confidence_level=confidence_level,
+            min_level=min_level,
+            leaves_only=leaves_only,
+            non_answers=non_answers,
+            within=within is not None,
         )
-        rows = read_rows(table, columns, labels_file=labels_file)
-        for note in rows.notes:
-            warnings.warn(note, stacklevel=2)
-        assert rows.labels is not None
-        target = encode_labels(rows.labels, self.tree)
-        answers = self._answer(rows.inputs, rule)
-        if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():
-            if not full.any():
-                raise ValueError(
-                    f"{rows.table.file} has only partial labels, which no answer can be scored on"
-                )
-            warnings.warn(
-                f"{int((~full).sum()):,} rows are left out, as their labels are partial", stacklevel=2
+        rows, target, nodes = self._labelled(job, table, text, label, labels_file, within)
+        return score(self.tree, job.answer(rows.inputs, nodes), target)
+
+    def calibrate(
+        self,
+        table: Any,
+        *,
+        text: str | Sequence[str] | None = None,
+        label: str | Sequence[str] | None = None,
+        labels_file: str | PathLike[str] | None = None,
+        within: Any = None,
+    ) -> "Classifier":
+        """A copy whose confidences and promise of precision rest on audited rows. Nothing is trained.
+
+        The rows must be a random sample of those to be coded. With `within`, the promise is for that use.
+        The arguments are as for `evaluate`.
+        """
+        job, is_text = Job(self), self.columns.kind == "text"
+        rows, target, nodes = self._labelled(job, table, text, label, labels_file, within)
+        if not (is_label := torch.isin(target, self.tree.labels)).any():
+            raise ValueError(
+                f"no label of {rows.table.file} is one that the model gives; all are inner nodes"
             )
-            answers, target = Answers(*(column[full] for column in answers)), target[full]
-        return score(self.tree, answers, target, rule)
+        if not is_label.all():
+            warnings.warn(f"{int((~is_label).sum()):,} rows have an inner node as their label", stacklevel=2)
+        audited = Split(rows.inputs, target, row_keys(rows.inputs, as_text=is_text), target)
+        cases = joined(list(job.cases(rows.inputs, nodes)))._replace(target=target)
+        check_unseen(were_trained_on(audited, self.trained_on) | (cases.recalled > 0), rows.table.file)
+        judge = recalibrated(job.judge, cases, of_texts=is_text, within=within is not None)
+        model = Classifier(
+            self.encoder, judge.method, judge.calibrator, self.columns, self.trained_on, judge.memory
+        )
+        model.metrics = dict(self.metrics)
+        return model
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It appears whole or not at all, and replaces only an earlier model."""
@@ -169,7 +210,9 @@ class Classifier:
         with new_folder(Path(folder).expanduser(), manifest) as draft:
             (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
             parts.save_tensors(state, draft / "method.safetensors")
-            parts.save_tensors(rows | {"trained_on": self.trained_on}, draft / "rows.safetensors")
+            parts.save_tensors(
+                rows | {"trained_on": self.trained_on} | self.memory.state(), draft / "rows.safetensors"
+            )
             parts.save_encoder(self.encoder, draft / "encoder")
 
     @classmethod
@@ -195,24 +238,25 @@ class Classifier:
         tree = Hierarchy.from_dict(json.loads((folder / "tree.json").read_bytes()))
         method, calibrator = parts.rebuild_method(manifest["method"], tree), Calibrator(tree)
         rows = parts.load_tensors(folder / "rows.safetensors")
-        trained_on = rows.pop("trained_on")
-        rows["fingerprint"] = calibrator.get_buffer("fingerprint")  # which format 1 lacks
-        state = {f"calibrator.{key}": value for key, value in rows.items()}
+        state = {f"calibrator.{key}": value for key, value in rows.items() if key.startswith(HALVES)}
+        state["calibrator.fingerprint"] = calibrator.get_buffer("fingerprint")  # which format 1 lacks
         state |= parts.load_tensors(folder / "method.safetensors")
         _together(method, calibrator).to(device).load_state_dict(state)
         encoder = parts.load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
-        kind = manifest["encoder"] if manifest["encoder"] in ("text", "own") else "numbers"  # for format 1
-        model = cls(encoder, method, calibrator, Columns(**{"kind": kind} | manifest["columns"]), trained_on)
+        model = cls(
+            encoder, method, calibrator, columns_of(manifest), rows["trained_on"], Memory.from_state(rows)
+        )
         model.metrics = manifest.get("metrics", {})
         return model
 
-    def export(self, file: str | PathLike[str]) -> None:
+    def export(self, file: str | PathLike[str], *, top_k: int = 0) -> None:
         """Write an ONNX graph that gives `predict`'s nodes and confidences. It needs the `onnx` extra.
 
-        It prints what a caller of the graph must know.
+        With `top_k` it also gives that many of the likeliest labels. It prints what a caller must know.
         """
-        export_onnx(self.encoder, self.method, self.calibrator, Path(file).expanduser())
-        for line in advice(self.encoder, self.metrics):
+        check_answer_options(None, 0.9, top_k)
+        notes = export_onnx(self.encoder, Job(self).judge, Path(file).expanduser(), top_k)
+        for line in notes + advice(self.encoder, self.metrics, bool(self.memory.archive)):
             print(line)
 
     def __repr__(self) -> str:
@@ -221,41 +265,31 @@ class Classifier:
             f"Classifier(encoder={parts.encoder_kind(self.encoder)!r}, method={method!r}, tree={self.tree!r})"
         )
 
-    def _answer(self, inputs: Any, rule: Rule, top_k: int = 0) -> Answers:
-        chunks = []
-        for features, empty in self._features(inputs):
-            chunks.append(answer(self.method, self.calibrator, features, rule, top_k))
-            for column in chunks[-1]:
-                column[empty] = torch.nan if column.is_floating_point() else 0
-        return Answers(*map(torch.cat, zip(*chunks, strict=True)))
-
-    def _warn_of_unused_columns(self, inputs: Any) -> None:
-        """A few rows may well lack a value. If many all do, the column is probably written another way."""
-        if not (isinstance(self.encoder, Views) and self.encoder.columns):
-            return
-        if len(records := [row for row in inputs if isinstance(row, Record)]) >= 20:
-            for name, known in zip(
-                self.columns.others, self.encoder.columns.ever_known(records), strict=True
-            ):
-                if not known:
-                    message = f"every value of {name!r} is missing or was not trained on, so it adds nothing"
-                    warnings.warn(message, stacklevel=1)
-
-    def _features(self, inputs: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """The features of consecutive chunks, at least one, and the mask of the empty texts in each."""
-        rows, has_texts = count(inputs), self.columns.kind == "text"
-        if not rows:
-            yield torch.zeros(0, self.method.in_features), torch.zeros(0, dtype=torch.bool)
-        self._warn_of_unused_columns(inputs)
-        quiet = None if rows > CHUNK_ROWS else True  # None: shown on a terminal
-        for start in tqdm(
-            range(0, rows, CHUNK_ROWS), "Coding", unit_scale=CHUNK_ROWS, leave=False, disable=quiet
-        ):
-            chunk = inputs[start : start + CHUNK_ROWS]
-            yield (
-                self.encoder.embed(chunk),
-                torch.tensor([not x for x in chunk] if has_texts else [False] * count(chunk)),
+    def _labelled(
+        self, job: Job, table: Any, text: Any, label: Any, labels_file: Any, within: Any
+    ) -> tuple[Rows, Tensor, Tensor | None]:
+        """The rows that an answer can be scored on, their labels, and their nodes of `within`."""
+        columns = self.columns._replace(
+            inputs=as_names(text) if text else self.columns.inputs,
+            label=as_names(label or self.columns.label),
+        )
+        rows = read_rows(
+            table, columns, labels_file=labels_file, also=[within] * isinstance(within, str)
+        ).sample()
+        for note in rows.notes:
+            warnings.warn(note, stacklevel=3)
+        assert rows.labels is not None
+        target, nodes = encode_labels(rows.labels, self.tree), job.within(rows.table, within)
+        if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():
+            if not full.any():
+                raise ValueError(
+                    f"{rows.table.file} has only partial labels, which no answer can be scored on"
+                )
+            warnings.warn(
+                f"{int((~full).sum()):,} rows are left out, as their labels are partial", stacklevel=3
             )
+            return rows.take(np.flatnonzero(full)), target[full], None if nodes is None else nodes[full]
+        return rows, target, nodes
 
 
 def _together(method: Method, calibrator: Calibrator) -> nn.Module:

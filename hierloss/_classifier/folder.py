@@ -5,15 +5,16 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from hierloss._classifier.parts import FORMAT, check_format
+from hierloss._data.columns import Columns
 from hierloss._tables.atomic import naming
 
+FORMAT = 2  # of model folders and checkpoints alike
 MANIFEST = "model.json"
 _KEYS = {
     "method": ("name", "in_features", "options"),
@@ -58,8 +59,8 @@ def replace_folder(new: Path, folder: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def open_folder(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """The folder and its manifest, once every file has been checked."""
+def open_folder(folder: Path, verify: Sequence[str] | None = None) -> tuple[Path, dict[str, Any]]:
+    """The folder and its manifest, once every file has been checked, or just those to `verify`."""
     if not folder.exists() and (found := next(filter(Path.exists, _stand_ins(folder)), None)):
         warnings.warn(f"{folder} is missing, as after a save that was killed; opening {found}", stacklevel=3)
         folder = found
@@ -67,12 +68,29 @@ def open_folder(folder: Path) -> tuple[Path, dict[str, Any]]:
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise FileNotFoundError(f"{folder} is not a model folder: {MANIFEST} is missing{hint}")
     manifest = _read_manifest(folder / MANIFEST)
-    for name, digest in manifest["files"].items():
+    for name in manifest["files"] if verify is None else verify:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder / name} is missing; copy the whole model folder again")
-        if _digest(folder / name) != digest:
+        if _digest(folder / name) != manifest["files"][name]:
             raise ValueError(f"{folder / name} is truncated or was changed; copy the model again")
     return folder, manifest
+
+
+def check_format(version: object, source: object) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{source} was not saved by hierloss: its format is {version!r}")
+    if version > FORMAT:
+        raise ValueError(f"{source} has format {version}, and this hierloss reads up to {FORMAT}; upgrade it")
+
+
+def columns_of(manifest: dict[str, Any]) -> Columns:
+    kind = manifest["encoder"] if manifest["encoder"] in ("text", "own") else "numbers"  # for format 1
+    return Columns(**{"kind": kind} | manifest["columns"])
+
+
+def digest_of(folder: Path) -> str:
+    """The SHA-256 of the manifest, which covers every other file."""
+    return _digest(folder / MANIFEST)
 
 
 def _read_manifest(file: Path) -> dict[str, Any]:

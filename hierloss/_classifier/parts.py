@@ -13,6 +13,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._tables.spelling import tidy
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
 from hierloss.encoders._own import OwnEncoder
@@ -20,20 +21,12 @@ from hierloss.encoders._pretrained import no_progress_bars, without_adapters
 from hierloss.encoders._views import Views, body_of
 from hierloss.methods import _METHODS, Method
 
-FORMAT = 2  # of model folders and checkpoints alike
 # A key is never changed or removed. Any other class is saved as "own", and the user passes it in again.
 ENCODERS: dict[str, Any] = {"text": TextEncoder, "views": Views, "linear": LinearEncoder, "mlp": MlpEncoder}
 _OPTIONS, _WEIGHTS, _STATISTICS = "options.json", "model.safetensors", "statistics.safetensors"
 _VIEWS, _VIEW_WEIGHTS = "views.json", "views.safetensors"
 
 T = TypeVar("T")
-
-
-def check_format(version: object, source: object) -> None:
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(f"{source} was not saved by hierloss: its format is {version!r}")
-    if version > FORMAT:
-        raise ValueError(f"{source} has format {version}, and this hierloss reads up to {FORMAT}; upgrade it")
 
 
 def method_key(method: Method) -> str | None:
@@ -122,6 +115,7 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
         with no_progress_bars():
             without_adapters(encoder.model).save_pretrained(folder)
         _save_text_but_weights(encoder, folder)
+        _save_tidying_tokenizer(encoder, folder)
         dense = encoder.pool.state_dict(prefix="pool.")
         save_tensors({"idf": encoder.idf, **encoder.whitening.state_dict(), **dense}, folder / _STATISTICS)
     else:
@@ -173,6 +167,26 @@ def _save_text_but_weights(encoder: TextEncoder, folder: Path) -> None:
     encoder.model.config.save_pretrained(folder)
     encoder.tokenizer.save_pretrained(folder)
     (folder / _OPTIONS).write_text(json.dumps(encoder.options | {"_usage": asdict(encoder.usage)}))
+
+
+def _save_tidying_tokenizer(encoder: TextEncoder, folder: Path) -> None:
+    """`predict` tidies a text's spaces. Callers of an exported graph have only the tokenizer to do that."""
+    text = encoder.usage.prompt + "a b"
+    tidied, untidy = encoder.tokenizer([text, text.replace(" ", " \n ") + " "])["input_ids"]
+    if tidied == untidy or text != tidy(text) or not encoder.tokenizer.is_fast:
+        return
+    from tokenizers import Regex, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = deepcopy(encoder.tokenizer.backend_tokenizer)
+    steps = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip(), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    kept = {name: getattr(encoder.tokenizer, name) for name in ("model_max_length", "truncation_side")}
+    # A model's own class of tokenizer would build its steps anew.
+    general = PreTrainedTokenizerFast(
+        tokenizer_object=backend, **kept, **encoder.tokenizer.special_tokens_map
+    )
+    general.save_pretrained(folder)
 
 
 def _without(prefix: str, module: nn.Module) -> dict[str, Tensor]:

@@ -4,7 +4,9 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from hierloss._cli.arguments import parse
 
@@ -16,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # users' texts need not fit the terminal's encoding
     # Leaving through an exception lets half-written files be removed. Lightning alone would exit with 0.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    plain, warnings.formatwarning = warnings.formatwarning, _as_one_line
     try:
         from hierloss._cli import commands
 
@@ -32,4 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, before)
+        warnings.formatwarning = plain
     return 0
+
+
+def _as_one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"hierloss: warning: {message}\n"

@@ -4,6 +4,8 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from pathlib import Path
 
+from hierloss._settings import AUDIT_ROWS, REQUEST_BYTES, REQUEST_ROWS
+
 _TRAIN_EXAMPLES = """examples:
   hierloss train                                        the demo
   hierloss train data=text data.train=rows.csv data.taxonomy=codes.xlsx output_dir=run
@@ -14,6 +16,10 @@ _TRAIN_EXAMPLES = """examples:
 _COMPARE_EXAMPLES = """examples:
   hierloss compare data=text data.train=rows.csv
   hierloss compare data=features data.train=rows.csv 'methods=[cascade,hsvm_margin]' seeds=5"""
+_CHECK_EXAMPLES = """examples:
+  hierloss check archive.xlsx --taxonomy naics.xlsx -o problems.xlsx
+  hierloss check archive.xlsx --taxonomy naics.xlsx -o problems.xlsx --suspects
+  hierloss check archive.xlsx -o problems.xlsx encoder=spelling         any setting implies --suspects"""
 
 
 def parse(argv: Sequence[str]) -> Namespace:
@@ -44,22 +50,53 @@ def parse(argv: Sequence[str]) -> Namespace:
     _add_coding_flags(predict)
     _add_output_flags(predict, required=True)
     predict.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
+    predict.add_argument("--reason", action="store_true", help="add why a row is flagged, or what decided it")
+    predict.add_argument("--summary", type=_path, metavar="PAGE", help="write an .html page about the rows")
+
+    review = command("review", "write a workbook of the flagged rows, and an audit sample, for coders")
+    _add_coding_flags(review)
+    add = review.add_argument
+    add("-o", "--output", type=_path, required=True, help="the .xlsx file")
+    add("--examples", type=_path, metavar="FILE", help="coded rows, of which the most similar are shown")
+    add("--audit", type=int, default=AUDIT_ROWS, metavar="N", help="random rows to add (default %(default)s)")
+    add("--seed", type=int, default=0, help="picks those rows")
+    add("--overwrite", action="store_true", help="replace an earlier workbook, and any codes in it")
 
     evaluate = command("evaluate", "score a model on a labelled file")
     _add_coding_flags(evaluate)
-    evaluate.add_argument(
-        "--label", action="append", metavar="COLUMN", help="label column, once for each level"
-    )
-    evaluate.add_argument("--labels-file", type=_path, metavar="FILE", help="the labels of a .npy file")
+    _add_label_flags(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print every figure as JSON")
+
+    calibrate = command("calibrate", "renew the confidences and the promise of precision from audited rows")
+    _add_row_flags(calibrate)
+    _add_label_flags(calibrate)
+    calibrate.add_argument("-o", "--output", type=_path, required=True, help="the new model folder")
+
+    serve = command("serve", "answer POST /predict over HTTP")
+    _add_model_flags(serve)
+    add = serve.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
+    add("--port", type=int, default=8000, help="default %(default)s")
+    add("--max-rows", type=int, default=REQUEST_ROWS, metavar="N", help="in a request (default %(default)s)")
+    add(
+        "--max-bytes", type=int, default=REQUEST_BYTES, metavar="N", help="of a request (default %(default)s)"
+    )
 
     taxonomy = command("taxonomy", "show how a taxonomy file is read")
     taxonomy.add_argument("file", type=_path)
     _add_text_flags(taxonomy)
     _add_taxonomy_flags(taxonomy)
 
-    check = command("check", "find the rows of a labelled table that training cannot use")
+    check = command(
+        "check", "find an archive's unusable rows, and its labels that are likely wrong", _CHECK_EXAMPLES
+    )
     check.add_argument("file", type=_path, help="a table")
+    check.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="settings of the model for --suspects"
+    )
+    check.add_argument(
+        "--suspects", action="store_true", help="train a frozen model, and rank the labels it doubts"
+    )
     check.add_argument("--taxonomy", type=_path, metavar="FILE", help="what the labels must be in")
     check.add_argument("--text", action="append", metavar="COLUMN", help="text column; repeat to join")
     check.add_argument("--label", action="append", metavar="COLUMN", help="label column, once for each level")
@@ -70,6 +107,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")
     export.add_argument("-o", "--output", type=_path, required=True, help="the .onnx file")
+    export.add_argument("--top-k", type=int, default=0, metavar="K", help="also give the K likeliest labels")
 
     arguments, rest = parser.parse_known_args(argv)  # the rest: any overrides that come after a flag
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
@@ -91,13 +129,34 @@ def _add_hydra_flags(parser: ArgumentParser) -> None:
     add("-i", "--info", nargs="?", const="all", choices=topics, help="print Hydra's information and stop")
 
 
-def _add_coding_flags(parser: ArgumentParser) -> None:
+def _add_model_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=_path, help="a model folder, such as run/model")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda", "mps"], help="default: a CUDA GPU if there is one"
+    )
+
+
+def _add_row_flags(parser: ArgumentParser) -> None:
+    _add_model_flags(parser)
     add = parser.add_argument
-    add("model", type=_path, help="a model folder, such as run/model")
     add("file", type=_path, help="a table; for a model of features also .npy or svmlight")
     add(
         "--text", action="append", metavar="COLUMN", help="text column, if not as in training; repeat to join"
     )
+    add("--within", metavar="COLUMN", help="keep each answer at or under the node that this column names")
+    _add_text_flags(parser)
+
+
+def _add_label_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--label", action="append", metavar="COLUMN", help="label column, once for each level"
+    )
+    parser.add_argument("--labels-file", type=_path, metavar="FILE", help="the labels of a .npy file")
+
+
+def _add_coding_flags(parser: ArgumentParser) -> None:
+    _add_row_flags(parser)
+    add = parser.add_argument
     add(
         "--precision", type=float, metavar="P", help="back answers off until this share is correct, e.g. 0.95"
     )
@@ -110,8 +169,14 @@ def _add_coding_flags(parser: ArgumentParser) -> None:
     )
     add("--min-level", type=int, default=1, metavar="N", help="flag shallower answers for review")
     add("--leaves-only", action="store_true", help="flag answers that are not leaves for review")
-    add("--device", choices=["cpu", "cuda", "mps"], help="default: a CUDA GPU if there is one")
-    _add_text_flags(parser)
+    add(
+        "--non-answer",
+        dest="non_answers",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="flag this text; repeat it",
+    )
 
 
 def _add_text_flags(parser: ArgumentParser) -> None:

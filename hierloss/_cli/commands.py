@@ -1,25 +1,30 @@
-"""One function per command. Each imports only what it needs."""
+"""One function per command. Each imports only what it needs, and torch only once its input is checked."""
 
 import json
 import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hierloss._settings import TableOptions, TaxonomyOptions
+from hierloss._classifier.folder import check_nothing_is_lost, columns_of, open_folder
+from hierloss._cli import inputs
+from hierloss._data.columns import AUDIT, FINAL, open_rows
+from hierloss._settings import Settings, TableOptions, TaxonomyOptions, check_answer_options
+from hierloss._tables.reading import open_table
+from hierloss._tables.source import Source
+from hierloss._tables.spelling import printable
+from hierloss._tables.table import Table
+from hierloss._tables.writers import write_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from hierloss import Classifier
-    from hierloss._data.rows import Columns
-    from hierloss._tables.source import Source
-    from hierloss._tables.table import Table
     from hierloss._taxonomies.taxonomy import Taxonomy
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -36,72 +41,175 @@ compare = train
 
 
 def predict(arguments: Namespace) -> None:
-    from tqdm import tqdm
+    inputs.check_outputs(arguments, arguments.output)
+    if arguments.summary:
+        inputs.check_outputs(arguments, arguments.summary, ".html", ".htm")
+    table, inputs_of, *_ = inputs.open_input(
+        arguments, inputs.model_columns(arguments), labelled=False, keep=False
+    )
+    inputs.check_new_columns(arguments, table.empty, ["prediction", "level", "confidence", "review"])
 
-    from hierloss._data.rows import open_rows
+    from hierloss._classifier.job import APPROXIMATE, Job
+    from hierloss._core.records import joined
+    from hierloss.encoders._encoder import progress
 
-    _check_output(arguments)
-    model, columns = _model_and_columns(arguments)
-    with _naming_text_flag(columns):
-        table, inputs_of, _, _ = open_rows(arguments.file, columns, _table_options(arguments), labelled=False)
-    options, flagged = _options(arguments) | {"top_k": arguments.top_k}, []
-    _check_prefix(arguments, table.empty, model.predict([], **options))
-    with tqdm(total=len(table), desc="Coding", unit=" rows", leave=False, disable=None) as bar:
+    options = inputs.answer_options(arguments)
+    job = Job(_model(arguments), **options, top_k=arguments.top_k, within=bool(arguments.within))
+    inputs.check_new_columns(arguments, table.empty, list(job.frame(job.answer([]), reason=arguments.reason)))
+    for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
+        job.within(part, arguments.within)
+    flagged, kept = [], []
+    with progress("Coding", len(table), shown=True) as advance:
 
-        def results(part: "Table") -> "DataFrame":
-            frame = model.predict(inputs_of(part), **options)
-            flagged.append(int(frame["review"].sum()))
-            bar.update(len(frame))
-            return frame
+        def results(part: Table) -> "DataFrame":
+            answers = job.answer(
+                inputs_of(part), job.within(part, arguments.within), branches=bool(arguments.summary)
+            )
+            flagged.append(int(answers.flagged.sum()))
+            kept.extend([answers] if arguments.summary else [])
+            advance(len(part))
+            return job.frame(answers, reason=arguments.reason)
 
         notes = _write(arguments, table, results, table.source)
     wrote = f"Wrote {len(table):,} rows to {arguments.output}; {sum(flagged):,} flagged for review."
-    print(*table.notes, wrote, *notes, sep="\n")
+    print(
+        *table.notes,
+        wrote,
+        *notes,
+        *[APPROXIMATE] * bool(job.rule.precision and job.model.memory.approximate),
+        sep="\n",
+    )
+    if arguments.summary:
+        from hierloss._office.month import month_of
+        from hierloss._report.summary import write_summary
+
+        write_summary(arguments.summary, month := month_of(job, joined(kept), arguments.file))
+        print(f"Wrote {arguments.summary}.", *(f"Warning: {printable(x)}" for x in month.warnings), sep="\n")
+
+
+def review(arguments: Namespace) -> None:
+    inputs.check_outputs(arguments, arguments.output, ".xlsx")
+    if arguments.output.exists() and not arguments.overwrite:
+        raise FileExistsError(
+            f"{arguments.output} exists, and may hold coders' work; name another, or add --overwrite"
+        )
+    file = inputs.open_input(arguments, inputs.model_columns(arguments), labelled=False, keep=True)
+    columns = columns_of(open_folder(arguments.model, verify=())[1])
+    examples = arguments.examples and open_rows(
+        arguments.examples, columns, TableOptions(), labelled=True, keep=True
+    )
+
+    from hierloss._office.review import review
+    from hierloss._office.workbook import REPEATS, WHY
+
+    options = {
+        "within": arguments.within,
+        "examples": examples,
+        "audit": arguments.audit,
+        "seed": arguments.seed,
+    }
+    sheet = review(_model(arguments), file, arguments.output, **inputs.answer_options(arguments), **options)
+    flagged = sheet[sheet[WHY] != "audit only"]
+    print(
+        *file.table.notes,
+        f"Wrote {len(sheet):,} lines to {arguments.output}. {len(flagged):,} stand for the "
+        f"{flagged[REPEATS].sum():,.0f} flagged rows of {len(file.table):,}, and the others complete an "
+        f"audit sample of {sheet[AUDIT].sum():,.0f} rows.",
+        f"Fill in {FINAL!r}, above all where {AUDIT!r} is not 0. Then give the workbook to "
+        "`hierloss calibrate`, or to data.train.",
+        sep="\n",
+    )
 
 
 def evaluate(arguments: Namespace) -> None:
-    from hierloss._classifier.answers import score_table
-    from hierloss._data.rows import read_rows
+    model, rows = _model_and_rows(arguments)
 
-    model, columns = _model_and_columns(arguments)
-    columns = columns._replace(label=arguments.label or columns.label)
-    with _naming_text_flag(columns):
-        rows = read_rows(
-            arguments.file, columns, labels_file=arguments.labels_file, options=_table_options(arguments)
-        )
-    for note in rows.notes:
-        print(note, file=sys.stderr)
-    scores = model.evaluate(rows._replace(notes=()), **_options(arguments))
+    from hierloss._classifier.answers import score_table
+
+    scores = model.evaluate(rows, within=arguments.within, **inputs.answer_options(arguments))
     print(
         json.dumps(scores, indent=2) if arguments.json else score_table(f"{len(rows.table):,} rows", scores)
     )
 
 
-def check(arguments: Namespace) -> None:
-    from hierloss._data.archive import find_problems
-    from hierloss._data.labels import read_labels
-    from hierloss._tables.reading import open_table
-    from hierloss._tables.source import Source
+def calibrate(arguments: Namespace) -> None:
+    check_nothing_is_lost(arguments.output)
+    model, rows = _model_and_rows(arguments)
 
+    from hierloss._calibration.promise import Refusal
+    from hierloss._classifier.job import expected_share
+
+    (model := model.calibrate(rows, within=arguments.within)).save(arguments.output)
+    vouching = len(model.calibrator.evidence[1].nodes)
+    print(f"Wrote {arguments.output}. Its promise rests on {vouching:,} of the audited rows.")
+    for precision in (0.9, 0.95, 0.98):
+        try:
+            share = expected_share(model, model.calibrator.rule(precision, leaves_only=True))
+            print(f"  --precision {precision} --leaves-only codes about {share:.0%} of the rows.")
+        except Refusal as refusal:
+            print(f"  With --leaves-only, {refusal}.")
+            break
+
+
+def serve(arguments: Namespace) -> None:
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise ValueError("serve needs the serve extra: in a checkout, pip install '.[serve]'")
+    if not 0 <= arguments.port < 2**16 or min(arguments.max_rows, arguments.max_bytes) < 1:
+        raise ValueError("--port must be from 0 to 65535, and --max-rows and --max-bytes from 1 up")
+    open_folder(arguments.model, verify=())
+
+    import socket
+
+    import uvicorn
+
+    family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
+    with socket.create_server((arguments.host, arguments.port), family=family) as listener:
+        from hierloss.serving import create_app
+
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply would wait for an ACK
+        limits = {"max_rows": arguments.max_rows, "max_bytes": arguments.max_bytes}
+        app = create_app(arguments.model, device=arguments.device, **limits)
+        print(f"Serving POST /predict on {arguments.host}, port {listener.getsockname()[1]}.", flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def check(arguments: Namespace) -> None:
     if arguments.output:
-        _check_output(arguments)
-    taxonomy = arguments.taxonomy and _taxonomy(arguments.taxonomy, arguments, encoding=None, quoting=None)
-    options, label, text = _table_options(arguments), arguments.label or ["label"], arguments.text or ["text"]
+        inputs.check_outputs(arguments, arguments.output)
+    inputs.check_files(arguments.taxonomy)
+    options, label, text = (
+        inputs.table_options(arguments),
+        arguments.label or ["label"],
+        arguments.text or ["text"],
+    )
     file = open_table(
         Source(arguments.file, options.encoding), label + text, quoting=options.quoting, keep=True
     )
+    for name in label + (arguments.text or []):
+        file.empty.column(name)
+    settings = _settings_for_suspects(arguments) if arguments.suspects or arguments.overrides else None
+
+    from hierloss._data.archive import find_problems
+    from hierloss._data.labels import read_labels
+    from hierloss._office.check import with_suspects
+
+    taxonomy = arguments.taxonomy and _taxonomy(arguments.taxonomy, arguments, encoding=None, quoting=None)
     table, notes = file.whole(), [*([taxonomy.description] if taxonomy else []), *file.notes]
     if not (has_text := arguments.text or table.find("text")):
         notes.append("There is no column 'text', so only the labels are checked; --text names another.")
-    labels = read_labels(table, label, arguments.sep)
-    rows, found = find_problems(labels, table.texts(text) if has_text else None, taxonomy)
+    problems = find_problems(
+        read_labels(table, label, arguments.sep),
+        table.texts(text) if has_text else None,
+        *((taxonomy.tree, taxonomy.retired) if taxonomy else (None, {})),
+    )
+    rows, found = with_suspects(problems, table, settings, print) if settings else problems
     notes.append(f"Rows with a problem: {len(rows):,} of {len(table):,}.")
     for problem, group in found.groupby("problem"):
         notes.append(f"  {problem}: {len(group):,}, as on line {group.line.iloc[0]}: {group.reason.iloc[0]}")
     if arguments.output:
-        _check_prefix(arguments, table, found)
+        inputs.check_new_columns(arguments, table, list(found))
         notes += [
-            f"Wrote them to {arguments.output}.",
+            f"Wrote them to {arguments.output}{', the likeliest wrong labels first' * bool(settings)}.",
             *_write(arguments, [table.take(rows)], lambda _: found, file.source),
         ]
     elif len(rows):
@@ -110,80 +218,76 @@ def check(arguments: Namespace) -> None:
 
 
 def taxonomy(arguments: Namespace) -> None:
+    inputs.check_files(arguments.file)
     print(_taxonomy(arguments.file, arguments).summary())
 
 
 def export(arguments: Namespace) -> None:
+    check_answer_options(None, 0.9, arguments.top_k)
+    inputs.check_outputs(arguments, arguments.output, arguments.output.suffix.lower())
+    open_folder(arguments.model, verify=())
+
     from hierloss import Classifier
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    Classifier.load(arguments.model, device="cpu").export(arguments.output)
+    Classifier.load(arguments.model, device="cpu").export(arguments.output, top_k=arguments.top_k)
     print(f"Wrote {arguments.output}.")
 
 
-def _options(arguments: Namespace) -> dict[str, Any]:
-    return {
-        key: getattr(arguments, key) for key in ("precision", "confidence_level", "min_level", "leaves_only")
-    }
-
-
-def _model_and_columns(arguments: Namespace) -> tuple["Classifier", "Columns"]:
+def _model(arguments: Namespace) -> "Classifier":
     from hierloss import Classifier
 
-    model = Classifier.load(arguments.model, device=arguments.device)
-    model.predict([], **_options(arguments))  # so that options are refused before a long file is read
-    text = arguments.text if model.columns.kind == "text" else None
-    return model, model.columns._replace(inputs=text or model.columns.inputs)
+    return Classifier.load(arguments.model, device=arguments.device)
 
 
-@contextmanager
-def _naming_text_flag(columns: "Columns") -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if columns.kind == "text" and any(
-            f"no column {name!r}" in str(error) for name in columns.inputs or ()
-        ):
-            raise ValueError(f"{error}; name the text column with --text") from None
-        raise
+def _model_and_rows(arguments: Namespace) -> tuple["Classifier", Any]:
+    """The labelled rows that count, whose notes have been printed."""
+    columns = inputs.model_columns(arguments)
+    inputs.check_files(arguments.labels_file)
+    file = inputs.open_input(arguments, columns, labelled=arguments.labels_file is None, keep=True)
+
+    from hierloss._data.rows import read_rows
+
+    rows = read_rows(file, columns, labels_file=arguments.labels_file).sample()
+    for note in rows.notes:
+        print(note, file=sys.stderr)
+    return _model(arguments), rows._replace(notes=())
 
 
-def _table_options(arguments: Namespace) -> TableOptions:
-    return TableOptions(arguments.encoding, arguments.quoting)
+def _settings_for_suspects(arguments: Namespace) -> Settings:
+    """Those of `hierloss train` with the overrides, on the file and the columns of the flags."""
+    from hierloss._cli.launch import compose_settings
+    from hierloss._cli.overrides import key_of
+
+    settings = compose_settings(
+        ["data=text"] * ("data" not in map(key_of, arguments.overrides)) + arguments.overrides
+    )
+    given = {name: getattr(arguments, name) for name in ("text", "label", "taxonomy", "encoding", "quoting")}
+    given |= {
+        "train": arguments.file,
+        "taxonomy_options": _taxonomy_options(arguments, encoding=None, quoting=None),
+    }
+    return replace(
+        settings,
+        data=replace(settings.data, **{k: v for k, v in given.items() if v and hasattr(settings.data, k)}),
+    )
+
+
+def _taxonomy_options(arguments: Namespace, **changes: Any) -> TaxonomyOptions:
+    return TaxonomyOptions(**{x.name: getattr(arguments, x.name) for x in fields(TaxonomyOptions)} | changes)
 
 
 def _taxonomy(file: Path, arguments: Namespace, **changes: Any) -> "Taxonomy":
+    options = _taxonomy_options(arguments, **changes)
+
     from hierloss._taxonomies.taxonomy import read_taxonomy
 
-    options = {field.name: getattr(arguments, field.name) for field in fields(TaxonomyOptions)}
-    return read_taxonomy(file, TaxonomyOptions(**options | changes))
-
-
-def _check_output(arguments: Namespace) -> None:
-    from hierloss._tables.writers import check_output
-
-    check_output(output := arguments.output)
-    for file in filter(None, (arguments.file, getattr(arguments, "taxonomy", None))):
-        if output.exists() and file.exists() and output.samefile(file):
-            raise ValueError(f"{output} is the input; write to another file")
-
-
-def _check_prefix(arguments: Namespace, table: "Table", new: "DataFrame") -> None:
-    for name in new:
-        if (clash := table.find(arguments.prefix + name)) is not None:
-            raise ValueError(
-                f"{table.file} already has a column {clash!r}; add --prefix, as in --prefix model_"
-            )
+    return read_taxonomy(file, options)
 
 
 def _write(
-    arguments: Namespace,
-    table: Iterable["Table"],
-    results: Callable[["Table"], "DataFrame"],
-    source: "Source",
+    arguments: Namespace, table: Iterable[Table], results: Callable[[Table], "DataFrame"], source: Source
 ) -> list[str]:
-    from hierloss._tables.writers import write_table
-
     return write_table(
         arguments.output,
         table,

@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hierloss._cli.inputs import check_training_files
 from hierloss._cli.overrides import escaped, key_of
 from hierloss._settings import (
     DATA_DEFAULTS,
@@ -80,6 +81,7 @@ def to_settings(config: DictConfig, *, build: bool = True) -> Settings:
         record=record,
     )
     if build:
+        check_training_files(settings.data)
         _add_objects(settings)
     return settings
 

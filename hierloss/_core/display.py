@@ -17,6 +17,13 @@ def size_of(tree: "Hierarchy") -> str:
     return f"{len(tree):,} nodes with the root, {len(tree.leaves):,} leaves, height {tree.height}{extras}"
 
 
+def coded_name(tree: "Hierarchy", node: int) -> str:
+    """A node as `code – title`; by its path if the tree has no codes."""
+    if not tree.codes:
+        return tree.decode([node])[0]
+    return " – ".join(dict.fromkeys([tree.codes[node], tree.names[node]]))
+
+
 def outline(tree: "Hierarchy", *, whole: bool = False) -> str:
     """The tree's first branches, or all of them, with each level indented."""
     limits = [len(tree)] * tree.height if whole else _LISTED

@@ -144,6 +144,12 @@ class CascadeHead(TreeModule):
         biases = biases.masked_fill(~kept, torch.nan)[self._bias_columns].to(self.bias.device)
         self.bias.copy_(torch.where(biases.isnan(), self.bias, biases))
 
+    @torch.no_grad()
+    def sum_paths_once(self) -> None:
+        """Make the path sums the weights, for a graph that would add them up in each call. It is for good."""
+        if self._sums is not None:
+            self.weight, self._sums = nn.Parameter(self._sums(self.weight)), None
+
     def _vectors(self) -> Tensor:
         """Each column's whole weight vector; zero for a column that has none."""
         if self.path_sums:

@@ -1,17 +1,18 @@
 """`hierloss check`: the rows of a labelled table that training would refuse, leave out or be confused by."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path
 from hierloss._data.labels import Labels, path_of
 from hierloss._data.problems import LabelCheck
 from hierloss._data.splits import plain_text
 from hierloss._tables.spelling import fold, quote_all
-from hierloss._taxonomies.taxonomy import Taxonomy
 
 _HINTS = 200  # the unknown labels that get the hint of a similar name
 
@@ -21,8 +22,10 @@ class Problems(NamedTuple):
     found: pd.DataFrame  # for each, its `line`, its `problem` and the `reason`
 
 
-def find_problems(labels: Labels, texts: list[str] | None, taxonomy: Taxonomy | None) -> Problems:
-    check = LabelCheck([labels], taxonomy.tree if taxonomy else None, taxonomy.retired if taxonomy else {})
+def find_problems(
+    labels: Labels, texts: list[str] | None, tree: Hierarchy | None, retired: Mapping[str, str]
+) -> Problems:
+    check = LabelCheck([labels], tree, retired)
     faults = {
         label: (
             kind.removeprefix("with ") if " " in kind else f"{kind} label",

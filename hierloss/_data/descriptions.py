@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.columns import Columns
 from hierloss._data.labels import name_as_text, read_labels
 from hierloss._data.problems import LabelCheck
-from hierloss._data.rows import Columns
 from hierloss._data.splits import Split, plain_text, row_keys
 from hierloss._data.targets import encode_labels
 from hierloss._tables.reading import read_table
@@ -86,7 +86,7 @@ def described_rows(
         if text:
             distinct.setdefault((node, plain_text(text)), text)
     inputs, target = list(distinct.values()), torch.tensor([node for node, _ in distinct], dtype=torch.long)
-    return Split(inputs, target, row_keys(inputs, as_text=True))
+    return Split(inputs, target, row_keys(inputs, as_text=True), torch.full((len(inputs), 2), -1))
 
 
 def _items(text: str) -> Iterator[str]:

@@ -18,41 +18,50 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from hierloss._data.rows import count
+from hierloss._data.rows import count, take_inputs
 from hierloss._settings import DataSettings
 
 _TRAIN, _TUNING, _HELD_OUT, _TEST = range(4)
+_SEEN = "kept in training because the model to start from was trained on them"
+_LAST_OF_LABEL = "kept in training because their label would have had none"
 
 
 class Split(NamedTuple):
-    """Rows: their inputs, node ids and keys."""
+    """Rows: their inputs, node ids and keys, and where they were read."""
 
     inputs: Any  # a list, an array or a sparse matrix
     target: Tensor
     keys: Tensor
+    places: Tensor  # [rows, 2]: the number of the file and the line; -1 for a text of the taxonomy
 
     def take(self, index: Tensor | np.ndarray) -> "Split":
         rows = np.asarray(index)
-        inputs = [self.inputs[row] for row in rows] if isinstance(self.inputs, list) else self.inputs[rows]
-        return Split(inputs, self.target[rows], self.keys[rows])
+        return Split(take_inputs(self.inputs, rows), self.target[rows], self.keys[rows], self.places[rows])
+
+    def where(self, mask: Tensor) -> "Split":
+        return self.take(mask.nonzero()[:, 0])
 
     def distinct(self) -> "Split":
         """The first row of each group of repeats."""
-        return self.take(np.sort(np.unique(self.keys.numpy(), return_index=True)[1]))
+        return self.take(first_of_each(self.keys))
+
+
+def first_of_each(keys: Tensor) -> np.ndarray:
+    return np.sort(np.unique(keys.numpy(), return_index=True)[1])
 
 
 def joined(parts: list[Split]) -> Split:
     """The rows of all parts, in order."""
     if len(parts) == 1:
         return parts[0]
-    inputs, targets, keys = zip(*parts, strict=True)
+    inputs, *columns = zip(*parts, strict=True)
     if sparse.issparse(inputs[0]):
         width = max(x.shape[1] for x in inputs)
         widened = [sparse.csr_array((x.data, x.indices, x.indptr), shape=(count(x), width)) for x in inputs]
         rows = sparse.vstack(widened, format="csr")
     else:
         rows = list(chain(*inputs)) if isinstance(inputs[0], list) else np.concatenate(inputs)
-    return Split(rows, torch.cat(targets), torch.cat(keys))
+    return Split(rows, *map(torch.cat, columns))
 
 
 def row_keys(inputs: Any, *, as_text: bool) -> Tensor:
@@ -134,8 +143,7 @@ def split_rows(
         )
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, val_share, test_share)
     moved = Counter[str]()
-    moved["kept in training because the model to start from was trained on them"] = groups.keep_seen()
-    moved["kept in training because their label would have had none"] = groups.give_each_label_one()
+    moved[_SEEN], moved[_LAST_OF_LABEL] = groups.keep_seen(), groups.give_each_label_one()
     for half in () if "val" in given else (_TUNING, _HELD_OUT):
         moved["moved to validation, which would have had too few"] += groups.fill(half)
 
@@ -153,7 +161,42 @@ def split_rows(
             "Rows with the same input stay together"
             + (", and those that the model to start from has seen stay in training" if seen.any() else "")
         )
-    return splits, [f"Rows {why}: {rows:,}." for why, rows in moved.items() if rows]
+    return splits, _notes_on(moved)
+
+
+def split_for_folds(
+    given: dict[str, Split], data: DataSettings, seen: Tensor
+) -> tuple[dict[str, Split], list[str]]:
+    """As `split_rows`, but with no `tuning` rows, and with the user's `val`, if any, as `held_out`."""
+    if (test_share := 0 if "test" in given else data.test_fraction) >= 1:
+        raise ValueError(f"test_fraction={data.test_fraction} leaves no rows to train on")
+    groups = _Groups(given["train"], seen.numpy(), data.split_seed, 0, test_share)
+    moved = {_SEEN: groups.keep_seen(), _LAST_OF_LABEL: groups.give_each_label_one()}
+    is_test = torch.from_numpy(groups.part[groups.of_row] == _TEST)
+    train, test, none = (given["train"].where(mask) for mask in (~is_test, is_test, is_test & False))
+    splits = {
+        "train": train,
+        "tuning": none,
+        "held_out": given.get("val", none),
+        "test": given.get("test", test),
+    }
+    return splits, _notes_on(moved)
+
+
+def deal_folds(keys: Tensor, folds: int, seed: int) -> Tensor:
+    """Each row's fold. A group of repeats has one, and the folds have equally many groups."""
+    distinct, groups = np.unique(keys.numpy(), return_inverse=True)
+    return torch.from_numpy(_draws(distinct, seed + 1).argsort().argsort()[groups] % folds)
+
+
+def _draws(keys: np.ndarray, seed: int) -> np.ndarray:
+    """A random 64-bit number for each key, which depends on nothing else but the seed."""
+    digests = (blake2b(b"%d %d" % (seed, key), digest_size=8).digest() for key in keys.tolist())
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _notes_on(moved: dict[str, int]) -> list[str]:
+    return [f"Rows {why}: {rows:,}." for why, rows in moved.items() if rows]
 
 
 def halves(rows: Split, seed: int) -> list[Split]:
@@ -171,8 +214,7 @@ class _Groups:
     def __init__(self, rows: Split, seen: np.ndarray, seed: int, val_share: float, test_share: float) -> None:
         keys, self.of_row, self.sizes = np.unique(rows.keys.numpy(), return_inverse=True, return_counts=True)
         self.target, self.seen = rows.target.numpy(), np.isin(np.arange(len(keys)), self.of_row[seen])
-        draws = b"".join(blake2b(b"%d %d" % (seed, key), digest_size=8).digest() for key in keys.tolist())
-        numbers = np.frombuffer(draws, "<u8")
+        numbers = _draws(keys, seed)
         place, half = (numbers >> 11) / 2**53, np.where(numbers % 2, _TUNING, _HELD_OUT)
         # The two shares lie at opposite ends of [0, 1), so that changing one moves no row of the other.
         self.part = np.select([place < test_share, place >= 1 - val_share], [_TEST, half], _TRAIN)

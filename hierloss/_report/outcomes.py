@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import common_level
 from hierloss.metrics._summary import calibration_error, confidence_bins
 
-_EXAMPLES = 10
+_EXAMPLES, _BRANCHES = 10, 50
 _RELIABILITY_BINS = 10
 
 
@@ -23,6 +23,14 @@ class OperatingPoint(NamedTuple):
     coverage: float  # the share of the rows that are answered
     correctness: float  # among the answered rows; not read where there are none
     mean_level: float  # over all rows, an unanswered one being 0
+
+
+class Coded(NamedTuple):
+    """What asking for one precision and one depth gives on a set of rows."""
+
+    share: float | None  # of the rows that are not flagged; None where the model refuses
+    correctness: float | None  # among those, if there are any
+    hindsight: float  # the largest share that any cut would have given at that precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +50,14 @@ class Findings:
     texts: Sequence[str] | None  # None for numeric data
     history: list[dict[str, float]]  # "epoch" from 1, "train/loss" and "val/tree_distance"
     best_epoch: int
+    folds: bool = False  # whether the history is that of a fold
     tradeoff: list[OperatingPoint]  # from strict to loose
     promises: dict[float, OperatingPoint | None]  # by `--precision`; None where the model refuses it
+    coded: dict[int | None, dict[float, Coded]] = field(default_factory=dict)  # by level, None for full codes
+    places: Sequence[tuple[str, int]] | None = None  # each row's file and line
+    constant: tuple[str, float] | None = None  # the best constant answer, and its distance
+    earlier: dict[str, float] = field(default_factory=dict)  # the metrics of the model that it started from
+    changes: dict[str, list[str]] = field(default_factory=dict)  # in the taxonomy, by their kind
 
 
 class Level(NamedTuple):
@@ -55,6 +69,17 @@ class Level(NamedTuple):
     right: int
     stopped: int
     wrong: int
+
+
+class Branch(NamedTuple):
+    """The rows whose label is under one node of level 1."""
+
+    node: int
+    rows: int
+    exact: int
+    short: int  # broader or unanswered
+    wrong: int
+    distance: float
 
 
 class Confusion(NamedTuple):
@@ -125,6 +150,17 @@ class Outcomes:
             missed = rows & ~right
             counts = [int(mask.sum()) for mask in (rows, right, missed & ~self._wrong, missed & self._wrong)]
             found.append(Level(j, self._tree.level_starts[j + 1] - self._tree.level_starts[j], *counts))
+        return found
+
+    def branches(self) -> list[Branch]:
+        """The branches with the most rows."""
+        tops, found = self._tables.ancestors[self._target, 1], []
+        for node, rows in Counter(tops[tops > 0].tolist()).most_common(_BRANCHES):
+            own = tops == node
+            exact, wrong = int((self._answer == self._target)[own].sum()), int(self._wrong[own].sum())
+            found.append(
+                Branch(node, rows, exact, rows - exact - wrong, wrong, float(self._distance[own].mean()))
+            )
         return found
 
     def confusions(self) -> list[Confusion]:

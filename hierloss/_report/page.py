@@ -1,4 +1,4 @@
-"""report.html: one page that needs no script and no other file."""
+"""Pages that need no script and no other file, and report.html as one."""
 
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,21 @@ def write_report(path: str | Path, findings: Findings) -> None:
     """Write the page for `findings`, whole or not at all."""
     if not len(findings.target):
         raise ValueError(f"there are no {findings.split} rows to report on")
+    outcomes = Outcomes(findings)
+    write_page(
+        path,
+        "report.html",
+        findings.tree,
+        run=findings,
+        size=size_of(findings.tree),
+        outline=outline(findings.tree),
+        outcomes=outcomes,
+        plots=_plots(findings, outcomes),
+        likely_range=likely_range,
+    )
+
+
+def write_page(path: str | Path, template: str, tree: Hierarchy, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("hierloss._report"),
         autoescape=True,
@@ -23,19 +38,10 @@ def write_report(path: str | Path, findings: Findings) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, number="{:,}".format)
-    outcomes = Outcomes(findings)
-    page = environment.get_template("report.html").render(
-        run=findings,
-        tree=findings.tree,
-        size=size_of(findings.tree),
-        outline=outline(findings.tree),
-        outcomes=outcomes,
-        plots=_plots(findings, outcomes),
-        likely_range=likely_range,
-        steps=partial(_steps, findings.tree),
+    environment.filters.update(percent=percent, number="{:,}".format, file_name=lambda file: Path(file).name)
+    write_text(
+        path, environment.get_template(template).render(tree=tree, steps=partial(_steps, tree), **values)
     )
-    write_text(path, page)
 
 
 def percent(share: float) -> str:

@@ -34,6 +34,11 @@ def commonest(spellings: Counter[str]) -> str:
     return max(sorted(spellings), key=lambda text: (spellings[text], not text.isupper()))
 
 
+def printable(text: str) -> str:
+    """The text with a space for each character that could steer a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
 def quote(text: str) -> str:
     """A value for a message, cut if it is long."""
     return repr(text if len(text) <= 200 else f"{text[:100]}…{text[-100:]}")

@@ -2,11 +2,9 @@
 
 import csv
 import datetime
-import math
 import os
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -17,29 +15,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hierloss._tables.atomic import atomic_file
-from hierloss._tables.records import cell_text
 from hierloss._tables.source import File
 from hierloss._tables.spelling import quote_all
 from hierloss._tables.table import Table
+from hierloss._tables.xlsx import check_fits, new_sheet, python_values
 
 _Parts = Iterator[tuple[Table, pa.Table]]  # some rows of a table, and the columns to write beside them
-_XLSX_ROWS, _XLSX_COLUMNS, _XLSX_CELL = 1_048_576, 16_384, 32_767
 # What a spreadsheet would run: an = or an @ before anything, or a sign before a name that it could call.
 _FORMULA = r"^[\t\r\n]*([=@]\s*\S|[-+][^\pL]*\pL)"
 _NUMBER = r"^[-+](([0-9]+[.,]?[0-9]*|[.,][0-9]+)[eE][-+]?[0-9]+|inf)$"
 _ROW_GROUP = 50_000
-_ELSEWHERE = "write .csv or .parquet instead"
 
 
-def check_output(path: File) -> None:
-    """Refuse a path that `write_table` could not write to."""
+def check_output(path: File, suffixes: Sequence[str] = (".csv", ".parquet", ".xlsx")) -> None:
+    """Refuse a path that could not be written to, or that has none of the `suffixes`."""
     path = Path(path).expanduser()
     if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file in it, such as {path / 'coded.csv'}")
-    if path.suffix.lower() not in (".csv", ".parquet", ".xlsx"):
-        raise ValueError(
-            f"cannot tell a format from the name {str(path)!r}; end it in .csv, .parquet or .xlsx"
+        raise IsADirectoryError(
+            f"{path} is a folder; name a file in it, such as {path / ('coded' + suffixes[0])}"
         )
+    if path.suffix.lower() not in suffixes:
+        endings = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
+        raise ValueError(f"cannot tell a format from the name {str(path)!r}; end it in {endings}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent} to write {path.name} in; create it first")
     if not os.access(path.parent, os.W_OK):
@@ -98,7 +95,7 @@ def _write_csv(draft: Path, parts: _Parts, *, bom: bool, keep_formulas: bool) ->
 
     def values(column: pa.ChunkedArray) -> list[Any]:
         nonlocal guarded, is_ascii
-        cells = _python_values(column)
+        cells = python_values(column)
         if column.type == pa.large_string():
             is_ascii = is_ascii and pc.all(pc.string_is_ascii(column), min_count=0).as_py()
             is_formula = pc.and_not(*(pc.match_substring_regex(column, x) for x in (_FORMULA, _NUMBER)))
@@ -161,31 +158,12 @@ def _as_type(values: pa.ChunkedArray | list[Any], texts: pa.ChunkedArray, kind: 
 
 
 def _write_xlsx(draft: Path, table: Iterable[Table], parts: _Parts) -> None:
-    from xlsxwriter import Workbook
-    from xlsxwriter.exceptions import FileCreateError
-
-    rows = 0
-    for part in table:  # before any row is coded
-        if (rows := rows + len(part)) >= _XLSX_ROWS or len(part.header) > _XLSX_COLUMNS:
-            raise ValueError(
-                f"{part.file} does not fit in xlsx, which holds {_XLSX_ROWS - 1:,} rows of "
-                f"{_XLSX_COLUMNS:,} columns; {_ELSEWHERE}"
-            )
-        for name, column in zip(part.header, part.cells.columns, strict=True):
-            for line, text in zip(part.lines, column.to_pylist(), strict=True):
-                if len(text) > _XLSX_CELL:
-                    raise ValueError(f"{part.file}, line {line}, column {name!r}: {_too_long(text)}")
-    options = {"constant_memory": True, "use_zip64": True}
-    try:
-        with tempfile.TemporaryDirectory() as scratch, Workbook(draft, options | {"tmpdir": scratch}) as book:
-            sheet = book.add_worksheet()
-            sheet.freeze_panes(1, 0)
-            styles = {kind: book.add_format({"num_format": style}) for kind, style in _TIME_STYLES.items()}
-            for row, cells in enumerate(_typed_rows(parts)):
-                for at, value in enumerate(cells):
-                    _write_cell(sheet, row, at, value, styles)
-    except FileCreateError as error:
-        raise OSError(f"the workbook could not be written: {error}") from None
+    check_fits(table)  # before any row is coded
+    with new_sheet(draft) as (_, sheet, write):
+        sheet.freeze_panes(1, 0)
+        for row, cells in enumerate(_typed_rows(parts)):
+            for at, value in enumerate(cells):
+                write(row, at, value, None)
 
 
 def _typed_rows(parts: _Parts) -> Iterator[Iterable[Any]]:
@@ -193,36 +171,7 @@ def _typed_rows(parts: _Parts) -> Iterator[Iterable[Any]]:
         if at == 0:
             yield part.header + results.column_names
         columns = [*(part.typed or part.cells.columns), *results.columns]
-        yield from zip(*map(_python_values, columns), strict=True)
-
-
-def _write_cell(sheet: Any, row: int, column: int, value: Any, styles: dict[type, Any]) -> None:
-    kind = next((kind for kind in styles if isinstance(value, kind)), None)
-    if isinstance(value, bool):
-        sheet.write_boolean(row, column, value)
-    elif isinstance(value, int | float | Decimal) and math.isfinite(value) and abs(float(value)) < 1e15:
-        sheet.write_number(row, column, value)
-    elif kind and getattr(value, "tzinfo", None) is None and getattr(value, "year", 1901) > 1900:
-        sheet.write_datetime(row, column, value, styles[kind])
-    elif text := cell_text(value):  # also whatever a spreadsheet would round or shift
-        if len(text) > _XLSX_CELL:
-            raise ValueError(f"row {row + 1}, column {column + 1} of the output: {_too_long(text)}")
-        if text.startswith("<r>") and text.endswith("</r>"):  # which xlsxwriter would take for its own XML
-            sheet.write_rich_string(row, column, text[0], text[1], text[2:])
-        else:
-            sheet.write_string(row, column, text)
-
-
-def _too_long(text: str) -> str:
-    return f"a cell of {len(text):,} characters is past the {_XLSX_CELL:,} of xlsx; {_ELSEWHERE}"
-
-
-def _python_values(column: pa.ChunkedArray | list[Any]) -> list[Any]:
-    if isinstance(column, list):
-        return column
-    if column.type == pa.float32():  # 0.1, not 0.10000000149011612
-        column = column.cast(pa.string()).cast(pa.float64())
-    return column.to_pylist()
+        yield from zip(*map(python_values, columns), strict=True)
 
 
 _PARQUET_TYPES: list[tuple[pa.DataType, set[type]]] = [  # each with the types that it can hold
@@ -235,9 +184,3 @@ _PARQUET_TYPES: list[tuple[pa.DataType, set[type]]] = [  # each with the types t
     (pa.time64("us"), {datetime.time}),
     (pa.duration("us"), {datetime.timedelta}),
 ]
-_TIME_STYLES = {
-    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
-    datetime.date: "yyyy-mm-dd",
-    datetime.time: "hh:mm:ss",
-    datetime.timedelta: "[h]:mm:ss",
-}

@@ -95,14 +95,13 @@ class Encoder(nn.Module):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of the `rows` at a time, and what `function` makes of them."""
         device, dtype = device_of(self), self.embedding_dtype
-        bar = tqdm(total=len(rows), desc="Embedding", unit=" rows", leave=False, delay=3, disable=None)
-        with bar, evaluating(self):
+        with progress("Embedding", len(rows), shown=len(rows) > 64) as advance, evaluating(self):
             for batch in prepared.cut(rows, device):
                 inputs = to_device(prepared.batch(batch), device)
                 result = _computed_in(dtype, device, function, inputs)
                 if dtype == torch.float16 and not result.isfinite().all():  # T5, for one, overflows
                     result = _computed_in(torch.float32, device, function, inputs)
-                bar.update(len(batch))
+                advance(len(batch))
                 yield batch, result
 
 
@@ -170,9 +169,22 @@ def to_device(batch: Any, device: torch.device) -> Any:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Put `module` in evaluation mode for a while."""
+    if not any(part.training for part in module.modules()):
+        yield
+        return
     training = module.training
     module.eval()
     try:
         yield
     finally:
         module.train(training)
+
+
+@contextmanager
+def progress(title: str, rows: int, *, shown: bool) -> Iterator[Callable[[int], Any]]:
+    """A call that counts rows as done. A bar appears on a terminal, if they take a while."""
+    if not shown:
+        yield lambda done: None
+        return
+    with tqdm(total=rows, desc=title, unit=" rows", leave=False, delay=3, disable=None) as bar:
+        yield bar.update

@@ -77,6 +77,10 @@ class LinearEncoder(Encoder):
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) * self.scale
 
+    def lengths(self, inputs: Any) -> Tensor:
+        """How far each row is from the training rows' mean, once scaled."""
+        return ((self.prepare(inputs) - self.mean.cpu()).double() * self.scale.cpu()).norm(dim=1).float()
+
     def prepare_all(self, inputs: Any) -> Prepared:
         values = self.prepare(inputs)
         return Prepared(len(values), values.__getitem__, at_once=4096)

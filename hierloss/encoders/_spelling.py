@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -52,15 +52,23 @@ class Spelling(BagEncoder):
 
     def remarks(self, texts: Sequence[str]) -> list[str]:
         """A note if it was fitted to other texts: it has room for more grams, yet lacks many of these."""
-        counts = self._counts(texts[:: 1 + len(texts) // 2000])
-        is_unknown = self.slots.cpu().numpy()[counts.indices] == 0
-        unknown = counts.data[is_unknown].sum() / max(counts.sum(), 1)
-        if len(self.idf) > _MOST_GRAMS or unknown < 0.2:
+        if len(self.idf) > _MOST_GRAMS:
+            return []
+        if (unknown := self.unknown_shares(texts[:: 1 + len(texts) // 2000])[:, 0].mean()) < 0.2:
             return []
         return [
             f"The earlier model does not know {unknown:.0%} of these texts' n-grams, and cannot learn them. "
             "A run without start_from may do better."
         ]
+
+    def unknown_shares(self, texts: Sequence[str]) -> Tensor:
+        """`[rows, 2]`: the share of a text's n-grams that have no vector, and that of its words and pairs."""
+        shares, slots = torch.empty(len(texts), 2), self.slots.cpu()
+        for rows, hashes in self._hashed(texts):
+            kinds = torch.stack([(hashes > 0) & (hashes % 2 == 0), hashes % 2 == 1], 1)
+            known = (kinds & (slots[hashes] > 0)[:, None]).sum(2)
+            shares[rows] = 1 - known / kinds.sum(2).clamp_min(1)
+        return shares
 
     def weigh(self, inputs: Sequence[str]) -> sparse.csr_array:
         counts = self._counts(inputs, self.slots.cpu())
@@ -77,16 +85,23 @@ class Spelling(BagEncoder):
 
     def _counts(self, texts: Sequence[str], slots: Tensor | None = None) -> sparse.csr_array:
         """How often each text has each hash or, given the `slots`, each known gram."""
-        width, folding = _BUCKETS if slots is None else len(self.idf), self.folding.cpu()
-        order, parts = np.argsort([len(text) for text in texts]), [sparse.csr_array((0, width), dtype="f4")]
-        for start in range(0, len(texts), 256):  # of similar lengths, which saves padding
-            items = _buckets(code_points([texts[row] for row in order[start : start + 256]]), folding)
-            items = items if slots is None else slots[items].long()
-            rows = torch.arange(len(items))[:, None]
-            pairs, counts = np.unique((rows * width + items)[items > 0].numpy(), return_counts=True)
-            places = np.divmod(pairs.astype(np.int32), width)
-            parts.append(sparse.csr_array((counts.astype("f4"), places), shape=(len(items), width)))
-        return sparse.vstack(parts, format="csr")[np.argsort(order)]
+        width = _BUCKETS if slots is None else len(self.idf)
+        found = [np.zeros((2, 0), np.int64)]
+        for rows, hashes in self._hashed(texts):
+            items = hashes if slots is None else slots[hashes].long()
+            found.append(np.stack(np.unique((rows[:, None] * width + items)[items > 0], return_counts=True)))
+        pairs, counts = np.concatenate(found, 1)
+        order = pairs.argsort(kind="stable")
+        pairs, counts = pairs[order], counts[order]
+        starts = np.searchsorted(pairs, np.arange(len(texts) + 1) * width)
+        return sparse.csr_array((counts.astype("f4"), pairs % width, starts), shape=(len(texts), width))
+
+    def _hashed(self, texts: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The numbers of some rows of similar lengths, which saves padding, and their `_buckets`."""
+        order, folding = np.argsort([len(text) for text in texts]), self.folding.cpu()
+        for start in range(0, len(texts), 256):
+            rows = order[start : start + 256]
+            yield torch.from_numpy(rows), _buckets(code_points([texts[row] for row in rows]), folding)
 
 
 def code_points(texts: Sequence[str]) -> Tensor:

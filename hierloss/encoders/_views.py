@@ -127,13 +127,17 @@ class Views(Encoder):
     def weighted_by_trust(self, unweighted: Tensor) -> Tensor:
         return unweighted * (self.trust[:, None] * self.masks).sum(0).to(unweighted.device)
 
+    def without_trust(self, features: Tensor) -> Tensor:
+        """The inverse of `weighted_by_trust`."""
+        return features / (self.trust @ self.masks).to(features.device)
+
     def one_at_a_time(self, unweighted: Tensor) -> Tensor:
         """`[views, rows, out_features]`: each view's features, with the other's at zero."""
         return unweighted * self.masks[:, None]
 
     def without_spelling(self, features: Tensor) -> Tensor:
         """These features with the spelling's at zero and the others rescaled, for ONNX without characters."""
-        return features * (self.masks[0] * self.alone / (self.trust @ self.masks)).to(features.device)
+        return self.without_trust(features) * (self.masks[0] * self.alone).to(features.device)
 
     @torch.no_grad()
     def fit_trust(self, method: Method, unweighted: Tensor, target: Tensor) -> None:

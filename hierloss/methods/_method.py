@@ -53,6 +53,11 @@ class Method(TreeModule, ABC):
         return self.predict(features)
 
 
+def tuned_state(method: Method) -> dict[str, Tensor]:
+    """The buffers that `tune` sets in a built-in method."""
+    return {name: x for name, x in method.named_buffers() if name.endswith(("thresholds", "logit_scale"))}
+
+
 def checked_target(features: Tensor, target: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
     """A label for every row of `features`, and the mask of the rows that are not ignored."""
     labels, counted = checked_labels(target, tables.label_columns, -100)

@@ -46,7 +46,8 @@ class BestEpoch(L.Callback):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         score, distance = (float(trainer.callback_metrics[x]) for x in (self.figure, "val/tree_distance"))
-        if score <= self._score:
+        # The epochs of format 1 have a distance and no score.
+        if score <= self._score if math.isfinite(self._score) else distance <= self.distance:
             body = "encoder.text." if isinstance(module.encoder, Views) else "encoder."
             frozen = not is_fine_tuned(module.encoder)
             changing = {k: v for k, v in module.state_dict().items() if not (frozen and k.startswith(body))}

@@ -17,8 +17,8 @@ from hierloss.encoders import Encoder
 from hierloss.metrics._summary import summarize
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import locked
+from hierloss.training._folds import count_folds
 from hierloss.training._recipe import (
-    RecipeModule,
     build_body,
     check_method,
     input_kind,
@@ -26,6 +26,7 @@ from hierloss.training._recipe import (
     with_views,
 )
 from hierloss.training._results import Results, best_constant
+from hierloss.training._run import fit_model
 from hierloss.training._trainer import build_trainer, quietly
 
 _FILES = ("comparison.csv", "comparison.png")
@@ -43,7 +44,9 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
             raise FileExistsError(
                 f"{folder} already holds a comparison; name another output_dir, or add overwrite=true"
             )
-        corpus = read_corpus(settings.data, input_kind(settings))
+        # A comparison needs no promise, so it has folds only if it is asked for them.
+        folds = count_folds(settings, warm=False)[0] if settings.data.folds else 0
+        corpus = read_corpus(settings.data, input_kind(settings), folds=folds)
         if not corpus.rows["train"]:
             raise ValueError("compare needs coded rows to train on; give data.train")
         if not corpus.rows["test"]:
@@ -77,12 +80,11 @@ def trial(settings: Settings, data: CorpusDataModule, shared: Encoder | None) ->
         with_views(shared or build_body(settings, data), settings, data.corpus),
         settings.seed,
     )
-    module, timer = RecipeModule(settings, data, encoder), Timer()
-    trainer = build_trainer(settings, data, encoder, checkpoint=None, verbose=True)
+    trainer, timer = build_trainer(settings, data, encoder, checkpoint=None, verbose=True), Timer()
     trainer.callbacks.append(timer)  # type: ignore[attr-defined]
-    trainer.fit(module, data)
-    model = module.to(trainer.strategy.root_device).classifier(data)
-    return Results(model, data, module.best), timer.time_elapsed()
+    _, results = fit_model(settings, data, encoder, trainer)
+    assert results is not None
+    return results, timer.time_elapsed()
 
 
 def standard_error(distances: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 """A corpus as Lightning's data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from os import PathLike
@@ -34,8 +34,10 @@ class CorpusDataModule(L.LightningDataModule):
         self.corpus, self.seed, self._batch_size = corpus, run.seed, batch_size
         self._run = run
         self._features: dict[Encoder, dict[str, Tensor]] = {}  # of frozen encoders, by split
+        self._raw: dict[tuple[Encoder, str], Tensor] = {}  # before the whitening, which each fold fits anew
         self._digests: dict[Encoder, bytes | None] = {}
         self._caches: dict[bytes, VectorCache] = {}
+        self._raw_of_whole: Callable[[Encoder, str], Tensor] | None = None  # where a fold gets its features
 
     @property
     def tree(self) -> Hierarchy:
@@ -51,8 +53,9 @@ class CorpusDataModule(L.LightningDataModule):
 
     def fit_statistics(self, encoder: Encoder) -> None:
         """Fit what `encoder` learns from the training inputs alone. That may settle its width."""
-        inputs, target, _ = self.corpus.splits["train"]
-        encoder.fit_statistics(inputs, target)
+        inputs, target, *_ = self.corpus.splits["train"]
+        firsts = torch.tensor([*range(len(self.tree)), *(nodes[0] for nodes in self.corpus.source.choices)])
+        encoder.fit_statistics(inputs, firsts[target])
         self._forget(encoder)
 
     def fit_whitening(self, encoder: Encoder) -> Tensor:
@@ -156,7 +159,32 @@ class CorpusDataModule(L.LightningDataModule):
         features[beyond] = second[rows[beyond] - len(first)]
         return Embedded(features)
 
+    def fold(self, numbers: Sequence[int], watched: int) -> "CorpusDataModule":
+        """The data without some folds: their rows are `held_out`, and `watched` of them `tuning` too."""
+        trained, held = self.corpus.fold(*numbers)
+        order = torch.randperm(len(held), generator=torch.Generator().manual_seed(0))
+        rows = {"train": trained, "tuning": held[order[:watched]], "held_out": held}
+        corpus = self.corpus.with_rows(
+            **{name: self.corpus.splits["train"].take(x) for name, x in rows.items()}
+        )
+
+        def raw(encoder: Encoder, split: str) -> Tensor:
+            whole = "mistyped" if split == "mistyped" else "train"
+            if (encoder, whole) not in self._raw:
+                self._raw[encoder, whole] = self._raw_features(encoder, whole, shared=False)
+            if split == "mistyped":
+                return self._raw[encoder, whole][torch.isin(torch.tensor(list(self._mistyped)), trained)]
+            return self._raw[encoder, whole][rows[split]]
+
+        data = CorpusDataModule(corpus, self._batch_size, self._run)
+        data.seed, data._raw_of_whole = self.seed, raw
+        return data
+
     def _raw_features(self, encoder: Encoder, split: str, *, shared: bool) -> Tensor:
+        if self._raw_of_whole:
+            return self._raw_of_whole(encoder, split)
+        if (encoder, split) in self._raw:  # the folds are done with it
+            return self._raw.pop((encoder, split))
         inputs, (rank, world) = self._inputs(split), rank_and_world() if shared else (0, 1)
         share = math.ceil(count(inputs) / world)
         inputs = inputs[rank * share : (rank + 1) * share]

@@ -59,7 +59,8 @@ def fit(
     Args:
         train: A file, a DataFrame, a pair `(inputs, labels)`, or a list of these; or None, to learn from
             the taxonomy alone.
-        val: The same; by default a tenth of the training rows.
+        val: The same; by default a tenth of the training rows, or with a frozen encoder all of them,
+            in folds.
         test: The same; by default another tenth.
         text: The text column, or several to be joined.
         label: The label column, or one for each level.
@@ -78,18 +79,36 @@ def fit(
             or `val_fraction`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
+    rows = {"train": train, "val": val, "test": test, "text": text, "label": label, "taxonomy": taxonomy}
+    groups = {
+        "encoder_options": encoder_options,
+        "method_options": method_options,
+        "trainer_options": trainer_options,
+    }
+    settings = settings_of(
+        **rows, encoder=encoder, method=method, seed=seed, max_epochs=max_epochs, **groups, **options
+    )
+    return _run.train(settings, verbose=verbose)
+
+
+def settings_of(**options: Any) -> Settings:
+    """From keywords of `fit`, among which must be `train`, `text` and `taxonomy`."""
+    text, encoder, taxonomy = options.pop("text"), options.pop("encoder", None), options["taxonomy"]
     for name, value in (("taxonomy", taxonomy), ("start_from", options.get("start_from"))):
         if not isinstance(value, str | PathLike | Hierarchy | None):
             how = "a file, or Hierarchy.from_paths(…)" if name == "taxonomy" else "a saved model's folder"
             raise TypeError(f"{name} must be {how}, not a {type(value).__name__}")
-    run = changed("hierloss.fit", RunSettings(seed=seed), _plain(_take(RunSettings, options)))
-    trainer_arguments = {"max_epochs": max_epochs, **(trainer_options or {})}
+    run = changed("hierloss.fit", RunSettings(), _plain(_take(RunSettings, options)))
+    trainer_arguments = {
+        "max_epochs": options.pop("max_epochs", None),
+        **(options.pop("trainer_options", None) or {}),
+    }
     trainer = TrainerSettings(**_take(TrainerSettings, trainer_arguments))
     if encoder is None:
-        encoder = "linear" if "columns" in options or _is_numbers(train) else "text"
-    parts = _parts(encoder, encoder_options, method, method_options)
+        encoder = "linear" if "columns" in options or _is_numbers(options["train"]) else "text"
+    method, method_options = options.pop("method", "cascade"), options.pop("method_options", None)
+    parts = _parts(encoder, options.pop("encoder_options", None), method, method_options)
 
-    options |= {"train": train, "val": val, "test": test, "label": label, "taxonomy": taxonomy}
     options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
     if isinstance(parts["encoder"], SpellingSettings) or getattr(encoder, "reads_text", False):
         data: DataSettings = changed("fit for texts", TextData(text=text), options, _KEYWORDS)
@@ -100,7 +119,7 @@ def fit(
     settings = Settings(**vars(run), data=data, **parts, trainer=trainer, trainer_arguments=trainer_arguments)
     groups = {"encoder": settings.encoder, "data": data, "method": settings.method}
     settings.record = _plain(vars(run) | groups | {"trainer": vars(trainer) | trainer_arguments})
-    return _run.train(settings, verbose=verbose)
+    return settings
 
 
 def build_module(
@@ -111,7 +130,7 @@ def build_module(
     encoder_options: Options = None,
     method_options: Options = None,
 ) -> RecipeModule:
-    """The `HierarchicalModule` that `hierloss.fit` would train, for a Trainer of your own.
+    """The `HierarchicalModule` that `hierloss.fit` would train with `folds=0`, for a Trainer of your own.
 
     It has the recipe's method and rates, keeps its best epoch, and gives the recipe's limit on epochs as
     `.epochs`. `data` is a `TextDataModule`, whose seed it takes; the other arguments are as for `fit`.

@@ -13,15 +13,16 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LRScheduler
 from transformers.optimization import get_linear_schedule_with_warmup
 
-from hierloss._calibration.calibrator import Calibrator, brier_score
+from hierloss._calibration.calibrator import brier_score
 from hierloss._classifier import parts
-from hierloss._classifier.answers import in_batches
 from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.folder import FORMAT, check_format
+from hierloss._classifier.judge import in_batches
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import MethodSettings, TextEncoderSettings
 from hierloss.encoders import Encoder
-from hierloss.encoders._encoder import device_of, is_frozen
+from hierloss.encoders._encoder import is_frozen
 from hierloss.encoders._views import Views, body_of
 from hierloss.encoders._whitening import WhitenedEncoder, features_of
 from hierloss.methods import Method
@@ -29,11 +30,12 @@ from hierloss.methods._affine import Affine
 from hierloss.metrics._summary import summarize
 from hierloss.training._averaging import allow_averaging
 from hierloss.training._batches import from_every_process, rank_and_world
+from hierloss.training._calibrate import calibrated
 from hierloss.training._callbacks import Checkpoints
+from hierloss.training._choices import Choices
 from hierloss.training._datamodule import CorpusDataModule
 
 _WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls to zero
-_UNCHECKED_SCALE = 2.0  # on the logits of a model of titles alone; about right on three taxonomies
 _RANDOM_NORM = 5.0  # of the head's weights on features that start at zero; else neither would get a gradient
 
 
@@ -70,6 +72,7 @@ class HierarchicalModule(L.LightningModule):
         self.save_hyperparameters({name: float(value) for name, value in (rates | decays).items()})
         self._started = False
         self._data_digest: str | None = None
+        self._choices: Choices | None = None
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._encoder_description: dict[str, Any] | None = None
@@ -86,18 +89,7 @@ class HierarchicalModule(L.LightningModule):
             raise ValueError(
                 f"a {type(self.encoder).__name__} is no hierloss.encoders.Encoder; use build_module"
             )
-        method, splits = self.method.eval(), data.corpus.splits
-        tuning, held_out = (
-            in_batches(method, data.features(self.encoder, half), splits[half].target)
-            for half in ("tuning", "held_out")
-        )
-        calibrator = Calibrator(method.tree).to(device_of(method))
-        if data.corpus.rows["validation"]:
-            method.tune(tuning)
-            calibrator.fit_batches(method.label_logits, method.predict, tuning, held_out)
-        else:
-            calibrator.logit_scale.fill_(_UNCHECKED_SCALE)
-        return Classifier(self.encoder, method, calibrator, data.corpus.columns, data.corpus.trained_on)
+        return calibrated(self.encoder, self.method, data)
 
     def save_model(self, folder: str | PathLike[str], data: CorpusDataModule) -> None:
         """Write `classifier(data)` to a new folder, in the first process alone."""
@@ -160,6 +152,8 @@ class HierarchicalModule(L.LightningModule):
         if isinstance(body, WhitenedEncoder):
             body.mixed_precision = "mixed" in self.trainer.precision
         if isinstance(data, CorpusDataModule) and isinstance(self.encoder, Encoder):
+            if choices := data.corpus.source.choices:
+                self._choices = Choices(data.tree, choices)
             if not self._started:
                 target = data.corpus.splits["train"].target
                 if body:
@@ -183,7 +177,10 @@ class HierarchicalModule(L.LightningModule):
         width = features.shape[1]
         others = self.encoder.out_features - width if isinstance(self.encoder, Views) else 0
         if not is_frozen(self.method) or is_frozen(self.encoder):
-            self.method.initialize(F.pad(features, (0, others)).to(self.device), target.to(self.device))
+            features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
+            if self._choices:
+                target = self._choices.draw_first(self.method, features, target)
+            self.method.initialize(features, target)
             for head in self.method.modules() if others else ():
                 if isinstance(head, CascadeHead | Affine):
                     head.randomize(width, _RANDOM_NORM)
@@ -199,6 +196,8 @@ class HierarchicalModule(L.LightningModule):
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
         features, target = self._features(batch), batch[1]
+        if self._choices:
+            target = self._choices.draw(self.method, features, target)
         if isinstance(self.encoder, Views):
             views = self.encoder.one_at_a_time(features)
             features, target = views.flatten(0, 1), target.repeat(len(views))
@@ -253,7 +252,7 @@ class HierarchicalModule(L.LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._encoder_description = self._encoder_description or parts.describe_encoder(self.encoder)
         checkpoint["hierloss"] = {
-            "format": parts.FORMAT,
+            "format": FORMAT,
             "tree": self.method.tree.to_dict(),
             "method": parts.describe_method(self.method),
             "encoder": {"name": parts.encoder_key(self.encoder), "description": self._encoder_description},
@@ -261,7 +260,7 @@ class HierarchicalModule(L.LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        parts.check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
+        check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
         self._started = True
         data = checkpoint.get("TextDataModule") or checkpoint.get("CorpusDataModule", {})
         self._data_digest = data.get("digest")
@@ -275,7 +274,7 @@ class HierarchicalModule(L.LightningModule):
         """Open a checkpoint. An `encoder` or a `method` of a class of your own must be passed in."""
         checkpoint = Checkpoints().load_checkpoint(checkpoint_path)
         saved = checkpoint.get("hierloss", {})
-        parts.check_format(saved.get("format"), checkpoint_path)
+        check_format(saved.get("format"), checkpoint_path)
         if "method" not in arguments and saved["method"]["name"]:
             arguments["method"] = parts.rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
         key, description = saved["encoder"]["name"], saved["encoder"]["description"]

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.parts import ENCODERS, encoder_kind, method_key
+from hierloss._data.columns import Columns, Kind
 from hierloss._data.corpus import Corpus
-from hierloss._data.rows import Kind
 from hierloss._settings import (
     EncoderSettings,
     HiddenMethodSettings,
@@ -38,10 +38,18 @@ class RecipeModule(HierarchicalModule):
 
     Attributes:
         epochs: The recipe's limit on epochs, for the Trainer's `max_epochs`. It stops sooner by itself.
+            A run with folds gives it as an argument, for a module that has no validation rows.
     """
 
     def __init__(
-        self, settings: Settings, data: CorpusDataModule, encoder: Encoder, earlier: Classifier | None = None
+        self,
+        settings: Settings,
+        data: CorpusDataModule,
+        encoder: Encoder,
+        earlier: Classifier | None = None,
+        *,
+        epochs: int | None = None,
+        cools: bool = True,
     ) -> None:
         seed_all(settings.seed)
         if earlier:
@@ -66,14 +74,16 @@ class RecipeModule(HierarchicalModule):
         )
         # The Brier score is steadier, but speaks only for answers that follow the labels' probabilities.
         figure = "val/brier" if isinstance(method, Cascade | Softmax) else "val/tree_distance"
-        self.best, self.epochs = BestEpoch(figure), most_epochs(data.corpus, encoder)
+        self.best, self.epochs = BestEpoch(figure), epochs or _most_epochs(data.corpus, encoder)
         self._until: UntilStalled | None = None
-        if settings.trainer.max_epochs is None and data.corpus.rows["validation"]:
+        if settings.trainer.max_epochs is None and (epochs or data.corpus.has_tuning_rows):
             # An epoch of fine-tuning is dear, and must earn more.
             gain, patience = (0.02, 20) if _tunes_text(encoder) else (0.005, 40)
-            self._until = UntilStalled(figure, gain, patience)
-            self.best.shows_limit = False
-        self.warm_start = WarmStart(earlier.method, self.method) if earlier else None
+            self._until = UntilStalled(figure, gain, patience, cools=cools)
+            self.best.shows_limit = bool(epochs)
+        self.warm_start = (
+            WarmStart(earlier.method, self.method, data.corpus.source.concordance) if earlier else None
+        )
         self._seed, self._record = settings.seed, settings.record
 
     # A checkpoint holds no recipe, so it opens as the plain class.
@@ -130,8 +140,17 @@ def build_encoder(settings: Settings, data: CorpusDataModule, earlier: Classifie
     """A new encoder with the statistics of the training rows, or the `earlier` model's as it is."""
     if not earlier:
         return with_views(build_body(settings, data), settings, data.corpus)
-    old, new = earlier.columns, data.corpus.columns
+    if body := body_of(earlier.encoder):
+        _set_frozen(body, settings.encoder)
+    return earlier.encoder
+
+
+def check_start(settings: Settings, earlier: Classifier, new: Columns) -> None:
+    """Refuse a model to start from that has another encoder, other columns or another method."""
+    old = earlier.columns
     needed = [f"encoder={kind}"] if (kind := encoder_kind(earlier.encoder)) != settings.encoder.kind else []
+    if (name := method_key(earlier.method)) != settings.method.name:
+        needed.append(f"method={name}")
     for key in ("categories", "numbers"):
         if (names := list(getattr(old, key))) != list(getattr(new, key)):
             needed.append(f"data.{key}={names}")
@@ -139,9 +158,6 @@ def build_encoder(settings: Settings, data: CorpusDataModule, earlier: Classifie
         raise ValueError(f"start_from holds a model with {' and '.join(needed)}; set the same")
     if old.kind == "numbers" and old.inputs != new.inputs:
         raise ValueError(f"start_from needs its own feature columns, in their order: {old.inputs}")
-    if body := body_of(earlier.encoder):
-        _set_frozen(body, settings.encoder)
-    return earlier.encoder
 
 
 def build_body(settings: Settings, data: CorpusDataModule) -> Encoder | None:
@@ -209,9 +225,9 @@ def check_method(settings: MethodSettings, corpus: Corpus) -> None:
     _build_method(settings, 1, corpus, hidden=_hidden_width(settings, None))
 
 
-def most_epochs(corpus: Corpus, encoder: Encoder) -> int:
+def _most_epochs(corpus: Corpus, encoder: Encoder) -> int:
     """The limit on a run that stops by itself; or, without validation rows to say when, its whole length."""
-    if not corpus.rows["validation"]:
+    if not corpus.has_tuning_rows:
         return 15
     return 12 if _tunes_text(encoder) else 150
 
@@ -232,8 +248,6 @@ def _build_method(settings: MethodSettings, in_features: int, corpus: Corpus, *,
 
 def _method_like(earlier: Classifier, settings: MethodSettings, corpus: Corpus) -> Method:
     """With those of the earlier model's options that its weights depend on."""
-    if (name := method_key(earlier.method)) != settings.name:
-        raise ValueError(f"start_from holds a model with method={name}; set the same")
     shape = {key: value for key, value in earlier.method.options.items() if key in ("hidden", "margin")}
     return _build_method(
         replace(settings, **shape), earlier.method.in_features, corpus, hidden=shape.get("hidden", 0)

@@ -3,16 +3,26 @@
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import lightning as L
+
 from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.job import APPROXIMATE
 from hierloss._classifier.parts import encoder_key
-from hierloss._data.corpus import read_corpus
+from hierloss._data.corpus import Corpus, read_source, split_corpus
 from hierloss._settings import Settings, TextEncoderSettings
+from hierloss._tables.spelling import printable
+from hierloss.encoders import Encoder
+from hierloss.encoders._views import body_of
+from hierloss.training._calibrate import calibrated
 from hierloss.training._datamodule import CorpusDataModule
+from hierloss.training._findings import findings_of
 from hierloss.training._folder import RunFolder
+from hierloss.training._folds import count_folds, train_folds
 from hierloss.training._recipe import (
     RecipeModule,
     build_encoder,
@@ -22,6 +32,7 @@ from hierloss.training._recipe import (
     remarks_on,
 )
 from hierloss.training._results import Results
+from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, is_first_process, quietly
 
 
@@ -30,40 +41,42 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     first = is_first_process(settings)
     say = _say if verbose and first else lambda text: None
     with quietly(), RunFolder(settings, first=first).claimed() as folder:
-        earlier = _earlier_model(settings)
         if folder.resumes_format_1 and isinstance(text := settings.encoder, TextEncoderSettings):
             settings = replace(settings, encoder=replace(text, **folder.format_1_encoder))
-        seen = earlier.trained_on if earlier else None
-        corpus = read_corpus(
-            settings.data, input_kind(settings), earlier=seen, by_position=folder.resumes_format_1
-        )
-        settings = for_taxonomy_alone(corpus, settings)
+        corpus, start = _read(settings, by_position=folder.resumes_format_1)
+        settings = for_taxonomy_alone(corpus, start.adapt(settings) if start else settings)
         check_method(settings.method, corpus)
         say(corpus.describe())
+        earlier_scores = start.scores(corpus) if start else {}
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
-        encoder = build_encoder(settings, data, earlier)
+        encoder = build_encoder(settings, data, start.warm if start else None)
         for remark in remarks_on(encoder, corpus):
             corpus.notes.append(remark)
             say(remark)
-        module = RecipeModule(settings, data, encoder, earlier)
-        module.best.verbose = verbose
-        if module.warm_start:
-            say(module.warm_start.describe())
-
+        if start:
+            say(start.describe())
         trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
         say(folder.begin())
-        trainer.fit(module, data, ckpt_path=folder.resume_from, weights_only=True)
-
-        model = module.to(trainer.strategy.root_device).classifier(data)
-        scored = corpus.rows["validation"] or corpus.rows["test"]
-        results = Results(model, data, module.best) if scored else None
-        model.metrics = results.metrics() if results else {}
-        folder.finish(model, partial(results.findings, settings) if results else None)
+        model, results = fit_model(
+            settings,
+            data,
+            encoder,
+            trainer,
+            start=start,
+            resume_from=folder.resume_from,
+            say=say if verbose else None,
+        )
+        if results:
+            results.earlier = earlier_scores
+            model.metrics = results.metrics()
+        folder.finish(model, partial(findings_of, results, settings, start) if results else None)
         for logger in trainer.loggers:
             logger.log_metrics(model.metrics, trainer.global_step)
             logger.finalize("success")
         say(results.summary() if results else "There are no coded rows to score it on.")
+        if model.memory.approximate:
+            say(f"\n{APPROXIMATE}")
         if settings.output_dir:
             say(_next_steps(folder.path, model))
         if results and first:
@@ -71,17 +84,52 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     return model
 
 
+def fit_model(
+    settings: Settings,
+    data: CorpusDataModule,
+    encoder: Encoder,
+    trainer: L.Trainer,
+    *,
+    start: Start | None = None,
+    resume_from: Path | None = None,
+    say: Callable[[str], None] | None = None,
+) -> tuple[Classifier, Results | None]:
+    """Train any folds, and then the model. It has results if there are rows to score it on."""
+    corpus, folds = data.corpus, None
+    if corpus.fold_count:
+        folds = train_folds(settings, data, body_of(encoder), say or (lambda text: None))
+    module = RecipeModule(
+        settings, data, encoder, start.warm if start else None, epochs=folds.epochs if folds else None
+    )
+    module.best.verbose = say is not None
+    module.load_state_dict(folds.tuned if folds else {}, strict=False)
+    trainer.fit_loop.max_epochs = settings.trainer.max_epochs or module.epochs
+    trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
+
+    module.to(trainer.strategy.root_device)
+    earlier = start.archive(corpus) if start else None
+    model = calibrated(
+        encoder, module.method, data, out_of_fold=folds.unseen if folds else None, earlier=earlier
+    )
+    is_scored = folds or corpus.rows["validation"] or corpus.rows["test"]
+    return model, Results(model, data, module.best, folds) if is_scored else None
+
+
+def _read(settings: Settings, *, by_position: bool) -> tuple[Corpus, Start | None]:
+    source = read_source(settings.data, input_kind(settings))
+    start = Start(settings, source) if settings.start_from is not None else None
+    folds, note = (0, None) if by_position else count_folds(settings, warm=bool(start and start.warm))
+    if note and "train" in source.splits:
+        source.notes.append(note)
+    # Folds may hold rows that the earlier model has seen, but the test rows, which score it too, must not.
+    seen = start.model.trained_on if start and (start.warm or folds) else None
+    return split_corpus(source, settings.data, earlier=seen, by_position=by_position, folds=folds), start
+
+
 def _say(text: str) -> None:
     """Users' texts need not fit the terminal's encoding."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def _earlier_model(settings: Settings) -> Classifier | None:
-    if settings.start_from is None:
-        return None
-    own = settings.given_encoder if settings.encoder.kind == "own" else None
-    return Classifier.load(settings.start_from, device="cpu", encoder=own)
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _next_steps(folder: Path, model: Classifier) -> str:

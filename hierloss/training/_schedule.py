@@ -16,10 +16,12 @@ class UntilStalled(L.Callback):
         figure: The logged figure to watch.
         gain: The share by which it must fall for an epoch to count as better.
         patience: The least number of steps to wait for that. It also waits a quarter of the epochs so far.
+        cools: Whether to lower the rate once they stall, or just to stop.
     """
 
-    def __init__(self, figure: str, gain: float, patience: int) -> None:
+    def __init__(self, figure: str, gain: float, patience: int, *, cools: bool = True) -> None:
         self._figure, self._gain, self._patience, self._validated = figure, gain, patience, False
+        self._cools = cools
         self._state: dict[str, float] = {}
         self._forget()
 
@@ -52,6 +54,7 @@ class UntilStalled(L.Callback):
             elif step - state["best_step"] >= max(self._patience, epoch // 4 * steps_per_epoch):
                 last = max(math.ceil(_COOLING * epoch), trainer.min_epochs or 0)
                 state |= {"stalled": step, "end": round(last * steps_per_epoch)}
+                trainer.should_stop |= not self._cools
         if step >= state["end"] or not module.automatic_optimization:
             state["ended"] = trainer.should_stop = True
 

@@ -25,13 +25,18 @@ from hierloss.encoders._encoder import half_dtype
 from hierloss.encoders._own import OwnEncoder
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import most_epochs
 
 
 def build_trainer(
-    settings: Settings, data: CorpusDataModule, encoder: Encoder, *, checkpoint: Path | None, verbose: bool
+    settings: Settings,
+    data: CorpusDataModule,
+    encoder: Encoder,
+    *,
+    epochs: int = 1,
+    checkpoint: Path | None,
+    verbose: bool,
 ) -> L.Trainer:
-    """A trainer that saves `checkpoint` after each epoch. The user's own arguments beat any default."""
+    """A trainer that saves `checkpoint` after each epoch. The user's arguments beat `epochs` and all else."""
     options = vars(settings.trainer) | settings.trainer_arguments
     if unknown := set(options) - set(inspect.signature(L.Trainer).parameters):
         raise ValueError(f"Lightning's Trainer has no argument {min(unknown)!r}")
@@ -45,8 +50,8 @@ def build_trainer(
         # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
         options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))
     if options["max_epochs"] is None:
-        options["max_epochs"] = most_epochs(data.corpus, encoder)
-    if not data.corpus.rows["validation"]:
+        options["max_epochs"] = epochs
+    if not data.corpus.has_tuning_rows:
         options["limit_val_batches"] = 0
 
     callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))

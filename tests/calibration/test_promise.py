@@ -7,8 +7,8 @@ from hypothesis import given
 from scipy.stats import binomtest
 
 from hierloss import Hierarchy
-from hierloss._calibration.calibrator import Calibrator, is_correct
-from hierloss._calibration.promise import CUTS, Evidence, acceptable_nodes, promised_cut
+from hierloss._calibration.calibrator import Calibrator
+from hierloss._calibration.promise import CUTS, Promises, acceptable_nodes
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss.metrics._summary import calibration_error
 from tests.reference import seeds, trees
@@ -24,22 +24,20 @@ def simulate(rows, overconfidence=2.0):
 
 def evidence_of(logits, target):
     calibrator = Calibrator(TREE)
-    chains = calibrator.chains(*calibrator.masses(logits))
-    return Evidence(*chains, is_correct(TREE, chains.nodes, target[:, None]))
+    return calibrator.observe(*calibrator.masses(logits), target)
+
+
+def promises_of(rows, **options):
+    return Promises(*(evidence_of(*simulate(rows)) for _ in range(2)), acceptable_nodes(TREE, **options), 0.9)
 
 
 @pytest.mark.parametrize("options", [{}, {"leaves_only": True}])
 def test_the_promise_holds_at_its_stated_rate(options):
     acceptable, trials = acceptable_nodes(TREE, **options), 400
-    answered, wrong = evidence_of(*simulate(100_000)).tally(acceptable)
+    answered, wrong = evidence_of(*simulate(100_000)).tally(acceptable)(0.9)
     true_precision = dict(zip(CUTS.tolist(), 1 - wrong / answered, strict=True))
-    found = []
-    for _ in range(trials):
-        halves = [evidence_of(*simulate(400)).tally(acceptable) for _ in range(2)]
-        try:
-            found.append(true_precision[promised_cut(*halves, 0.9, 0.9)])
-        except ValueError:
-            continue
+    cuts = (promises_of(400, **options).cut(0.9) for _ in range(trials))
+    found = [true_precision[cut] for cut in cuts if cut is not None]
     broken = sum(precision < 0.9 for precision in found)
     assert binomtest(broken, trials, 0.1, alternative="greater").pvalue > 0.05
     assert len(found) > 0.8 * trials  # neither kept by refusing
@@ -47,14 +45,29 @@ def test_the_promise_holds_at_its_stated_rate(options):
 
 
 def test_a_refusal_names_a_precision_that_can_be_promised():
-    halves = [evidence_of(*simulate(60)).tally(acceptable_nodes(TREE)) for _ in range(2)]
-    with pytest.raises(ValueError, match="would need 230 without a mistake") as refusal:
-        promised_cut(*halves, 0.99, 0.9)
-    best = float(re.search(r"the most is (0\.\d+)", str(refusal.value))[1])
-    assert 0 <= promised_cut(*halves, best, 0.9) <= 1
-    for precision in (best + 0.001, 95, 0, 1):
+    promises = promises_of(60)
+    best = float(re.search(r"the most is (0\.\d+)", str(promises.refusal(0.99)))[1])
+    assert 0 <= promises.cut(best) <= 1
+    assert promises.cut(best + 0.001) is None
+    for precision in (95, 0, 1):
         with pytest.raises(ValueError, match="precision"):
-            promised_cut(*halves, precision, 0.9)
+            promises.cut(precision)
+
+
+def test_a_refusal_says_how_many_rows_it_would_take():
+    def promises(rows, wrong):
+        target = TREE.labels[(torch.arange(rows) < wrong).long()]
+        evidence = evidence_of(9 * torch.eye(12)[[0] * rows], target)
+        return Promises(evidence, evidence, acceptable_nodes(TREE, leaves_only=True), 0.9)
+
+    assert (promises(44, 0).cut(0.95), promises(45, 0).cut(0.95)) == (None, 0)  # 0.95 ** 45 < 0.1
+    assert "About 25 more would do, if they are as often right: audit 45 " in str(
+        promises(20, 0).refusal(0.95)
+    )
+    needed = int(re.search(r"audit (\d+)", str(promises(100, 3).refusal(0.95)))[1])
+    assert promises(needed, round(0.03 * needed)).cut(0.95) is not None
+    assert promises(needed // 2, round(0.015 * needed)).cut(0.95) is None
+    assert "unlikely to help" in str(promises(100, 6).refusal(0.95))
 
 
 @given(trees(), seeds)
@@ -67,8 +80,7 @@ def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
     torch.testing.assert_close(mass[:, 0], torch.ones(6))
     chains = calibrator.chains(p, mass)
     assert chains.answer(0.5).tolist() == [ref.best_answer(row) for row in p.tolist()]
-    evidence = Evidence(*chains, is_correct(ref.tree, chains.nodes, target[:, None]))
-    tally = evidence.tally(acceptable_nodes(ref.tree, leaves_only=True))
+    tally = calibrator.observe(p, mass, target).tally(acceptable_nodes(ref.tree, leaves_only=True))(0.9)
     for at in (0, 200, 250, -1):
         pairs = zip(chains.answer(CUTS[at]).tolist(), target.tolist(), strict=True)
         wrong = [not ref.is_under(y, v) for v, y in pairs if v in ref.leaves]
@@ -98,7 +110,9 @@ def test_confidence_is_calibrated_even_where_no_temperature_would_do():
     def predict(logits):
         return TREE.labels[logits.argmax(1)]
 
-    calibrator = Calibrator(TREE).fit_batches(lambda x: x, predict, [distorted(3000)], [distorted(1)])
+    calibrator, (logits, target) = Calibrator(TREE), distorted(3000)
+    calibrator.logit_scale.fill_(fit_logit_scale(TREE.labels, lambda x: x, [(logits, target)]))
+    calibrator.fit_confidence([(*calibrator.masses(logits), predict(logits), target)])
     logits, target = distorted(20_000)
     correct, stated = predict(logits) == target, calibrator.masses(logits)[0].amax(1)
     assert calibration_error(stated, correct) > 0.04

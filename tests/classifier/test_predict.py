@@ -58,7 +58,7 @@ def test_top_k(classifier):
 
 def test_precision_backs_off_and_shallow_answers_are_flagged(classifier):
     rows = toy_rows(3000, 7)
-    plain, careful = classifier.predict(rows.text), classifier.predict(rows.text, precision=0.96)
+    plain, careful = classifier.predict(rows.text), classifier.predict(rows.text, precision=0.975)
     correct = np.array(
         [label.startswith(answer) for label, answer in zip(rows.label, careful.prediction, strict=True)]
     )
@@ -80,11 +80,14 @@ def test_a_file_keeps_its_rows_and_columns(cli, run, classifier, tmp_path, monke
     monkeypatch.setattr("hierloss._tables.reading._ROWS_AT_ONCE", 2)
     (tmp_path / "new.csv").write_text("Id;TEXT\n01;dog bone\nNA;\n1.10;=owl hoot\n")
     output = tmp_path / f"coded.{suffix}"
-    assert "1 flagged" in cli("predict", run / "model", tmp_path / "new.csv", "-o", output)
+    expected = classifier.predict(["dog bone", "", "=owl hoot"])
+    assert f"{expected.review.sum()} flagged" in cli(
+        "predict", run / "model", tmp_path / "new.csv", "-o", output
+    )
     coded = read(output, **{} if suffix == "parquet" else {"dtype": str, "keep_default_na": False})
     assert list(coded) == ["Id", "TEXT", *COLUMNS]
     assert (list(coded.Id), coded.TEXT[2]) == (["01", "NA", "1.10"], "'" * (suffix == "csv") + "=owl hoot")
-    assert list(coded.prediction) == list(classifier.predict(["dog bone", "", "=owl hoot"]).prediction)
+    assert list(coded.prediction) == list(expected.prediction)
 
 
 def test_csv_for_a_spreadsheet(cli, run, tmp_path):
@@ -170,7 +173,7 @@ def test_python_evaluates_a_file_or_a_frame_as_the_command_does(cli, run, classi
 
 
 def test_a_frame_with_the_training_columns_keeps_every_row(classifier, monkeypatch):
-    monkeypatch.setattr("hierloss._classifier.classifier.CHUNK_ROWS", 2)
+    monkeypatch.setattr("hierloss._classifier.job.CHUNK_ROWS", 2)
     table = pd.DataFrame({"Text ": ["dog bone", None, "owl"], 7: [{}, None, object()]}, index=[5, 5, 2])
     pd.testing.assert_frame_equal(classifier.predict(table), classifier.predict(table["Text "]))
     assert list(classifier.predict(table).level > 0) == [True, False, True]

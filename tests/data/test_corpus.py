@@ -69,7 +69,7 @@ def test_label_names_become_training_rows_without_their_codes(tmp_path):
     corpus = TextDataModule(
         write(tmp_path / "a.csv", {"text": list("abcdefghijklmno"), "label": labels})
     ).corpus
-    texts, target, _ = corpus.splits["train"]
+    texts, target, *_ = corpus.splits["train"]
     assert texts[-2:] == ["Soy, wheat", "coal mine"]
     assert corpus.tree.decode(target[-2:]) == [labels[0], labels[2]]
     assert sum(corpus.rows.values()) == 15

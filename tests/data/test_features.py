@@ -3,7 +3,8 @@ import gzip
 import numpy as np
 import pytest
 
-from hierloss._data.rows import Columns, Rows, open_rows, read_rows
+from hierloss._data.columns import Columns, open_rows
+from hierloss._data.rows import Rows, read_rows
 from hierloss._settings import TableOptions
 
 

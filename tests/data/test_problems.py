@@ -59,7 +59,7 @@ def test_a_refused_run_counts_every_kind_and_names_the_ways_on(files):
 
 def test_skip_invalid_keeps_the_rest_and_says_so(files):
     found = gather(TextData(train=files[0], taxonomy=files[1], skip_invalid=True), "text")
-    texts, target, _ = found.splits["train"]
+    texts, target, *_ = found.splits["train"]
     assert list(zip(texts, (found.tree.names[node] for node in target), strict=True)) == [
         ("barks", "Dog"),
         ("Has fur.", "Dog"),

@@ -126,7 +126,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path, table, suf
     ],
 )
 def test_what_xlsx_cannot_hold_is_refused(tmp_path, cells, message, monkeypatch):
-    monkeypatch.setattr(writers, "_XLSX_ROWS", 3)
+    monkeypatch.setattr("hierloss._tables.xlsx._XLSX_ROWS", 3)
     (tmp_path / "in.csv").write_text("\n".join(["text", *cells]))
     with pytest.raises(ValueError, match=message):
         write(tmp_path / "out.xlsx", read_table(tmp_path / "in.csv"))

@@ -1,63 +1,17 @@
 """report.html as Chromium shows it."""
 
-import os
-import re
-import shutil
-
 import matplotlib
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
-from hierloss import Hierarchy
+from hierloss import Hierarchy, summarize
 from hierloss._core.nodes import Nodes
-from hierloss._report import OperatingPoint, write_report
+from hierloss._report import Coded, OperatingPoint, write_report
 from tests.report.runs import findings
+from tests.toy import office_rows
 
 TREE = Hierarchy.from_paths(["Animal > Dog", "Animal > Cat", "Plant > Oak"])
 NO_PLOTS = {"history": [], "tradeoff": [], "promises": {}}
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a run's report, and checks what must hold for every one."""
-    page, events = browser.new_page(offline=True), []
-    page.on("request", lambda request: events.append(request.url))
-    page.on("console", lambda message: events.append(message.text))
-
-    def show(run):
-        path = tmp_path / "report.html"
-        write_report(path, run)
-        page.goto(path.as_uri())
-        assert events == [path.as_uri()]
-        assert page.locator("script, link, [href]").count() == 0
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt)")
-        assert not re.search(r"\b(nan|inf|None|tensor)\b", page.inner_text("body"))
-        for media, width in [("print", 670), ("screen", 320), ("screen", 1200)]:
-            page.emulate_media(media=media)
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        return page
-
-    yield show
-    page.close()
 
 
 def words(page, selector):
@@ -70,7 +24,10 @@ def sections(page):
 
 def test_a_usual_run(show):
     page = show(findings(TREE, ["Dog", "Dog", "Animal", "Cat", (), "Oak"], ["Dog"] * 5 + ["Cat"]))
-    assert words(page, "h1") == ["The model answers 83.3% of the rows, and 60.0% of its answers are correct."]
+    assert words(page, "h1") == ["The model gives exactly the right code to 33.3% of the rows."]
+    assert (
+        "It answers 83.3% of the rows, and 60.0% of its answers are correct." in words(page, "#outcomes")[0]
+    )
     assert words(page, ".cards li") == [
         "Exactly right 33.3% 2 rows",
         "Right, but broader 16.7% 1 row",
@@ -84,16 +41,51 @@ def test_a_usual_run(show):
     ]
     assert words(page, "#reliability b") == ["15.0 percentage points"]
     assert words(page, "#levels tbody tr") == ["1 2 6 66.7% 16.7% 16.7%", "2 3 6 33.3% 33.3% 33.3%"]
+    assert words(page, "#branches tbody tr") == ["Animal 6 33.3% 33.3% 33.3% 1.50"]
     assert words(page, "#confusions li") == [
         "1 of 5 rows Within Animal Belong in Dog Put in Cat",
         "1 of 6 rows Belong in Animal Put in Plant",
     ]
     assert words(page, "#mistakes li") == [
-        "Distance 4 75.0% confident “text 5” Label Animal › Cat Answer Plant › Oak",
-        "Distance 2 75.0% confident “text 3” Within Animal Label Dog Answer Cat",
+        "Distance 4 75.0% confident “text 5” Test row 6 Label Animal › Cat Answer Plant › Oak",
+        "Distance 2 75.0% confident “text 3” Test row 4 Within Animal Label Dog Answer Cat",
     ]
     assert "after pass 2 of 3" in page.inner_text("#learning")
     assert (page.locator("img").count(), page.locator(".notice").count()) == (6, 0)
+
+
+def test_full_codes_come_before_anything_that_counts_broader_answers(show):
+    coded = {
+        None: {0.9: Coded(0.5, 0.93, 0.6), 0.95: Coded(0.25, 1.0, 0.3), 0.98: Coded(None, None, 0.1)},
+        1: {0.9: Coded(1.0, 0.9, 1.0), 0.95: Coded(0.0, None, 0.0), 0.98: Coded(None, None, 0.0)},
+    }
+    more = {"places": [("a/<b>.xlsx", 1207)], "changes": {"carried over": ["<i>9 became 1"]}}
+    earlier = {"accuracy": 0.5, "tree_distance": 1.25}
+    page = show(findings(TREE, ["Cat"], ["Dog"], coded=coded, earlier=earlier, **more, **NO_PLOTS))
+    assert words(page, "h1") == ["At 95% precision, the model gives a full code to 25.0% of the rows."]
+    assert sections(page)[0] == "coded"
+    assert words(page, "#coded tbody tr") == [
+        "Full code 50.0% 93.0% correct 25.0% 100% correct Refused 10.0% in hindsight",
+        "Level 1 or deeper 100% 90.0% correct 0% Refused 0% in hindsight",
+    ]
+    assert words(page, "#mistakes .place") == ["Row 1207 of <b>.xlsx"]
+    assert words(page, "#earlier b") == ["50.0%", "1.25", "0%", "2.00"]
+    assert words(page, "#changes details") == ["Carried over: 1 <i>9 became 1"]
+
+
+def test_a_months_summary(show, coder, tmp_path):
+    rows, file = office_rows(600, 5), tmp_path / "month.html"
+    figures = summarize(coder, rows, file, precision=0.9, leaves_only=True)
+    page = show(file)
+    assert words(page, "h1") == [f"The model coded {figures['coded']:.1%} of the table by itself."]
+    assert f"Expected {figures['expected']:.1%}" in words(page, ".cards li")[1]
+    low, high = (figures["branches"]["Farms"][end] for end in ("low", "high"))
+    assert any(x.startswith("01 Farms") and f" {low:.0f}–{high:.0f} " in x for x in words(page, "#counts tr"))
+    assert page.locator(".notice").count() == 0
+    summarize(coder, rows[rows.label < "02"], file)
+    assert "unlike the rows" in show(file).inner_text("#warnings")
+    summarize(coder, rows[:0], file)
+    assert sections(show(file)) == ["outcomes"]
 
 
 def test_every_answer_is_the_root(show):
@@ -101,8 +93,8 @@ def test_every_answer_is_the_root(show):
     page = show(
         findings(TREE, [(), ()], ["Dog", "Oak"], history=[], tradeoff=[nothing], promises={0.9: nothing})
     )
-    assert words(page, "h1") == ["The model answers none of the rows."]
-    assert sections(page) == ["outcomes", "tradeoff", "levels", "tree"]
+    assert "It answers none of the rows." in page.inner_text("#outcomes")
+    assert sections(page) == ["outcomes", "tradeoff", "levels", "branches", "tree"]
 
 
 def test_one_right_validation_row_after_one_epoch(show):
@@ -115,7 +107,7 @@ def test_one_right_validation_row_after_one_epoch(show):
     }
     page = show(findings(TREE, ["Dog"], ["Dog"], confidence=1.0, **changes))
     assert "no mistakes" in page.inner_text("#mistakes")
-    assert "between 20.7% and 100%" in words(page, "header")[0]
+    assert "between 20.7% and 100%" in words(page, "#outcomes")[0]
     assert "no test rows" in page.inner_text(".notice")
     assert page.locator("#learning img").count() == 1
 
@@ -124,7 +116,7 @@ def test_a_flat_tree_of_numeric_rows(show):
     page = show(findings(Hierarchy.from_paths(["a", "b"]), ["a", "a"], ["a", "b"], texts=None))
     assert "levels" not in sections(page)
     assert "broader" not in page.inner_text("body")
-    assert words(page, "#mistakes .text") == ["Test row 2"]
+    assert words(page, "#mistakes .place") == ["Test row 2"]
 
 
 def test_seventeen_levels_and_an_answer_below_its_label(show):

@@ -27,7 +27,7 @@ def coded(rows, seed=0):
 
 def added(taxonomy, code, **options):
     corpus = read_corpus(TextData(train=coded(100), taxonomy=taxonomy, **options), "text")
-    texts, target, _ = corpus.splits["train"]
+    texts, target, *_ = corpus.splits["train"]
     pairs = list(zip(texts, target.tolist(), strict=True))[corpus.rows["train"] :]
     return [text for text, node in pairs if corpus.tree.codes[node] == code]
 

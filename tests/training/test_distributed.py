@@ -38,7 +38,7 @@ def test_two_processes_agree_with_one_on_the_same_model(cli, overrides, toy, tmp
     for model in (alone, Classifier.load(tmp_path / "model")):
         torch.testing.assert_close(model.method.decoder.thresholds, thresholds, atol=1e-4, rtol=0)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    texts, target, _ = data.corpus.splits["tuning"]
+    texts, target, *_ = data.corpus.splits["tuning"]
     assert alone.evaluate((texts, data.tree.decode(target)))["tree_distance"] == pytest.approx(
         metrics["val/tree_distance"]
     )

@@ -37,13 +37,16 @@ def test_fit_the_command_and_a_trainer_of_ones_own_give_the_same_model(
     assert not torch.are_deterministic_algorithms_enabled()
     assert {file.name for file in tmp_path.iterdir()} == {"rows.csv", "run"}
 
+    if freeze:  # a Trainer of one's own has no folds
+        model = hierloss.fit(rows, encoder=encoder, seed=3, batch_size=40, folds=0, verbose=False)
+        expected = model.predict(new, top_k=2)
     data = TextDataModule(rows, seed=3, batch_size=40)
     module = build_module(data, encoder)
     L.Trainer(max_epochs=module.epochs, accelerator="cpu", logger=False, enable_progress_bar=False).fit(
         module, data
     )
     pd.testing.assert_frame_equal(module.classifier(data).predict(new, top_k=2), expected, check_exact=True)
-    assert printed.count("Epoch") == len(module.best.history) <= module.epochs
+    assert freeze or printed.count("Epoch") == len(module.best.history) <= module.epochs
 
 
 def test_features_from_a_file_a_frame_or_arrays_give_the_commands_model(cli, tmp_path):
@@ -122,7 +125,7 @@ def test_a_plain_module_trains_calibrates_reports_saves_and_loads(cli, tmp_path)
     ):
         Classifier.load(tmp_path / "model", encoder=nn.Linear(2, 2))
     assert "a Sequential of your own" in cli(
-        "predict", tmp_path / "model", "a.csv", "-o", "b.csv", fails=True
+        "export", tmp_path / "model", "-o", tmp_path / "model.onnx", fails=True
     )
 
     options = {"encoder_options": {"freeze": True}, "method_options": {"lr": 0}, "max_epochs": 1}

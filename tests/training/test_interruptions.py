@@ -71,7 +71,7 @@ def test_sigterm_is_a_failure_and_a_frozen_run_resumes_too(cli, overrides, tmp_p
     assert stop.value.code == 143
     cli(*command, f"output_dir={tmp_path / 'a'}", "resume=true")
     cli(*command, f"output_dir={tmp_path / 'b'}")
-    assert digests(tmp_path / "a") == digests(tmp_path / "b")
+    assert repr(digests(tmp_path / "a")) == repr(digests(tmp_path / "b"))  # with folds, the history has NaN
 
 
 def test_resuming_on_changed_rows_is_refused(cli, overrides, toy, tmp_path):
@@ -155,7 +155,7 @@ def test_a_kill_at_any_rename_mixes_no_files_of_two_runs_and_the_next_run_comple
 def test_runs_that_start_together_get_a_folder_each_or_are_refused(cli, overrides, tmp_path, monkeypatch):
     def start_others(*arguments, **options):
         """Before the first run has written anything."""
-        monkeypatch.setattr("hierloss.training._run.read_corpus", read_corpus)
+        monkeypatch.setattr("hierloss.training._run.read_source", read_corpus)
         with monkeypatch.context() as patch:
             patch.setattr(GlobalHydra.instance(), "hydra", None)  # as in a process of its own
             assert "another run is writing" in cli(
@@ -165,7 +165,7 @@ def test_runs_that_start_together_get_a_folder_each_or_are_refused(cli, override
         return read_corpus(*arguments, **options)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hierloss.training._run.read_corpus", start_others)
+    monkeypatch.setattr("hierloss.training._run.read_source", start_others)
     command = ["train", *overrides, "trainer.max_epochs=1"]
     assert "runs/1" in cli(*command)
     assert digests(tmp_path / "runs/1") != digests(tmp_path / "runs/2")

@@ -193,10 +193,10 @@ def test_every_method_runs_and_its_saved_model_scores_the_same(features, tmp_pat
     assert scores == pytest.approx({key: model.metrics[f"test/{key}"] for key in scores})
 
 
-@pytest.mark.parametrize("encoder", ["encoder.freeze=true", "encoder.freeze=false"])
+@pytest.mark.parametrize("encoder", ["encoder.freeze=true data.folds=3", "encoder.freeze=false"])
 def test_compare_gives_the_figures_of_single_runs(cli, overrides, tmp_path, monkeypatch, encoder):
     monkeypatch.setattr("os.linesep", "\r\n")
-    settings = [*overrides, encoder, "trainer.max_epochs=1"]
+    settings = [*overrides, *encoder.split(), "trainer.max_epochs=1"]
     out = cli("compare", *settings, "methods=[root,cascade]", "seeds=2", f"output_dir={tmp_path}")
     assert b"\r" not in (tmp_path / "comparison.csv").read_bytes()
     table = pd.read_csv(tmp_path / "comparison.csv")

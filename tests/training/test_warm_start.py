@@ -3,8 +3,9 @@ import torch
 
 from hierloss import Classifier, Hierarchy, fit
 from hierloss._core.nodes import nodes_from_parents
+from hierloss._data.revision import Revision, match_nodes
 from hierloss.methods import Cascade, OvaCascade, Softmax
-from hierloss.training._warm_start import WarmStart, match_nodes
+from hierloss.training._warm_start import WarmStart
 from tests.toy import toy_features, toy_rows
 
 OLD = ["A > Other", "A > x", "A > y", "B > Other", "B > z"]
@@ -28,7 +29,7 @@ def test_nodes_that_stay_or_move_score_as_before(cls, internal_labels):
     kept = ["A > Other", "B > Other", "x", "y", *(["A", ()] if internal_labels else [])]
     torch.testing.assert_close(logits(new, kept), logits(old, kept))
     torch.testing.assert_close(logits(new, ["new"]), fresh)
-    assert start.describe().splitlines() == [
+    assert Revision(old.tree, new.tree).describe().splitlines() == [
         "Since the earlier model: 5 nodes stayed, 1 added, 1 moved, 1 dropped.",
         *["  added: A > new", "  moved: B > y", "  dropped: B > z"],
     ]
@@ -50,7 +51,8 @@ def test_a_run_from_an_earlier_model(cli, overrides, run, tmp_path):
         *command, "method.lr=0", "encoder.lr=0", "trainer.max_epochs=1"
     )
     before, after = (
-        Classifier.load(folder / "model").predict(revised.text, top_k=1) for folder in (run, tmp_path)
+        Classifier.load(folder / "model").predict(revised.text + " new", top_k=1)
+        for folder in (run, tmp_path)
     )
     assert list(after.top1.str.replace("Mammal > ", "")) == list(before.top1)
 

@@ -1,0 +1,121 @@
+"""A model at work under one set of options."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from hierloss._calibration.promise import Rule
+from hierloss._classifier.answers import Answers, as_frame
+from hierloss._classifier.cases import Cases, cases_of, encode_within
+from hierloss._classifier.judge import Judge
+from hierloss._core.hierarchy import tables_of
+from hierloss._core.records import joined
+from hierloss._data.labels import read_labels
+from hierloss._data.records import Record
+from hierloss._data.rows import count, given_labels
+from hierloss._settings import check_answer_options
+from hierloss._tables.table import Table
+from hierloss.encoders._encoder import progress
+from hierloss.encoders._views import Views
+
+if TYPE_CHECKING:
+    from hierloss._classifier.classifier import Classifier
+
+CHUNK_ROWS = 4096  # rows that are embedded and answered at a time
+APPROXIMATE = (
+    "The promise of precision is approximate: it rests on models that were trained on a part of the rows. "
+    "`hierloss calibrate` makes it exact, from audited rows."
+)
+
+
+class Job:
+    """The options are those of `Classifier.predict`, but `within` only says whether rows will have one."""
+
+    def __init__(
+        self,
+        model: "Classifier",
+        *,
+        precision: float | None = None,
+        confidence_level: float = 0.9,
+        min_level: int = 1,
+        leaves_only: bool = False,
+        top_k: int = 0,
+        non_answers: str | Sequence[str] = (),
+        within: bool = False,
+    ) -> None:
+        check_answer_options(precision, confidence_level, top_k)
+        self.model, self.judge = model, Judge(model.method, model.calibrator, model.memory)
+        self.rule = model.calibrator.rule(
+            precision, confidence_level, min_level, leaves_only, model.memory.unchecked
+        )
+        self._top_k = top_k and min(top_k, int(self.rule.deep_enough[tables_of(model.tree).labels].sum()))
+        listed = [non_answers] if isinstance(non_answers, str) else non_answers
+        self._columns = model.columns._replace(non_answers=[*model.columns.non_answers, *listed])
+        if precision is not None and within != model.memory.within:
+            warnings.warn(
+                f"the promise of precision is not calibrated for use {'with' if within else 'without'} "
+                f"--within, and may not hold; run `hierloss calibrate` {'with' if within else 'without'} it",
+                stacklevel=3,
+            )
+
+    def within(self, source: Any, within: Any) -> Tensor | None:
+        """The nodes that `within` names: a column of the table `source`, or a label for each row."""
+        if within is None:
+            return None
+        sep = self.model.columns.sep
+        if not isinstance(within, str):
+            return encode_within(given_labels(within, "within", sep), self.model.tree)
+        if isinstance(source, Table):
+            return encode_within(read_labels(source, [within], sep), self.model.tree)
+        if not (isinstance(source, pd.DataFrame) and within in source):
+            raise ValueError(
+                f"within is {within!r}; name a column of a DataFrame, or give a label for each row"
+            )
+        return self.within(source, source[within])
+
+    def answer(self, inputs: Any, within: Tensor | None = None, *, branches: bool = False) -> Answers:
+        chunks = self.cases(inputs, within)
+        return joined([self.judge.answer(x, self.rule, self._top_k, branches=branches) for x in chunks])
+
+    def frame(self, answers: Answers, *, reason: bool = False) -> pd.DataFrame:
+        return as_frame(self.model.tree, answers, reason=reason)
+
+    def cases(self, inputs: Any, within: Tensor | None = None, *, recall: bool = True) -> Iterator[Cases]:
+        """Consecutive chunks, at least one. Without `recall` the archive is left out."""
+        model, rows = self.model, count(inputs)
+        if within is not None and len(within) != rows:
+            raise ValueError(f"within has {len(within):,} labels for {rows:,} rows")
+        self._warn_of_unused_columns(inputs)
+        with progress("Coding", rows, shown=rows > CHUNK_ROWS) as advance:
+            for start in range(0, max(rows, 1), CHUNK_ROWS):
+                chunk = inputs[start : start + CHUNK_ROWS]
+                features = model.encoder.embed(chunk) if rows else torch.zeros(0, model.method.in_features)
+                cases = cases_of(
+                    model.encoder, chunk, features, self._columns, model.memory.archive if recall else None
+                )
+                yield cases if within is None else cases._replace(within=within[start : start + CHUNK_ROWS])
+                advance(len(features))
+
+    def _warn_of_unused_columns(self, inputs: Any) -> None:
+        """A few rows may well lack a value. If many all do, the column is probably written another way."""
+        encoder = self.model.encoder
+        if not (isinstance(encoder, Views) and encoder.columns):
+            return
+        if len(records := [row for row in inputs if isinstance(row, Record)]) >= 20:
+            for name, known in zip(self._columns.others, encoder.columns.ever_known(records), strict=True):
+                if not known:
+                    message = f"every value of {name!r} is missing or was not trained on, so it adds nothing"
+                    warnings.warn(message, stacklevel=1)
+
+
+def expected_share(model: "Classifier", rule: Rule) -> float | None:
+    """The share of the validation rows that `rule` does not flag, if the model knows it."""
+    if rule.cut is None:
+        usual = model.memory.usual
+        return float(rule.acceptable[usual.nodes].double().mean()) if usual else None
+    evidence = model.calibrator.evidence[1]
+    return evidence.counts(rule)[0] / len(evidence.nodes)

@@ -1,0 +1,203 @@
+"""Cases into answers, and labelled cases into a calibration."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._calibration.calibrator import Calibrator, is_correct
+from hierloss._calibration.promise import Chains, Evidence, Rule
+from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._classifier.answers import Answers
+from hierloss._classifier.cases import Cases, Reason
+from hierloss._classifier.familiarity import Familiarity, with_lead
+from hierloss._classifier.memory import Memory, Usual
+from hierloss._core.hierarchy import tables_of
+from hierloss._core.majority import majority_node
+from hierloss._core.records import joined, taken
+from hierloss.encoders._encoder import device_of
+from hierloss.methods import Method
+
+_USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps
+
+
+class Beliefs(NamedTuple):
+    """What a batch's answers follow from."""
+
+    cases: Cases  # with the doubts of `Familiarity`, and without what the archive says against `within`
+    p: Tensor  # of each label
+    mass: Tensor  # of each node's subtree
+
+
+def in_batches(method: Method, *columns: Tensor) -> Sequence[tuple[Tensor, ...]]:
+    """Rows on the method's device, in batches whose scores take little memory."""
+    rows, device = min(1024, max(16, 2**24 // method.tree.num_scores)), device_of(method)
+    return list(zip(*(column.to(device).split(rows) for column in columns), strict=True))
+
+
+@dataclass
+class Judge:
+    """Weighs a method's logits against what else is known of a row."""
+
+    method: Method
+    calibrator: Calibrator
+    memory: Memory
+
+    @torch.no_grad()
+    def answer(self, cases: Cases, rule: Rule, top_k: int = 0, *, branches: bool = False) -> Answers:
+        """The answers by `rule`, with the `top_k` likeliest labels that are deep enough."""
+        parts = []
+        for beliefs in self.beliefs(cases):
+            batch, p, mass = beliefs
+            acceptable, blank = rule.acceptable.to(p.device), batch.doubt == Reason.NO_TEXT
+            nodes = self._own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut)
+            nodes = torch.where(
+                batch.recalled > 0, batch.recalled, nodes.masked_fill(blank, 0).maximum(batch.within)
+            )
+            top_nodes, top_confidence = self.likeliest(
+                p, batch.recalled, rule.deep_enough.to(p.device), top_k
+            )
+            impossible = blank[:, None] | ~is_correct(self.method.tree, batch.within[:, None], top_nodes)
+            reason = torch.where(batch.recalled > 0, Reason.ARCHIVE, (nodes == batch.within).long())
+            reason = reason.masked_fill(~acceptable[nodes], Reason.UNSURE)
+            reason = reason.masked_fill(batch.agreement < rule.precision, Reason.ARCHIVE_UNSURE)
+            parts.append(
+                Answers(
+                    nodes,
+                    self.confidence(mass, nodes, batch.recalled),
+                    reason.maximum(batch.doubt),
+                    top_nodes.masked_fill(impossible, 0),
+                    top_confidence.masked_fill(impossible, torch.nan),
+                    p.amax(1),
+                    self._branches(mass) if branches else mass[:, :0].clone(),
+                )
+            )
+        return joined(parts)
+
+    @torch.no_grad()
+    def beliefs(self, cases: Cases) -> Iterator[Beliefs]:
+        """A batch at a time, on the method's device."""
+        tree, tables = self.method.tree, tables_of(self.method.tree, device_of(self.method))
+        for batch in map(Cases._make, in_batches(self.method, *cases)):
+            logits = self.method.label_logits(batch.features).float()
+            if familiarity := self.memory.familiarity:
+                odd = familiarity.is_exceeded(with_lead(batch.signs, logits)) & (batch.recalled == 0)
+                batch = batch._replace(doubt=batch.doubt.maximum(odd * Reason.UNFAMILIAR))
+            if batch.within.any():
+                inside = (
+                    tables.ancestors[tables.labels].T[tables.levels[batch.within]] == batch.within[:, None]
+                )
+                logits, kept = (
+                    logits.masked_fill(~inside, -torch.inf),
+                    is_correct(tree, batch.within, batch.recalled),
+                )
+                batch = batch._replace(
+                    recalled=batch.recalled * kept, agreement=batch.agreement.where(kept, torch.inf)
+                )
+            p = (logits * self.calibrator.logit_scale).softmax(1)
+            p = self.with_archive(p, batch.recalled, batch.agreement) if batch.recalled.any() else p
+            yield Beliefs(batch, p, self.calibrator.summed(p))
+
+    def with_archive(self, p: Tensor, recalled: Tensor, agreement: Tensor) -> Tensor:
+        """A recalled label gets its agreement as its probability, and the others share the rest as before."""
+        is_recalled = tables_of(self.method.tree, p.device).labels == recalled[:, None]
+        others = p.masked_fill(is_recalled, 0)
+        others = others / others.sum(1, keepdim=True).clamp_min(1e-30) * (1 - agreement[:, None])
+        return torch.where(
+            recalled[:, None] > 0, torch.where(is_recalled, 1 - others.sum(1, keepdim=True), others), p
+        )
+
+    def confidence(self, mass: Tensor, nodes: Tensor, recalled: Tensor) -> Tensor:
+        """NaN for the root."""
+        stated = self._calibrated(mass.gather(1, nodes[:, None]), recalled)[:, 0]
+        return torch.where(nodes > 0, stated, torch.nan)
+
+    def likeliest(self, p: Tensor, recalled: Tensor, acceptable: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` likeliest of the labels that are `acceptable`, and their confidences."""
+        if not k:
+            return recalled[:, None][:, :0], p[:, :0].clone()
+        labels = tables_of(self.method.tree, p.device).labels
+        top = p.masked_fill(~acceptable[labels], -1).topk(k)
+        shares = self._calibrated(top.values, recalled)
+        room = 1 - (shares.cumsum(1) - shares)  # labels exclude each other, so these must not add up past 1
+        return labels[top.indices], torch.minimum(shares, room).clamp_min(0)
+
+    def methods_answers(self, features: Tensor, p: Tensor) -> Tensor:
+        """The method's own; or its likeliest labels, if no validation rows have shown how far to back off."""
+        if self.calibrator.evidence:
+            return self.method.predict(features)
+        return tables_of(self.method.tree, p.device).labels[p.argmax(1)]
+
+    @torch.no_grad()
+    def tune(self, cases: Cases) -> None:
+        """Fit the method's decision rule and the temperature."""
+        batches = in_batches(self.method, cases.features, cases.target)
+        self.method.tune(batches)
+        self.calibrator.logit_scale.fill_(
+            fit_logit_scale(self.method.tree.labels, self.method.label_logits, batches)
+        )
+
+    @torch.no_grad()
+    def fit_familiarity(self, cases: Cases, *, of_texts: bool) -> None:
+        batches = in_batches(self.method, cases.features, cases.signs)
+        signs = torch.cat(
+            [with_lead(x, self.method.label_logits(features).float()).cpu() for features, x in batches]
+        )
+        self.memory.familiarity = Familiarity.of(signs, of_texts=of_texts)
+
+    @torch.no_grad()
+    def fit_confidence(self, cases: Cases) -> None:
+        """To the rows that the archive does not answer. The evidence must be there already."""
+        beliefs = self.beliefs(taken(cases, cases.recalled == 0))
+        self.calibrator.fit_confidence((x.p, x.mass, self._own_answers(x), x.cases.target) for x in beliefs)
+
+    def observe(self, cases: Cases) -> Evidence:
+        """What any cut would make of labelled cases."""
+        parts, tree = [], self.method.tree
+        for batch, p, _ in self.beliefs(cases):
+            chains, recalled = self._chains(p), batch.recalled[:, None]
+            nodes = torch.where(recalled > 0, recalled, chains.nodes)
+            probabilities = chains.probabilities.masked_fill(
+                (recalled > 0) | (batch.doubt > 0)[:, None], torch.nan
+            )
+            agreement = batch.agreement.masked_fill(batch.doubt > 0, torch.inf)
+            parts.append(
+                Evidence(nodes, probabilities, is_correct(tree, nodes, batch.target[:, None]), agreement)
+            )
+        return joined(parts)
+
+    def fit_usual(self, cases: Cases) -> None:
+        tree = self.method.tree
+        cases = taken(
+            cases, slice(None, None, 1 + len(cases.target) * tree.level_starts[2] // _USUAL_ENTRIES)
+        )
+        answers = self.answer(cases, self.calibrator.rule(), branches=True)
+        self.memory.usual = Usual(
+            answers.branches.half(),
+            tree.ancestors[cases.target, 1],
+            answers.nodes * (answers.reason < Reason.UNFAMILIAR),
+            answers.sureness,
+            answers.reason == Reason.UNFAMILIAR,
+        )
+
+    def _chains(self, p: Tensor) -> Chains:
+        if self.memory.softness != 1:
+            p = F.normalize(p**self.memory.softness, 1)
+        return self.calibrator.chains(p, self.calibrator.summed(p))
+
+    def _own_answers(self, beliefs: Beliefs) -> Tensor:
+        """A method cannot be told of `within`, so Theorem 1 answers such rows."""
+        nodes, within = self.methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
+        if self.calibrator.evidence and within.any():
+            return torch.where(within > 0, majority_node(beliefs.mass), nodes)
+        return nodes
+
+    def _calibrated(self, probabilities: Tensor, recalled: Tensor) -> Tensor:
+        return torch.where(recalled[:, None] > 0, probabilities, self.calibrator.platt_scaled(probabilities))
+
+    def _branches(self, mass: Tensor) -> Tensor:
+        branches = mass[:, 1 : self.method.tree.level_starts[2]]
+        return torch.cat([(1 - branches.sum(1, keepdim=True)).clamp_min(0), branches], 1)

@@ -1,0 +1,153 @@
+"""Labels of an earlier edition of a taxonomy, carried over to the present one."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from hierloss._core.display import coded_name
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.paths import join_path
+from hierloss._data.labels import Labels, path_of, read_labels
+from hierloss._data.matching import Label, Matcher
+from hierloss._data.problems import LabelCheck
+from hierloss._tables.reading import read_table
+from hierloss._tables.spelling import fold, quote, quote_all
+from hierloss._tables.table import Table, frame_table
+from hierloss._taxonomies.vocabulary import words
+from hierloss._taxonomies.words import is_code
+
+_OLD, _NEW = {"old", "from", "source", "previous", "former"}, {"new", "to", "target", "current", "revised"}
+
+
+class OneOf(tuple[str, ...]):
+    """In place of a label, the leaves into which its code was split. It reads as the first part's path."""
+
+    nodes: tuple[int, ...]
+
+
+class Concordance:
+    """A table with a row for each pair of an old label and a new one. A label that it lacks stays as it is.
+
+    Attributes:
+        notes: How it was read, and what it did to each file.
+    """
+
+    def __init__(self, source: Any, tree: Hierarchy) -> None:
+        if isinstance(source, pd.DataFrame):
+            lines = np.arange(1, len(source) + 1)
+            table = frame_table(source, "the concordance", lines, list(map(str, source.columns)))
+        else:
+            table = read_table(source)
+        self._tree, self._matcher, self._rows = tree, Matcher(tree), Counter[str]()
+        old, new = _columns(table, self._matcher)
+        table = table.take(
+            np.flatnonzero(list(map(all, zip(table.texts([old]), table.texts([new]), strict=True))))
+        )
+        labels = read_labels(table, [new])
+        (check := LabelCheck([labels], tree)).refuse(f"The concordance's {new!r} must be in data.taxonomy.")
+        self._targets: dict[str, set[int]] = {}
+        self._spelt: dict[str, str] = {}
+        for code, at in zip(table.texts([old]), labels.index, strict=True):
+            self._targets.setdefault(_key(code), set()).add(check.nodes[labels.distinct[at]][0])
+            self._spelt[_key(code)] = code
+        self.notes = [f"Read {table.file} as a concordance from {old!r} to {new!r}."]
+
+    def successors(self, label: Label) -> list[int]:
+        """The nodes that an old label became; none if the table does not list it."""
+        return sorted(self._targets.get(self._listed(label), ()))
+
+    def carry(self, labels: Labels) -> Labels:
+        """A file is taken for old unless its labels show that it is coded in the present edition."""
+        became = [self.successors(label) for label in labels.distinct]
+        now = [self._matcher.find(label) for label in labels.distinct]
+        reached = set().union(*self._targets.values())
+        cases = list(zip(labels.distinct, became, now, strict=True))
+        only_old = [label for label, new, same in cases if new and not same]
+        only_new = [label for label, new, same in cases if not new and reached.intersection(same)]
+        reused = [label for label, new, same in cases if new and same and same[0] not in new]
+        if only_old and only_new and reused:
+            retired, added, both = (quote(join_path(path_of(x[0]))) for x in (only_old, only_new, reused))
+            raise ValueError(
+                f"{labels.file} has labels of both editions, such as {retired} and {added}, so {both} "
+                "could mean either; put each edition's rows in a file of their own, or list unchanged "
+                "codes in the concordance too"
+            )
+        if only_new and not only_old:
+            example = quote(join_path(path_of(only_new[0])))
+            self.notes.append(
+                f"{labels.file} is left as it is: it has the new {example}, and no retired label."
+            )
+            return labels
+
+        uses, changed = np.bincount(labels.index).tolist(), Counter[bool]()
+        for (label, new, same), rows in zip(cases, uses, strict=True):
+            if new and new != same:
+                self._rows[self._listed(label)] += rows
+                changed[len(new) > 1] += rows
+        self.notes.append(
+            f"{labels.file}: rows carried over to a new code: {changed[False]:,}; to one of several: "
+            f"{changed[True]:,}."
+        )
+        return replace(labels, distinct=[self._label(new) if new else label for label, new, _ in cases])
+
+    def changes(self) -> list[str]:
+        """A line for each label whose rows were carried over, the commonest first."""
+        lines = []
+        for key, rows in self._rows.most_common():
+            parts = [coded_name(self._tree, node) for node in sorted(self._targets[key])]
+            became = f"one of {'; '.join(parts)}" if len(parts) > 1 else parts[0]
+            lines.append(f"{self._spelt[key]} became {became} (rows: {rows:,})")
+        return lines
+
+    def _label(self, nodes: list[int]) -> Label:
+        if len(nodes) == 1:
+            return self._tree.paths[nodes[0]]
+        label = OneOf(self._tree.paths[nodes[0]])
+        leaves = self._tree.leaves
+        label.nodes = tuple(
+            leaves[torch.isin(self._tree.ancestors[leaves], torch.tensor(nodes)).any(1)].tolist()
+        )
+        return label
+
+    def _listed(self, label: Label) -> str:
+        """A label is listed by its path, by its last name, or by the code that this starts with."""
+        path = path_of(label) or ("",)
+        start = path[-1].partition(" ")[0]
+        ways = map(_key, [join_path(path), path[-1], *([start] if is_code(start) else [])])
+        return next((key for key in ways if key in self._targets), "")
+
+
+def _key(label: str) -> str:
+    return re.sub(r"^([0-9]{3,})\.0$", r"\1", fold(join_path(path_of(label))))
+
+
+def _columns(table: Table, matcher: Matcher) -> tuple[str, str]:
+    """The columns of the old labels and of the new: by their headers, else by which fits the taxonomy."""
+    cells = {name: set(table.texts([name])) - {""} for name in table.header}
+    coded = [name for name, values in cells.items() if 2 * sum(map(is_code, values)) > len(values)]
+    if len(pair := coded if len(coded) > 1 else table.header) != 2:
+        raise ValueError(
+            f"{table.file} needs one column of old labels and one of new ones, and has "
+            f"{quote_all(pair)}; keep those two"
+        )
+    if any(is_code(name) and matcher.find(name) for name in pair):
+        raise ValueError(
+            f"{table.file} starts with the labels {quote_all(pair)}; add a header, such as old,new"
+        )
+
+    def newness(name: str) -> tuple[int, float, str]:
+        said = bool(words(name) & _NEW) - bool(words(name) & _OLD)
+        fitting = sum(bool(matcher.find(value)) for value in cells[name]) / max(len(cells[name]), 1)
+        return said, fitting, max(re.findall(r"\d+", name), default="")
+
+    if newness(pair[0]) == newness(pair[1]):
+        raise ValueError(
+            f"{table.file}: either of {quote_all(pair)} could be the old labels; name them old and new"
+        )
+    old, new = sorted(pair, key=newness)
+    return old, new

@@ -1,0 +1,178 @@
+"""A month's rows in figures: how many are in each branch, and whether they are like the validation rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+from torch.nn import functional as F
+
+from hierloss._classifier.answers import Answers
+from hierloss._classifier.cases import Reason
+from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.job import Job, expected_share
+from hierloss._classifier.memory import Usual
+from hierloss._core.display import coded_name
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.rows import read_unlabelled
+from hierloss._report.summary import Count, Month, write_summary
+from hierloss._tables.writers import check_output
+
+_FALSE_ALARM = 0.015  # the chance of each of the three warnings in an ordinary month, at most
+_NOTABLE = 0.02  # a smaller change in a share or a probability is no cause for a warning
+_ROUNDS = 50
+
+
+def summarize(
+    model: Classifier,
+    table: Any,
+    file: str | PathLike[str] | None = None,
+    *,
+    precision: float | None = None,
+    confidence_level: float = 0.9,
+    min_level: int = 1,
+    leaves_only: bool = False,
+    within: Any = None,
+    non_answers: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The figures of the page that `hierloss predict --summary` writes; with `file`, the page too.
+
+    `table` is a file or a DataFrame, and the options are those of `Classifier.predict`. The keys are `rows`,
+    `coded` and `expected` (the share that is not flagged), `warnings`, and `branches`: for each top-level
+    node's name its `estimate` of rows, and the `low` and `high` ends of a 95% interval.
+    """
+    if file is not None:
+        check_output(file, [".html", ".htm"])
+    job = Job(
+        model,
+        precision=precision,
+        confidence_level=confidence_level,
+        min_level=min_level,
+        leaves_only=leaves_only,
+        non_answers=non_answers,
+        within=within is not None,
+    )
+    rows = read_unlabelled(table, model.columns)
+    month = month_of(
+        job, job.answer(rows.inputs, job.within(rows.table, within), branches=True), rows.table.file
+    )
+    if file is not None:
+        write_summary(Path(file).expanduser(), month)
+    branches = {
+        model.tree.names[x.node] if x.node else "": {"estimate": x.estimate, "low": x.low, "high": x.high}
+        for x in month.counts
+    }
+    shares = {"coded": month.coded / max(month.rows, 1), "expected": month.expected}
+    return {"rows": month.rows, **shares, "warnings": month.warnings, "branches": branches}
+
+
+def month_of(job: Job, answers: Answers, file: object) -> Month:
+    """`answers` must have their branches. Rows without a text are counted, and left out of all else."""
+    tree, usual, has_text = job.model.tree, job.model.memory.usual, answers.reason != Reason.NO_TEXT
+    q = answers.branches[has_text].double()
+    coded = tree.ancestors[answers.nodes[~answers.flagged], 1].bincount(minlength=q.shape[1]).tolist()
+    estimate, error, shares, warnings = q.sum(0), None, None, []
+    if usual and len(q):
+        estimate, error = estimate_counts(q, usual)
+        shares = usual.truth.bincount(minlength=q.shape[1]) / len(usual.truth)
+        warnings = _unlike_texts(
+            usual, answers.sureness[has_text], answers.reason[has_text] == Reason.UNFAMILIAR
+        )
+        warnings += _unlike_mix(tree, len(q), estimate, error, shares, len(usual.truth))
+    counts = [
+        Count(
+            node,
+            coded[node],
+            float(estimate[node]),
+            None if error is None else float((estimate - 1.96 * error)[node].clamp_min(0).floor()),
+            None if error is None else float((estimate + 1.96 * error)[node].clamp_max(len(q)).ceil()),
+            None if shares is None else float(shares[node]),
+        )
+        for node in estimate.argsort(descending=True, stable=True).tolist()
+        if node or estimate[0] >= 0.5
+    ]
+    reasons = Counter(str(Reason(code)) for code in answers.reason[answers.flagged].tolist())
+    return Month(
+        tree=tree,
+        file=str(file),
+        rows=len(has_text),
+        with_text=len(q),
+        coded=sum(coded),
+        precision=job.rule.precision,
+        expected=expected_share(job.model, job.rule),
+        approximate=job.model.memory.approximate,
+        reasons=dict(reasons.most_common()),
+        counts=counts,
+        warnings=warnings,
+    )
+
+
+def estimate_counts(q: Tensor, usual: Usual) -> tuple[Tensor, Tensor]:
+    """The rows in each branch, given their probabilities `q`, and the standard errors.
+
+    Adding up the probabilities would pull a changed mix toward the usual one. So they are first weighted to
+    give the validation rows their true mix, and then to agree with the mix that they give themselves
+    (Saerens, Latinne and Decaestecker's EM). The error is that of a count adjusted for misclassification.
+    """
+    u, branches = usual.branches.double() + 1e-6, q.shape[1]
+    sizes = usual.truth.bincount(minlength=branches).double()
+    prior, weights = F.normalize(sizes + u.mean(0) * branches / 2, 1, 0), torch.ones(branches).double()
+    for _ in range(_ROUNDS):
+        weights *= prior / F.normalize(u * weights, 1).mean(0)
+    u, q, mix = F.normalize(u * weights, 1), (q + 1e-6) * weights / prior, prior
+    for _ in range(_ROUNDS):
+        posterior = F.normalize(q * mix, 1)
+        mix = (posterior.sum(0) + prior * branches / 2) / (len(q) + branches / 2)
+
+    # How a row's probabilities vary around the mean of its true branch, here and among the validation rows.
+    means = (
+        torch.zeros(branches, branches).double().index_add_(0, usual.truth, u) / sizes.clamp_min(1)[:, None]
+    )
+    counts, own = posterior.sum(0), sizes.clamp_min(1)[usual.truth]
+    rows_like = counts[usual.truth] / own  # the month's rows that each validation row stands for
+    variance = (rows_like + rows_like**2) @ (u - means[usual.truth]).square()
+    variance += 0.2 * (counts + counts**2 / (sizes + 1)) / (sizes + 1)  # few rows understate their spread
+    separation = means.diagonal() - (u.sum(0) - means.diagonal() * sizes) / (len(u) - sizes).clamp_min(1)
+    return counts, (variance / separation.clamp_min(0.4) ** 2).maximum(
+        (posterior * (1 - posterior)).sum(0)
+    ).sqrt()
+
+
+def _unlike_texts(usual: Usual, sureness: Tensor, unfamiliar: Tensor) -> list[str]:
+    warnings = []
+    if _is_above(unfamiliar.double(), usual.unfamiliar.double()):
+        warnings.append(
+            f"{unfamiliar.double().mean():.0%} of the rows are unlike anything in training, where "
+            f"{usual.unfamiliar.double().mean():.0%} is usual."
+        )
+    if _is_above(usual.sureness.double(), sureness.double()):
+        warnings.append(
+            f"The model is less sure than usual: its best label has a probability of {sureness.mean():.0%} "
+            f"on average, against {usual.sureness.mean():.0%}."
+        )
+    return warnings
+
+
+def _is_above(a: Tensor, b: Tensor) -> bool:
+    """Whether the mean of `a` is above that of `b`, notably and by more than chance."""
+    error = (torch.cat([a, b]).var() * (1 / len(a) + 1 / len(b))).sqrt()
+    return bool(a.mean() - b.mean() > max(_NOTABLE, -ndtri(_FALSE_ALARM) * float(error)))
+
+
+def _unlike_mix(
+    tree: Hierarchy, rows: int, estimate: Tensor, error: Tensor, shares: Tensor, usual_rows: int
+) -> list[str]:
+    now, pooled = estimate / rows, (estimate + shares * usual_rows) / (rows + usual_rows)
+    spread = ((error / rows) ** 2 + pooled * (1 - pooled) * (1 / rows + 1 / usual_rows)).sqrt()
+    change = ((now - shares).abs() - 1 / rows) / spread
+    changed = (change > -ndtri(_FALSE_ALARM / 2 / len(now))) & ((now - shares).abs() > _NOTABLE / 2)
+    named = [
+        f"{coded_name(tree, node) or 'the root'} has {now[node]:.0%} of the rows, against {shares[node]:.0%}"
+        for node in change.argsort(descending=True)[:3].tolist()
+        if changed[node]
+    ]
+    return [f"The mix of branches is not the usual one: {'; '.join(named)}."] if named else []

@@ -1,0 +1,172 @@
+"""The workbook that takes flagged rows to the coders, with an audit sample among them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.nn import functional as F
+
+from hierloss._calibration.promise import Refusal
+from hierloss._classifier.answers import Answers
+from hierloss._classifier.cases import Cases, Reason
+from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.job import Job
+from hierloss._core.display import coded_name
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.paths import join_path
+from hierloss._core.records import joined
+from hierloss._data.columns import AUDIT, FINAL, is_review
+from hierloss._data.labels import path_of
+from hierloss._data.matching import Matcher
+from hierloss._data.records import Record
+from hierloss._data.reviewed import MEANINGS, SUGGESTIONS
+from hierloss._data.rows import Rows, read_rows, read_unlabelled, take_inputs
+from hierloss._data.splits import row_bytes
+from hierloss._office.workbook import EXAMPLES, LINES, REPEATS, WHY, write_workbook
+from hierloss._settings import AUDIT_ROWS
+from hierloss._tables.spelling import fold
+from hierloss._tables.writers import check_output
+
+_SHORT = 70  # characters of a suggestion
+
+
+def review(
+    model: Classifier,
+    table: Any,
+    file: str | PathLike[str],
+    *,
+    precision: float | None = None,
+    confidence_level: float = 0.9,
+    min_level: int = 1,
+    leaves_only: bool = False,
+    within: Any = None,
+    non_answers: Sequence[str] = (),
+    examples: Any = None,
+    audit: int = AUDIT_ROWS,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Write a workbook of the rows that `predict` flags, as `hierloss review` does; and give its new columns.
+
+    Once it is filled in, `hierloss.fit` trains on it and `Classifier.calibrate` uses its audit sample.
+
+    Args:
+        model: The model.
+        table: The month's rows: a file or a DataFrame.
+        file: The .xlsx file to write.
+        precision: As for `Classifier.predict`, and so are the next five. If it cannot be promised, there
+            is a warning, and all rows go to review.
+        examples: Coded rows, of which the most similar are shown beside each row.
+        audit: How many rows to draw at random from all of them, flagged or not.
+        seed: Picks those.
+    """
+    check_output(file, [".xlsx"])
+    if audit < 0:
+        raise ValueError(f"audit is a number of rows, from 0 up; got {audit}")
+    rows = read_unlabelled(table, model.columns)
+    if rows.names is None or is_review(rows.table):
+        what = "a review workbook already" if rows.names else "no table with named columns"
+        raise ValueError(f"{rows.table.file} is {what}; give the table of the rows to code")
+    coded = None if examples is None else read_rows(examples, model.columns, name="the examples")
+    options: dict[str, Any] = {"min_level": min_level, "leaves_only": leaves_only, "non_answers": non_answers}
+    options |= {"top_k": len(SUGGESTIONS), "within": within is not None}
+    try:
+        job, refused = Job(model, precision=precision, confidence_level=confidence_level, **options), False
+    except Refusal as refusal:
+        warnings.warn(f"all rows go to review, as {refusal}", stacklevel=2)
+        job, refused = Job(model, **options), True
+    nodes = job.within(rows.table, within)
+    answers = job.answer(rows.inputs, nodes)
+
+    is_audited = np.random.default_rng(seed).permutation(len(rows.table)) < audit
+    is_flagged = answers.flagged.numpy() | refused
+    groups = [x for x in _repeats(rows, answers, nodes) if is_flagged[x[0]] or is_audited[x].any()]
+    reasons, sureness = answers.reason.tolist(), answers.sureness.tolist()
+    groups.sort(
+        key=lambda x: (not is_flagged[x[0]], -len(x), reasons[x[0]] >= Reason.UNFAMILIAR, sureness[x[0]])
+    )
+    first = np.array([group[0] for group in groups], np.int64)
+    otherwise = "no promise" if refused else "audit only"
+
+    sheet = pd.DataFrame({FINAL: [""] * len(groups), **_suggestions(model.tree, answers.top_nodes[first])})
+    if coded:
+        sheet = sheet.assign(**_similar(job, take_inputs(rows.inputs, first), coded))
+    sheet[WHY] = [str(Reason(reasons[row])) if reasons[row] >= Reason.UNSURE else otherwise for row in first]
+    sheet[REPEATS], sheet[AUDIT] = list(map(len, groups)), [int(is_audited[x].sum()) for x in groups]
+    sheet[LINES] = [", ".join(map(str, rows.table.lines[x[:1000]])) + ", …" * (len(x) > 1000) for x in groups]
+    shown = [*rows.names, *model.columns.others] if model.columns.kind == "text" else []
+    shown += [within] * isinstance(within, str)
+    write_workbook(Path(file).expanduser(), rows.table.take(first), shown, sheet)
+    return sheet
+
+
+def _repeats(rows: Rows, answers: Answers, within: torch.Tensor | None) -> list[list[int]]:
+    """The rows that must get one code. A row without a usable text is coded from its other cells, alone."""
+    groups: dict[Any, list[int]] = {}
+    alone, flagged = (answers.reason >= Reason.NON_ANSWER).tolist(), answers.flagged.tolist()
+    nodes = (answers.nodes * 0 if within is None else within).tolist()
+    is_text = isinstance(rows.inputs, list) and all(isinstance(x, str) for x in rows.inputs)
+    for row, cell in enumerate(rows.inputs if is_text else row_bytes(rows.inputs)):
+        others = repr((cell.categories, cell.numbers)) if isinstance(cell, Record) else ""
+        key = fold(cell) if isinstance(cell, str) else cell, others, nodes[row], flagged[row]
+        groups.setdefault(row if alone[row] else key, []).append(row)
+    return list(groups.values())
+
+
+def _suggestions(tree: Hierarchy, top: torch.Tensor) -> dict[str, list[str]]:
+    """Each as it is shown, which tells it from all other nodes, and as it is read back."""
+    short = [_cut(coded_name(tree, v) if tree.codes else name) for v, name in enumerate(tree.names)]
+    whole = list(tree.codes or tree.decode(torch.arange(len(tree))))
+    for longer in (lambda v: _cut(" > ".join(tree.paths[v][-2:])), lambda v: coded_name(tree, v)):
+        uses = Counter(map(fold, short))
+        short = [longer(v) if v and uses[fold(name)] > 1 else name for v, name in enumerate(short)]
+    short[0] = whole[0] = ""
+    columns = F.pad(top, (0, len(SUGGESTIONS) - top.shape[1])).T.tolist()
+    return {
+        header: [names[node] for node in nodes]
+        for headers, names in ((SUGGESTIONS, short), (MEANINGS, whole))
+        for header, nodes in zip(headers, columns, strict=True)
+    }
+
+
+def _similar(job: Job, inputs: Any, coded: Rows) -> dict[str, list[str]]:
+    """The coded rows whose features have the greatest cosine with each row's; of repeats, only the first."""
+    assert coded.labels is not None
+    tree, labels, matcher = job.model.tree, coded.labels, Matcher(job.model.tree)
+    names = [
+        (coded_name(tree, found[0]) if tree.codes else tree.names[found[0]])
+        if label and len(found := matcher.find(label)) == 1
+        else join_path(path_of(label))
+        for label in labels.distinct
+    ]
+    pairs = list(zip(row_bytes(coded.inputs), labels.index.tolist(), strict=True))
+    first = {pair: row for row, pair in reversed(list(enumerate(pairs))) if pair[0] and names[pair[1]]}
+    kept = np.array(sorted(first.values()), np.int64)
+    mine, theirs = (
+        joined(list(job.cases(x, recall=False))) for x in (inputs, take_inputs(coded.inputs, kept))
+    )
+    nearest = _nearest(mine, theirs, min(len(EXAMPLES), len(kept)))
+
+    def shown(row: int) -> str:
+        text = f"{coded.inputs[row][:200]} → " if job.model.columns.kind == "text" else ""
+        return f"{text}{_cut(names[labels.index[row]])} (line {labels.lines[row]})"
+
+    has_text = (mine.doubt != Reason.NO_TEXT).tolist()
+    return {
+        header: [shown(kept[at]) if there else "" for at, there in zip(column, has_text, strict=True)]
+        for header, column in zip(EXAMPLES, nearest.T.tolist(), strict=False)
+    }
+
+
+def _nearest(mine: Cases, theirs: Cases, k: int) -> torch.Tensor:
+    directions = F.normalize(theirs.features).T
+    return torch.cat([(rows @ directions).topk(k).indices for rows in mine.features.split(256)])
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _SHORT else f"{text[: _SHORT - 1]}…"

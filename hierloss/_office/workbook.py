@@ -1,0 +1,68 @@
+"""How the review workbook looks."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hierloss._data.columns import AUDIT, FINAL
+from hierloss._data.reviewed import MEANINGS, SUGGESTIONS
+from hierloss._tables.atomic import atomic_file
+from hierloss._tables.table import Table
+from hierloss._tables.xlsx import check_fits, new_sheet, python_values
+
+WHY, REPEATS, LINES = "why flagged", "rows like this", "on lines"
+EXAMPLES = [f"similar row {k}" for k in range(1, 4)]
+_WIDTHS = {FINAL: 36, WHY: 15, REPEATS: 9, AUDIT: 9, LINES: 14}
+_HIDDEN = [*SUGGESTIONS[3:], *MEANINGS]  # the dropdown still offers all suggestions
+_HELP = {
+    FINAL: "Pick a suggestion, or type any code. Leave it empty only if the row cannot be coded.",
+    AUDIT: "Rows with a number here are a random sample that checks the model. Code all of them with care.",
+}
+
+
+def write_workbook(file: Path, table: Table, first: list[str], added: pd.DataFrame) -> None:
+    """One sheet: the table's columns `first`, which stay in view, then the `added` ones, then its others."""
+    check_fits([table])
+    if clash := next(filter(None, map(table.find, added.columns)), None):
+        raise ValueError(
+            f"{table.file} has a column {clash!r}, which the workbook needs for itself; rename it"
+        )
+    own = list(zip(table.header, map(python_values, table.typed or table.cells.columns), strict=True))
+    leading = list(dict.fromkeys(table.header.index(table.column(name)) for name in first))
+    columns = [own[at] for at in leading] + [(str(name), cells.tolist()) for name, cells in added.items()]
+    columns += [column for at, column in enumerate(own) if at not in leading]
+    header = [name for name, _ in columns]
+
+    with atomic_file(file) as draft, new_sheet(draft, "Review") as (book, sheet, write):
+        plain = {"valign": "top", "text_wrap": True}
+        styles = {name: book.add_format(plain | extra) for name, extra in _STYLES.items()}
+        for at, (name, cells) in enumerate(columns):
+            width = _WIDTHS.get(name) or min(max([8, len(name), *(len(str(x)) for x in cells[:500])]) + 2, 38)
+            sheet.set_column(at, at, width, styles.get(name, styles["cell"]), {"hidden": name in _HIDDEN})
+            write(0, at, name, styles["header"])
+            if name in _HELP:
+                sheet.data_validation(0, at, 0, at, {"validate": "any", "input_message": _HELP[name]})
+        sheet.freeze_panes(1, len(leading) + 1 if len(leading) <= 2 else 0)
+        sheet.autofilter(0, 0, len(table), len(columns) - 1)
+        if len(table):
+            _add_dropdown(sheet, len(table), header.index(FINAL), header.index(SUGGESTIONS[0]))
+        for row, cells in enumerate(zip(*(cells for _, cells in columns), strict=True), 1):
+            for at, value in enumerate(cells):
+                write(row, at, value, None)
+
+
+def _add_dropdown(sheet: Any, rows: int, column: int, source: int) -> None:
+    """Its source is cells of the same row, so it stays right when the rows are sorted."""
+    from xlsxwriter.utility import xl_col_to_name
+
+    start, end = map(xl_col_to_name, (source, source + len(SUGGESTIONS) - 1))
+    options = {"validate": "list", "source": f"=${start}2:${end}2", "show_error": False}
+    sheet.data_validation(1, column, rows, column, options)
+
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "cell": {},
+    "header": {"bold": True, "bg_color": "#1f5f99", "font_color": "#ffffff"},
+    FINAL: {"num_format": "@", "bg_color": "#fdf3dc"},  # as text, so that a typed code keeps its zeros
+}
