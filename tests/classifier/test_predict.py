@@ -58,12 +58,12 @@ def test_top_k(classifier):
 
 def test_precision_backs_off_and_shallow_answers_are_flagged(classifier):
     rows = toy_rows(3000, 7)
-    plain, careful = classifier.predict(rows.text), classifier.predict(rows.text, precision=0.975)
+    plain, careful = classifier.predict(rows.text), classifier.predict(rows.text, precision=0.96)
     correct = np.array(
         [label.startswith(answer) for label, answer in zip(rows.label, careful.prediction, strict=True)]
     )
     assert correct[~careful.review].mean() > 0.95
-    assert 1 < careful.level.mean() < plain.level.mean()
+    assert 1 < careful.level.mean() < classifier.predict(rows.text, precision=0.8).level.mean()
     assert list(classifier.predict(rows.text, min_level=3).review) == list(plain.level < 3)
     leaves = classifier.predict(rows.text, precision=0.9, leaves_only=True)
     assert list(leaves.review) == list(~leaves.prediction.isin(LABELS))

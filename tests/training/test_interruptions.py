@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hierloss import Classifier
 from hierloss._cli import main
 from hierloss._cli.launch import compose_settings
-from hierloss._data.corpus import read_corpus
+from hierloss._data.corpus import read_source
 from hierloss.training import HierarchicalModule
 from hierloss.training._folder import RunFolder
 
@@ -162,7 +162,7 @@ def test_runs_that_start_together_get_a_folder_each_or_are_refused(cli, override
                 *command, "output_dir=runs/1", "overwrite=true", fails=True
             )
             assert "runs/2" in cli(*command, "seed=1")
-        return read_corpus(*arguments, **options)
+        return read_source(*arguments, **options)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hierloss.training._run.read_source", start_others)
