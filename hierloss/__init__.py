@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from hierloss._core.majority import MajorityDecoder as MajorityDecoder
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
     from hierloss._office.check import check as check
-    from hierloss._office.month import summarize as summarize
+    from hierloss._office.month import summarize_month as summarize_month
     from hierloss._office.review import review as review
     from hierloss.methods import Cascade as Cascade
     from hierloss.training._fit import fit as fit
@@ -31,7 +31,7 @@ _HOMES = {
     "check": "_office.check",
     "fit": "training._fit",
     "review": "_office.review",
-    "summarize": "_office.month",
+    "summarize_month": "_office.month",
 }
 _SUBPACKAGES = ("encoders", "functional", "hf", "io", "methods", "metrics", "serving", "sklearn", "training")
 __all__ = list(_HOMES)

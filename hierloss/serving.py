@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.exceptions import HTTPException
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import digest_of, open_folder
+from hierloss._classifier.job import APPROXIMATE
 from hierloss._settings import REQUEST_BYTES, REQUEST_ROWS
 
 __all__ = ["create_app"]
@@ -62,7 +64,7 @@ def create_app(
     async def refuse(request: Request, error: Any) -> Response:
         return reply(error.status_code, error=error.detail)
 
-    app.add_exception_handler(HTTPException.__base__, refuse)  # type: ignore[arg-type]  # 404 and 405 too
+    app.add_exception_handler(HTTPException, refuse)
 
     @app.get("/health")
     async def health() -> Response:
@@ -109,11 +111,14 @@ def _answers(model: Classifier, query: _Query) -> dict[str, Any]:
     if query.texts and model.columns.kind != "text":
         raise HTTPException(422, 'this model reads features, not texts; send "rows"')
     if inputs and isinstance(inputs[0], dict):
+        if len(set().union(*inputs)) * len(inputs) > 10 * sum(map(len, inputs)) + 10_000:
+            raise HTTPException(422, 'the "rows" have mostly different keys; give each the same columns')
         inputs = pd.DataFrame(inputs, dtype=object)
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             answers = model.predict(inputs, **query.model_dump(exclude={"texts", "rows"}))
         except (ValueError, TypeError) as error:
             raise HTTPException(422, str(error)) from None
-    notes = dict.fromkeys(str(x.message) for x in caught or () if x.category is UserWarning)
-    return {"answers": json.loads(answers.to_json(orient="records")), "warnings": list(notes)}
+    notes = list(dict.fromkeys(str(x.message) for x in caught or () if x.category is UserWarning))
+    notes += [APPROXIMATE] if query.precision and model.memory.approximate else []
+    return {"answers": json.loads(answers.to_json(orient="records")), "warnings": notes}

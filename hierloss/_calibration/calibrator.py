@@ -13,7 +13,7 @@ from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._core.checks import as_long, check_rows, check_width, checked_labels, checked_nodes, require
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.majority import checked_classes, majority_node, subtree_probabilities
-from hierloss._core.records import joined
+from hierloss._core.row_tuples import concatenated
 from hierloss._core.tree_module import Constant, TreeModule
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
@@ -81,7 +81,7 @@ class Calibrator(TreeModule):
         self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, lambda logits: logits, halves[0]))
         self.fit_confidence((*self.masses(x), self(x), target) for x, target in halves[0])
         self.evidence = [
-            joined([self.observe(*self.masses(x), target) for x, target in half]) for half in halves
+            concatenated([self.observe(*self.masses(x), target) for x, target in half]) for half in halves
         ]
         return self
 

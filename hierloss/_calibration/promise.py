@@ -21,6 +21,7 @@ from hierloss._settings import check_answer_options, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
 
+AUDIT_THAT_TUNES = 800  # rows, from which on a quarter of an audit tunes rather than vouches
 # From a precision to `[2, cuts]`: the rows that are answered, and the wrong ones among them.
 Tally = Callable[[float], np.ndarray]
 
@@ -106,9 +107,11 @@ class Promises:
         """What can be promised instead, and how many rows `precision` would take."""
         best = self._most(precision)
         if rows := next(self._sufficient_sizes(precision), None):
+            audit = rows if rows < AUDIT_THAT_TUNES else math.ceil(rows / 75) * 100
             advice = (
-                f"About {rows - self._rows:,} more would do, if they are as often right: audit {rows:,} "
-                "random rows for `hierloss calibrate`. Or ask for less, or allow shallower answers"
+                f"About {rows - self._rows:,} more would do, if they are as often right. An audit replaces "
+                f"those rows, so give `hierloss calibrate` {audit:,} random ones. Or ask for less, or allow "
+                "shallower answers"
             )
         else:
             advice = (

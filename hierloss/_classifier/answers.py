@@ -23,7 +23,7 @@ _OF_ANSWERED = ("answered_correctness", "calibration_error")
 
 
 class Answers(NamedTuple):
-    """Each has an entry for each row."""
+    """What a model says of some rows, as tensors with an entry for each."""
 
     nodes: Tensor
     confidence: Tensor  # NaN for the root

@@ -32,7 +32,7 @@ class Archive(NamedTuple):
 
     @staticmethod
     def of(texts: Sequence[str], target: Tensor, earlier: "Archive | None" = None) -> "Archive":
-        """`earlier` adds the entries of other texts."""
+        """The archive of these labelled texts, with the entries that an `earlier` one has for others."""
         hashes, groups, sizes = hash_texts(texts).unique(return_inverse=True, return_counts=True)
         order, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
         groups, target = groups[order], target[order]
@@ -75,7 +75,10 @@ def hash_texts(texts: Sequence[str]) -> Tensor:
         rows = order[start : start + 256]
         hashes[rows] = hash_characters(code_points([texts[row] for row in rows]), lower_case())
     for row, text in enumerate(texts):
-        rest = text[MOST_CHARACTERS:].lower(), text.categories if isinstance(text, Record) else ()
+        rest = (
+            " ".join(text[MOST_CHARACTERS:].lower().split()),
+            text.categories if isinstance(text, Record) else (),
+        )
         if any(rest):
             hashes[row] ^= int.from_bytes(blake2b(ascii(rest).encode(), digest_size=7).digest())
     return hashes

@@ -1,4 +1,4 @@
-"""Rows with all that is known of them before the method has its say."""
+"""Rows ready to be answered: their features, and what their texts and the archive say of them."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -37,7 +37,7 @@ class Reason(IntEnum):
 
 
 class Cases(NamedTuple):
-    """Each has an entry for each row."""
+    """Some rows, as a tensor for each thing that is known of them."""
 
     features: Tensor
     signs: Tensor  # for `Familiarity`
@@ -51,7 +51,7 @@ class Cases(NamedTuple):
 def cases_of(
     encoder: Encoder, inputs: Any, features: Tensor, columns: Columns, archive: Archive | None = None
 ) -> Cases:
-    """Without a `within` or a `target`."""
+    """The cases of these rows, with the root as their `within` and their `target`."""
     none = torch.zeros(len(features), dtype=torch.long)
     doubt = _doubts(inputs, columns) if columns.kind == "text" else none
     recalled = archive.recall(hash_texts(inputs)) if archive else (none, none + torch.inf)

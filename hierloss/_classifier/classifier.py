@@ -15,18 +15,17 @@ from torch import Tensor, nn
 from hierloss._calibration.calibrator import HALVES, Calibrator
 from hierloss._classifier import parts
 from hierloss._classifier.answers import score
-from hierloss._classifier.audit import check_unseen, recalibrated
+from hierloss._classifier.calibrating import check_unseen, recalibrated
 from hierloss._classifier.cases import Reason
 from hierloss._classifier.export import advice, export_onnx
 from hierloss._classifier.folder import columns_of, new_folder, open_folder
 from hierloss._classifier.job import Job
 from hierloss._classifier.memory import Memory
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.records import joined
+from hierloss._core.row_tuples import concatenated
 from hierloss._data.columns import Columns, as_names
-from hierloss._data.corpus import UNCHECKED
 from hierloss._data.rows import Rows, given_inputs, read_rows
-from hierloss._data.splits import Split, row_keys, were_trained_on
+from hierloss._data.splits import row_keys, were_trained_on
 from hierloss._data.targets import encode_labels
 from hierloss._settings import check_answer_options
 from hierloss.encoders import Encoder
@@ -99,12 +98,10 @@ class Classifier:
             leaves_only=leaves_only,
             top_k=top_k,
             non_answers=non_answers,
-            within=within is not None,
+            uses_within=within is not None,
         )
-        if not self.calibrator.evidence:
-            warnings.warn(f"this model has seen no coded rows, so {UNCHECKED}", stacklevel=2)
         result = job.frame(
-            job.answer(given_inputs(texts, self.columns), job.within(texts, within)), reason=reason
+            job.answer(given_inputs(texts, self.columns), job.within_nodes(texts, within)), reason=reason
         )
         return result.set_axis(texts.index) if isinstance(texts, pd.Series | pd.DataFrame) else result
 
@@ -152,7 +149,7 @@ class Classifier:
             min_level=min_level,
             leaves_only=leaves_only,
             non_answers=non_answers,
-            within=within is not None,
+            uses_within=within is not None,
         )
         rows, target, nodes = self._labelled(job, table, text, label, labels_file, within)
         return score(self.tree, job.answer(rows.inputs, nodes), target)
@@ -179,10 +176,10 @@ class Classifier:
             )
         if not is_label.all():
             warnings.warn(f"{int((~is_label).sum()):,} rows have an inner node as their label", stacklevel=2)
-        audited = Split(rows.inputs, target, row_keys(rows.inputs, as_text=is_text), target)
-        cases = joined(list(job.cases(rows.inputs, nodes)))._replace(target=target)
-        check_unseen(were_trained_on(audited, self.trained_on) | (cases.recalled > 0), rows.table.file)
-        judge = recalibrated(job.judge, cases, of_texts=is_text, within=within is not None)
+        seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
+        cases = concatenated(list(job.cases(rows.inputs, nodes)))._replace(target=target)
+        check_unseen(seen | (cases.recalled > 0), rows.table.file)
+        judge = recalibrated(job.judge, cases, of_texts=is_text, uses_within=within is not None)
         model = Classifier(
             self.encoder, judge.method, judge.calibrator, self.columns, self.trained_on, judge.memory
         )
@@ -279,7 +276,7 @@ class Classifier:
         for note in rows.notes:
             warnings.warn(note, stacklevel=3)
         assert rows.labels is not None
-        target, nodes = encode_labels(rows.labels, self.tree), job.within(rows.table, within)
+        target, nodes = encode_labels(rows.labels, self.tree), job.within_nodes(rows.table, within)
         if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():
             if not full.any():
                 raise ValueError(

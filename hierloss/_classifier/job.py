@@ -13,7 +13,8 @@ from hierloss._classifier.answers import Answers, as_frame
 from hierloss._classifier.cases import Cases, cases_of, encode_within
 from hierloss._classifier.judge import Judge
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.records import joined
+from hierloss._core.row_tuples import concatenated
+from hierloss._data.corpus import UNCHECKED
 from hierloss._data.labels import read_labels
 from hierloss._data.records import Record
 from hierloss._data.rows import count, given_labels
@@ -33,7 +34,10 @@ APPROXIMATE = (
 
 
 class Job:
-    """The options are those of `Classifier.predict`, but `within` only says whether rows will have one."""
+    """A model and the options of `Classifier.predict`, checked once, with which it answers any rows.
+
+    `uses_within` says whether the rows will come with nodes to stay within.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Job:
         leaves_only: bool = False,
         top_k: int = 0,
         non_answers: str | Sequence[str] = (),
-        within: bool = False,
+        uses_within: bool = False,
     ) -> None:
         check_answer_options(precision, confidence_level, top_k)
         self.model, self.judge = model, Judge(model.method, model.calibrator, model.memory)
@@ -55,14 +59,20 @@ class Job:
         self._top_k = top_k and min(top_k, int(self.rule.deep_enough[tables_of(model.tree).labels].sum()))
         listed = [non_answers] if isinstance(non_answers, str) else non_answers
         self._columns = model.columns._replace(non_answers=[*model.columns.non_answers, *listed])
-        if precision is not None and within != model.memory.within:
+        if precision is not None and uses_within != model.memory.uses_within:
+            use = "with" if uses_within else "without"
             warnings.warn(
-                f"the promise of precision is not calibrated for use {'with' if within else 'without'} "
-                f"--within, and may not hold; run `hierloss calibrate` {'with' if within else 'without'} it",
+                f"the promise of precision is not calibrated for use {use} --within, and may not hold; "
+                f"run `hierloss calibrate` {use} it",
                 stacklevel=3,
             )
 
-    def within(self, source: Any, within: Any) -> Tensor | None:
+    @property
+    def notes(self) -> list[str]:
+        """What whoever relies on the promise should know."""
+        return [APPROXIMATE] if self.rule.precision and self.model.memory.approximate else []
+
+    def within_nodes(self, source: Any, within: Any) -> Tensor | None:
         """The nodes that `within` names: a column of the table `source`, or a label for each row."""
         if within is None:
             return None
@@ -75,11 +85,13 @@ class Job:
             raise ValueError(
                 f"within is {within!r}; name a column of a DataFrame, or give a label for each row"
             )
-        return self.within(source, source[within])
+        return self.within_nodes(source, source[within])
 
     def answer(self, inputs: Any, within: Tensor | None = None, *, branches: bool = False) -> Answers:
+        if not self.model.calibrator.evidence:
+            warnings.warn(f"this model has seen no coded rows, so {UNCHECKED}", stacklevel=3)
         chunks = self.cases(inputs, within)
-        return joined([self.judge.answer(x, self.rule, self._top_k, branches=branches) for x in chunks])
+        return concatenated([self.judge.answer(x, self.rule, self._top_k, branches=branches) for x in chunks])
 
     def frame(self, answers: Answers, *, reason: bool = False) -> pd.DataFrame:
         return as_frame(self.model.tree, answers, reason=reason)

@@ -1,4 +1,4 @@
-"""Cases into answers, and labelled cases into a calibration."""
+"""Cases into answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,22 +10,19 @@ from torch.nn import functional as F
 
 from hierloss._calibration.calibrator import Calibrator, is_correct
 from hierloss._calibration.promise import Chains, Evidence, Rule
-from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._classifier.answers import Answers
 from hierloss._classifier.cases import Cases, Reason
-from hierloss._classifier.familiarity import Familiarity, with_lead
-from hierloss._classifier.memory import Memory, Usual
+from hierloss._classifier.familiarity import with_lead
+from hierloss._classifier.memory import Memory
 from hierloss._core.hierarchy import tables_of
 from hierloss._core.majority import majority_node
-from hierloss._core.records import joined, taken
+from hierloss._core.row_tuples import concatenated
 from hierloss.encoders._encoder import device_of
 from hierloss.methods import Method
 
-_USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps
-
 
 class Beliefs(NamedTuple):
-    """What a batch's answers follow from."""
+    """The calibrated probabilities of a batch of cases."""
 
     cases: Cases  # with the doubts of `Familiarity`, and without what the archive says against `within`
     p: Tensor  # of each label
@@ -53,7 +50,7 @@ class Judge:
         for beliefs in self.beliefs(cases):
             batch, p, mass = beliefs
             acceptable, blank = rule.acceptable.to(p.device), batch.doubt == Reason.NO_TEXT
-            nodes = self._own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut)
+            nodes = self.own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut)
             nodes = torch.where(
                 batch.recalled > 0, batch.recalled, nodes.masked_fill(blank, 0).maximum(batch.within)
             )
@@ -61,7 +58,11 @@ class Judge:
                 p, batch.recalled, rule.deep_enough.to(p.device), top_k
             )
             impossible = blank[:, None] | ~is_correct(self.method.tree, batch.within[:, None], top_nodes)
-            reason = torch.where(batch.recalled > 0, Reason.ARCHIVE, (nodes == batch.within).long())
+            reason = torch.where(
+                batch.recalled > 0,
+                Reason.ARCHIVE,
+                torch.where(nodes == batch.within, Reason.WITHIN, Reason.MODEL),
+            )
             reason = reason.masked_fill(~acceptable[nodes], Reason.UNSURE)
             reason = reason.masked_fill(batch.agreement < rule.precision, Reason.ARCHIVE_UNSURE)
             parts.append(
@@ -75,7 +76,7 @@ class Judge:
                     self._branches(mass) if branches else mass[:, :0].clone(),
                 )
             )
-        return joined(parts)
+        return concatenated(parts)
 
     @torch.no_grad()
     def beliefs(self, cases: Cases) -> Iterator[Beliefs]:
@@ -111,7 +112,7 @@ class Judge:
         )
 
     def confidence(self, mass: Tensor, nodes: Tensor, recalled: Tensor) -> Tensor:
-        """NaN for the root."""
+        """The chance that each row's answer is correct; NaN for the root."""
         stated = self._calibrated(mass.gather(1, nodes[:, None]), recalled)[:, 0]
         return torch.where(nodes > 0, stated, torch.nan)
 
@@ -131,29 +132,6 @@ class Judge:
             return self.method.predict(features)
         return tables_of(self.method.tree, p.device).labels[p.argmax(1)]
 
-    @torch.no_grad()
-    def tune(self, cases: Cases) -> None:
-        """Fit the method's decision rule and the temperature."""
-        batches = in_batches(self.method, cases.features, cases.target)
-        self.method.tune(batches)
-        self.calibrator.logit_scale.fill_(
-            fit_logit_scale(self.method.tree.labels, self.method.label_logits, batches)
-        )
-
-    @torch.no_grad()
-    def fit_familiarity(self, cases: Cases, *, of_texts: bool) -> None:
-        batches = in_batches(self.method, cases.features, cases.signs)
-        signs = torch.cat(
-            [with_lead(x, self.method.label_logits(features).float()).cpu() for features, x in batches]
-        )
-        self.memory.familiarity = Familiarity.of(signs, of_texts=of_texts)
-
-    @torch.no_grad()
-    def fit_confidence(self, cases: Cases) -> None:
-        """To the rows that the archive does not answer. The evidence must be there already."""
-        beliefs = self.beliefs(taken(cases, cases.recalled == 0))
-        self.calibrator.fit_confidence((x.p, x.mass, self._own_answers(x), x.cases.target) for x in beliefs)
-
     def observe(self, cases: Cases) -> Evidence:
         """What any cut would make of labelled cases."""
         parts, tree = [], self.method.tree
@@ -167,29 +145,15 @@ class Judge:
             parts.append(
                 Evidence(nodes, probabilities, is_correct(tree, nodes, batch.target[:, None]), agreement)
             )
-        return joined(parts)
-
-    def fit_usual(self, cases: Cases) -> None:
-        tree = self.method.tree
-        cases = taken(
-            cases, slice(None, None, 1 + len(cases.target) * tree.level_starts[2] // _USUAL_ENTRIES)
-        )
-        answers = self.answer(cases, self.calibrator.rule(), branches=True)
-        self.memory.usual = Usual(
-            answers.branches.half(),
-            tree.ancestors[cases.target, 1],
-            answers.nodes * (answers.reason < Reason.UNFAMILIAR),
-            answers.sureness,
-            answers.reason == Reason.UNFAMILIAR,
-        )
+        return concatenated(parts)
 
     def _chains(self, p: Tensor) -> Chains:
         if self.memory.softness != 1:
             p = F.normalize(p**self.memory.softness, 1)
         return self.calibrator.chains(p, self.calibrator.summed(p))
 
-    def _own_answers(self, beliefs: Beliefs) -> Tensor:
-        """A method cannot be told of `within`, so Theorem 1 answers such rows."""
+    def own_answers(self, beliefs: Beliefs) -> Tensor:
+        """The answers without a precision: the method's, or Theorem 1's for a row kept within a node."""
         nodes, within = self.methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
         if self.calibrator.evidence and within.any():
             return torch.where(within > 0, majority_node(beliefs.mass), nodes)

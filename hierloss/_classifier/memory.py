@@ -22,12 +22,12 @@ class Usual(NamedTuple):
 
 
 _PARTS: dict[str, Any] = {"archive": Archive, "familiarity": Familiarity, "usual": Usual}
-_SCALARS = ("softness", "trained_on_all", "approximate", "within")
+_SCALARS = ("softness", "trained_on_all", "approximate", "uses_within")
 
 
 @dataclass
 class Memory:
-    """A model of format 1 has none of it."""
+    """What a model knows of its training and validation rows. One of format 1 has the defaults."""
 
     archive: Archive | None = None
     familiarity: Familiarity | None = None
@@ -36,7 +36,7 @@ class Memory:
     softness: float = 1.0  # the factor on the calibrated logits by which a promise ranks the answers
     trained_on_all: bool = False  # whether it trained with folds, and so on its validation rows too
     approximate: bool = False  # whether the promise rests on the folds' models, rather than on this one
-    within: bool = False  # whether the promise rests on rows whose answers were kept within a node
+    uses_within: bool = False  # whether the promise rests on rows whose answers were kept within a node
 
     def state(self) -> dict[str, Tensor]:
         state = {name: torch.tensor(getattr(self, name)) for name in _SCALARS}

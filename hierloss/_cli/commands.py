@@ -6,14 +6,15 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hierloss._classifier.folder import check_nothing_is_lost, columns_of, open_folder
 from hierloss._cli import inputs
-from hierloss._data.columns import AUDIT, FINAL, open_rows
+from hierloss._data.columns import AUDIT, FINAL, as_names, is_review, open_rows
+from hierloss._office.workbook import REPEATS, WHY, check_review
 from hierloss._settings import Settings, TableOptions, TaxonomyOptions, check_answer_options
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import Source
@@ -49,21 +50,21 @@ def predict(arguments: Namespace) -> None:
     )
     inputs.check_new_columns(arguments, table.empty, ["prediction", "level", "confidence", "review"])
 
-    from hierloss._classifier.job import APPROXIMATE, Job
-    from hierloss._core.records import joined
+    from hierloss._classifier.job import Job
+    from hierloss._core.row_tuples import concatenated
     from hierloss.encoders._encoder import progress
 
     options = inputs.answer_options(arguments)
-    job = Job(_model(arguments), **options, top_k=arguments.top_k, within=bool(arguments.within))
+    job = Job(_model(arguments), **options, top_k=arguments.top_k, uses_within=bool(arguments.within))
     inputs.check_new_columns(arguments, table.empty, list(job.frame(job.answer([]), reason=arguments.reason)))
     for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
-        job.within(part, arguments.within)
+        job.within_nodes(part, arguments.within)
     flagged, kept = [], []
     with progress("Coding", len(table), shown=True) as advance:
 
         def results(part: Table) -> "DataFrame":
             answers = job.answer(
-                inputs_of(part), job.within(part, arguments.within), branches=bool(arguments.summary)
+                inputs_of(part), job.within_nodes(part, arguments.within), branches=bool(arguments.summary)
             )
             flagged.append(int(answers.flagged.sum()))
             kept.extend([answers] if arguments.summary else [])
@@ -76,31 +77,30 @@ def predict(arguments: Namespace) -> None:
         *table.notes,
         wrote,
         *notes,
-        *[APPROXIMATE] * bool(job.rule.precision and job.model.memory.approximate),
+        *job.notes,
         sep="\n",
     )
     if arguments.summary:
         from hierloss._office.month import month_of
         from hierloss._report.summary import write_summary
 
-        write_summary(arguments.summary, month := month_of(job, joined(kept), arguments.file))
+        write_summary(arguments.summary, month := month_of(job, concatenated(kept), arguments.file))
         print(f"Wrote {arguments.summary}.", *(f"Warning: {printable(x)}" for x in month.warnings), sep="\n")
 
 
 def review(arguments: Namespace) -> None:
     inputs.check_outputs(arguments, arguments.output, ".xlsx")
-    if arguments.output.exists() and not arguments.overwrite:
-        raise FileExistsError(
-            f"{arguments.output} exists, and may hold coders' work; name another, or add --overwrite"
-        )
     file = inputs.open_input(arguments, inputs.model_columns(arguments), labelled=False, keep=True)
+    check_review(
+        file.table.empty, file.names, arguments.output, arguments.audit, overwrite=arguments.overwrite
+    )
     columns = columns_of(open_folder(arguments.model, verify=())[1])
     examples = arguments.examples and open_rows(
         arguments.examples, columns, TableOptions(), labelled=True, keep=True
     )
 
+    from hierloss._classifier.job import APPROXIMATE
     from hierloss._office.review import review
-    from hierloss._office.workbook import REPEATS, WHY
 
     options = {
         "within": arguments.within,
@@ -108,15 +108,18 @@ def review(arguments: Namespace) -> None:
         "audit": arguments.audit,
         "seed": arguments.seed,
     }
-    sheet = review(_model(arguments), file, arguments.output, **inputs.answer_options(arguments), **options)
+    model = _model(arguments)
+    sheet = review(
+        model, file, arguments.output, overwrite=True, **inputs.answer_options(arguments), **options
+    )
     flagged = sheet[sheet[WHY] != "audit only"]
     print(
         *file.table.notes,
-        f"Wrote {len(sheet):,} lines to {arguments.output}. {len(flagged):,} stand for the "
-        f"{flagged[REPEATS].sum():,.0f} flagged rows of {len(file.table):,}, and the others complete an "
-        f"audit sample of {sheet[AUDIT].sum():,.0f} rows.",
+        f"Wrote {arguments.output}. Lines: {len(sheet):,}. Flagged rows: {flagged[REPEATS].sum():,.0f} of "
+        f"{len(file.table):,}. Rows in the audit sample: {sheet[AUDIT].sum():,.0f}.",
         f"Fill in {FINAL!r}, above all where {AUDIT!r} is not 0. Then give the workbook to "
         "`hierloss calibrate`, or to data.train.",
+        *[APPROXIMATE] * bool(arguments.precision and model.memory.approximate),
         sep="\n",
     )
 
@@ -176,6 +179,7 @@ def serve(arguments: Namespace) -> None:
 def check(arguments: Namespace) -> None:
     if arguments.output:
         inputs.check_outputs(arguments, arguments.output)
+    settings = _settings_for_suspects(arguments) if arguments.suspects or arguments.overrides else None
     inputs.check_files(arguments.taxonomy)
     options, label, text = (
         inputs.table_options(arguments),
@@ -185,20 +189,19 @@ def check(arguments: Namespace) -> None:
     file = open_table(
         Source(arguments.file, options.encoding), label + text, quoting=options.quoting, keep=True
     )
-    for name in label + (arguments.text or []):
+    for name in ([] if is_review(file.empty) else label) + (arguments.text or []):
         file.empty.column(name)
-    settings = _settings_for_suspects(arguments) if arguments.suspects or arguments.overrides else None
 
-    from hierloss._data.archive import find_problems
-    from hierloss._data.labels import read_labels
+    from hierloss._data.unusable import find_problems, labelled_rows
     from hierloss._office.check import with_suspects
 
     taxonomy = arguments.taxonomy and _taxonomy(arguments.taxonomy, arguments, encoding=None, quoting=None)
-    table, notes = file.whole(), [*([taxonomy.description] if taxonomy else []), *file.notes]
+    table, labels = labelled_rows(file.whole(), label, arguments.sep)
+    notes = [*([taxonomy.description] if taxonomy else []), *file.notes]
     if not (has_text := arguments.text or table.find("text")):
         notes.append("There is no column 'text', so only the labels are checked; --text names another.")
     problems = find_problems(
-        read_labels(table, label, arguments.sep),
+        labels,
         table.texts(text) if has_text else None,
         *((taxonomy.tree, taxonomy.retired) if taxonomy else (None, {})),
     )
@@ -255,22 +258,37 @@ def _model_and_rows(arguments: Namespace) -> tuple["Classifier", Any]:
 
 
 def _settings_for_suspects(arguments: Namespace) -> Settings:
-    """Those of `hierloss train` with the overrides, on the file and the columns of the flags."""
+    """Those of `hierloss train` with the overrides. A flag and its setting each fill in for the other."""
     from hierloss._cli.launch import compose_settings
     from hierloss._cli.overrides import key_of
 
-    settings = compose_settings(
-        ["data=text"] * ("data" not in map(key_of, arguments.overrides)) + arguments.overrides
+    keys = set(map(key_of, arguments.overrides))
+    if "data.concordance" in keys:
+        raise ValueError("check takes no data.concordance; check each file against its own edition")
+    settings = compose_settings(["data=text"] * ("data" not in keys) + arguments.overrides)
+    data: Any = settings.data
+    for name, read in {
+        "text": as_names,
+        "label": as_names,
+        "taxonomy": Path,
+        "encoding": str,
+        "quoting": str,
+    }.items():
+        if getattr(arguments, name) and hasattr(data, name):
+            setattr(data, name, getattr(arguments, name))
+        elif f"data.{name}" in keys and getattr(data, name):
+            setattr(arguments, name, read(getattr(data, name)))  # type: ignore[operator]
+    for key in keys:
+        if (name := key.removeprefix("data.taxonomy_options.")) != key and name not in (
+            "encoding",
+            "quoting",
+        ):
+            setattr(arguments, name, getattr(data.taxonomy_options, name))
+    data.train, data.taxonomy_options = (
+        arguments.file,
+        _taxonomy_options(arguments, encoding=None, quoting=None),
     )
-    given = {name: getattr(arguments, name) for name in ("text", "label", "taxonomy", "encoding", "quoting")}
-    given |= {
-        "train": arguments.file,
-        "taxonomy_options": _taxonomy_options(arguments, encoding=None, quoting=None),
-    }
-    return replace(
-        settings,
-        data=replace(settings.data, **{k: v for k, v in given.items() if v and hasattr(settings.data, k)}),
-    )
+    return settings
 
 
 def _taxonomy_options(arguments: Namespace, **changes: Any) -> TaxonomyOptions:

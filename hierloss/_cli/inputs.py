@@ -8,6 +8,7 @@ from typing import Any
 
 from hierloss._classifier.folder import columns_of, open_folder
 from hierloss._data.columns import Columns, RowFile, as_names, open_rows
+from hierloss._office.workbook import is_workbook
 from hierloss._settings import (
     DataSettings,
     TableOptions,
@@ -44,6 +45,8 @@ def check_outputs(arguments: Namespace, output: Path, *suffixes: str) -> None:
     for file in filter(None, (getattr(arguments, name, None) for name in _INPUTS)):
         if output.exists() and file.exists() and output.samefile(file):
             raise ValueError(f"{output} is the input; write to another file")
+    if arguments.command != "review" and output.is_file() and is_workbook(output):
+        raise FileExistsError(f"{output} is a review workbook, and may hold coders' work; name another file")
 
 
 def check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any]) -> None:

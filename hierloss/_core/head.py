@@ -146,7 +146,7 @@ class CascadeHead(TreeModule):
 
     @torch.no_grad()
     def sum_paths_once(self) -> None:
-        """Make the path sums the weights, for a graph that would add them up in each call. It is for good."""
+        """Replace the weights by their path sums, for export. The head can then no longer be saved."""
         if self._sums is not None:
             self.weight, self._sums = nn.Parameter(self._sums(self.weight)), None
 

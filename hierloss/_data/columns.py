@@ -20,6 +20,10 @@ from hierloss._tables.source import File, Source
 from hierloss._tables.table import Table
 
 FINAL, AUDIT = "final code", "audit rows"  # the columns that make a table a review workbook
+AUDIT_SIZE = "size of the audit"  # hidden, and on every line, so that deleted lines are noticed
+SUGGESTIONS = [f"suggestion {k}" for k in range(1, 6)]  # short, for people
+MEANINGS = [f"meaning of {name}" for name in SUGGESTIONS]  # the same as a whole code or path; hidden
+
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
 Kind = Literal["text", "numbers", "own"]
 
@@ -35,7 +39,7 @@ class Columns(NamedTuple):
     categories: Sequence[str] = ()  # other columns to learn from, read as categories
     numbers: Sequence[str] = ()  # and those read as numbers
     non_answers: Sequence[str] = ()  # texts that say nothing, such as "n/a"
-    main: int | None = None  # the place among several `inputs` of the text that a row must have
+    main: str | None = None  # of several `inputs`, the text that a row must have
 
     @property
     def others(self) -> list[str]:
@@ -53,7 +57,12 @@ class RowFile(NamedTuple):
 
 def is_review(table: Table) -> bool:
     """Whether `hierloss review` wrote it, whatever it has been saved as since."""
-    return {FINAL, AUDIT} <= set(table.header)
+    lacking = {FINAL, AUDIT} - set(table.header)
+    if len(lacking) == 1 and SUGGESTIONS[0] in table.header:
+        raise ValueError(
+            f"{table.file} is a review workbook without its column {lacking.pop()!r}; restore that"
+        )
+    return not lacking
 
 
 def as_names(columns: Any) -> list[str]:

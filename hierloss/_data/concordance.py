@@ -90,8 +90,8 @@ class Concordance:
                 self._rows[self._listed(label)] += rows
                 changed[len(new) > 1] += rows
         self.notes.append(
-            f"{labels.file}: rows carried over to a new code: {changed[False]:,}; to one of several: "
-            f"{changed[True]:,}."
+            f"{labels.file} is taken to be in the earlier edition. Rows that get a new code: "
+            f"{changed[False]:,}; one of several: {changed[True]:,}."
         )
         return replace(labels, distinct=[self._label(new) if new else label for label, new, _ in cases])
 

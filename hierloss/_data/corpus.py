@@ -158,7 +158,7 @@ def split_corpus(
         )
     folds = folds if len(given["train"].keys.unique()) >= _GROUPS_PER_FOLD * (folds + 1) else 0
     split = format_1.split_by_position if by_position else split_for_folds if folds else split_rows
-    splits, moved = split(given, data, were_trained_on(given["train"], earlier))
+    splits, moved = split(given, data, were_trained_on(given["train"].inputs, given["train"].keys, earlier))
     dealt = deal_folds(splits["train"].keys, folds, data.split_seed) if folds else None
     for name, rows in extra.items():  # they only train, and never where they repeat a row that is set aside
         aside = torch.cat([splits[name].keys for name in ("tuning", "held_out", "test")])

@@ -87,9 +87,10 @@ def gather(data: FileData, kind: Kind) -> Gathered:
             whole = whole.where(~is_picked)
         parts.setdefault(split, []).append(whole)
     given = {split: joined(each) for split, each in parts.items()}
-    if kind == "text" and "train" in given and (main := main_column(given["train"].inputs)) is not None:
-        columns, names = columns._replace(main=main), columns.inputs or []
-        notes.append(f"The main text is taken to be {names[main]!r}: a row without it is always flagged.")
+    texts_read = given["train"].inputs if kind == "text" and "train" in given else []
+    if main := main_column(texts_read, columns.inputs or []):
+        columns = columns._replace(main=main)
+        notes.append(f"The main text is taken to be {main!r}: a row without it is always flagged.")
     said = taxonomy.texts if taxonomy and kind == "text" and getattr(data, "label_names", False) else {}
     texts = [(node, text) for node, each in said.items() for _, text in each]
     for source in as_list(getattr(data, "descriptions", None)):

@@ -12,7 +12,7 @@ from hierloss._tables.table import Table
 class Record(str):
     """A row's joined text, which carries its cells, categories and numbers. Any str method drops them."""
 
-    cells: tuple[str, ...]  # of the text columns
+    cells: dict[str, str]  # of the text columns, by their folded names
     categories: tuple[str, ...]  # empty for a missing one
     numbers: tuple[float, ...]  # NaN for a missing one
 
@@ -33,22 +33,25 @@ def read_records(
     values = read_numbers(table, [table.column(name) for name in numbers], mark, gaps=True).tolist()
     records = list(map(Record, texts))
     cells = zip(*(table.texts([name]) for name in names), strict=True)
+    keys = list(map(fold, names))
     for row, record in enumerate(records):
-        record.cells = next(cells)
+        record.cells = dict(zip(keys, next(cells), strict=True))
         record.categories, record.numbers = tuple(column[row] for column in kinds), tuple(values[row])
     return list(records)
 
 
-def main_column(texts: Sequence[str]) -> int | None:
+def main_column(texts: Sequence[str], names: Sequence[str]) -> str | None:
     """The first of several text columns that most rows have filled in."""
-    cells = [text.cells for text in texts if isinstance(text, Record) and len(text.cells) > 1]
-    filled = (sum(map(bool, column)) for column in zip(*cells, strict=True))
-    return next((at for at, rows in enumerate(filled) if 2 * rows > len(cells)), None)
+    if not (records := [text for text in texts if isinstance(text, Record) and len(text.cells) > 1]):
+        return None
+    return next(
+        (x for x in names if 2 * sum(bool(main_text(row, x)) for row in records) > len(records)), None
+    )
 
 
-def main_text(text: str, column: int | None) -> str:
-    cells = text.cells if isinstance(text, Record) else ()
-    return cells[column] if column is not None and column < len(cells) else text
+def main_text(text: str, column: str | None) -> str:
+    """A row's cell in that column; its whole text if it has none."""
+    return text.cells.get(fold(column), text) if column and isinstance(text, Record) else text
 
 
 def _category(cell: str) -> str:

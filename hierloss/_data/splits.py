@@ -117,11 +117,11 @@ def row_bytes(inputs: Any) -> Iterator[bytes]:
             raise ValueError(f"an input must be a text, a path, bytes or an array, got {row!r:.80}")
 
 
-def were_trained_on(rows: Split, trained_on: Tensor) -> Tensor:
+def were_trained_on(inputs: Any, keys: Tensor, trained_on: Tensor) -> Tensor:
     """The mask of the rows that a model has seen."""
-    seen = torch.isin(rows.keys, trained_on)
+    seen = torch.isin(keys, trained_on)
     if (trained_on >= 0).any():  # keys are negative, so these are format 1's: each exact input's CRC-32
-        seen |= torch.isin(torch.tensor([zlib.crc32(row) for row in row_bytes(rows.inputs)]), trained_on)
+        seen |= torch.isin(torch.tensor([zlib.crc32(row) for row in row_bytes(inputs)]), trained_on)
     return seen
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._data.archive import Problems, find_problems
 from hierloss._data.columns import as_names
-from hierloss._data.labels import read_labels
+from hierloss._data.reviewed import SHEET_COLUMNS
+from hierloss._data.unusable import Problems, find_problems, labelled_rows
 from hierloss._settings import Settings, TextData, taxonomy_settings
 from hierloss._tables.reading import read_table
 from hierloss._tables.table import Table, frame_table
@@ -38,15 +38,16 @@ def check(
     """
     reading, texts, labels = taxonomy_settings(taxonomy_options), as_names(text), as_names(label)
     if isinstance(table, pd.DataFrame):
-        cells = frame_table(table, "the table", np.arange(1, len(table) + 1), texts + labels)
+        cells = frame_table(table, "the table", np.arange(1, len(table) + 1), texts + labels + SHEET_COLUMNS)
         cells = cells.take(np.flatnonzero(table.notna().any(axis=1)))
     else:
         cells = read_table(table, expect=labels + texts)
     file = None if isinstance(taxonomy, Hierarchy | None) else read_taxonomy(taxonomy, reading)
     tree: Any = file.tree if file else taxonomy
+    cells, written = labelled_rows(cells, labels, reading.sep)
     has_text = text != TextData.text or cells.find(TextData.text)
     found = find_problems(
-        read_labels(cells, labels, reading.sep),
+        written,
         cells.texts(texts) if has_text else None,
         tree,
         file.retired if file else {},

@@ -25,9 +25,11 @@ from hierloss._tables.writers import check_output
 _FALSE_ALARM = 0.015  # the chance of each of the three warnings in an ordinary month, at most
 _NOTABLE = 0.02  # a smaller change in a share or a probability is no cause for a warning
 _ROUNDS = 50
+_ROW_VARIANCE = 0.2  # of a probability within its own branch, where validation rows are too few to show it
+_LEAST_SEPARATION = 0.4  # for a branch that is hardly told from the rest, EM does not go the whole way
 
 
-def summarize(
+def summarize_month(
     model: Classifier,
     table: Any,
     file: str | PathLike[str] | None = None,
@@ -54,11 +56,11 @@ def summarize(
         min_level=min_level,
         leaves_only=leaves_only,
         non_answers=non_answers,
-        within=within is not None,
+        uses_within=within is not None,
     )
     rows = read_unlabelled(table, model.columns)
     month = month_of(
-        job, job.answer(rows.inputs, job.within(rows.table, within), branches=True), rows.table.file
+        job, job.answer(rows.inputs, job.within_nodes(rows.table, within), branches=True), rows.table.file
     )
     if file is not None:
         write_summary(Path(file).expanduser(), month)
@@ -102,6 +104,7 @@ def month_of(job: Job, answers: Answers, file: object) -> Month:
         rows=len(has_text),
         with_text=len(q),
         coded=sum(coded),
+        recalled=int((answers.reason == Reason.ARCHIVE).sum()),
         precision=job.rule.precision,
         expected=expected_share(job.model, job.rule),
         approximate=job.model.memory.approximate,
@@ -128,18 +131,24 @@ def estimate_counts(q: Tensor, usual: Usual) -> tuple[Tensor, Tensor]:
         posterior = F.normalize(q * mix, 1)
         mix = (posterior.sum(0) + prior * branches / 2) / (len(q) + branches / 2)
 
-    # How a row's probabilities vary around the mean of its true branch, here and among the validation rows.
-    means = (
-        torch.zeros(branches, branches).double().index_add_(0, usual.truth, u) / sizes.clamp_min(1)[:, None]
-    )
-    counts, own = posterior.sum(0), sizes.clamp_min(1)[usual.truth]
-    rows_like = counts[usual.truth] / own  # the month's rows that each validation row stands for
-    variance = (rows_like + rows_like**2) @ (u - means[usual.truth]).square()
-    variance += 0.2 * (counts + counts**2 / (sizes + 1)) / (sizes + 1)  # few rows understate their spread
+    return posterior.sum(0), _errors(posterior, u, usual.truth)
+
+
+def _errors(posterior: Tensor, u: Tensor, truth: Tensor) -> Tensor:
+    """From how the validation rows' probabilities `u` vary around the mean of each true branch."""
+    branches = u.shape[1]
+    sizes = truth.bincount(minlength=branches).double()
+    means = torch.zeros(branches, branches).double().index_add_(0, truth, u) / sizes.clamp_min(1)[:, None]
+    counts, own = posterior.sum(0), sizes.clamp_min(1)[truth]
+    rows_like = counts[truth] / own  # the month's rows that each validation row stands for
+    variance = (rows_like + rows_like**2) @ (u - means[truth]).square()
+    variance += _ROW_VARIANCE * (counts + counts**2 / (sizes + 1)) / (sizes + 1)
     separation = means.diagonal() - (u.sum(0) - means.diagonal() * sizes) / (len(u) - sizes).clamp_min(1)
-    return counts, (variance / separation.clamp_min(0.4) ** 2).maximum(
-        (posterior * (1 - posterior)).sum(0)
-    ).sqrt()
+    return (
+        (variance / separation.clamp_min(_LEAST_SEPARATION) ** 2)
+        .maximum((posterior * (1 - posterior)).sum(0))
+        .sqrt()
+    )
 
 
 def _unlike_texts(usual: Usual, sureness: Tensor, unfamiliar: Tensor) -> list[str]:

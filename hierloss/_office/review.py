@@ -20,15 +20,14 @@ from hierloss._classifier.job import Job
 from hierloss._core.display import coded_name
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path
-from hierloss._core.records import joined
-from hierloss._data.columns import AUDIT, FINAL, is_review
+from hierloss._core.row_tuples import concatenated
+from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS
 from hierloss._data.labels import path_of
 from hierloss._data.matching import Matcher
 from hierloss._data.records import Record
-from hierloss._data.reviewed import MEANINGS, SUGGESTIONS
 from hierloss._data.rows import Rows, read_rows, read_unlabelled, take_inputs
 from hierloss._data.splits import row_bytes
-from hierloss._office.workbook import EXAMPLES, LINES, REPEATS, WHY, write_workbook
+from hierloss._office.workbook import EXAMPLES, LINES, REPEATS, WHY, check_review, write_workbook
 from hierloss._settings import AUDIT_ROWS
 from hierloss._tables.spelling import fold
 from hierloss._tables.writers import check_output
@@ -50,6 +49,7 @@ def review(
     examples: Any = None,
     audit: int = AUDIT_ROWS,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """Write a workbook of the rows that `predict` flags, as `hierloss review` does; and give its new columns.
 
@@ -64,23 +64,20 @@ def review(
         examples: Coded rows, of which the most similar are shown beside each row.
         audit: How many rows to draw at random from all of them, flagged or not.
         seed: Picks those.
+        overwrite: Whether to replace a file that is there, with any coders' work in it.
     """
     check_output(file, [".xlsx"])
-    if audit < 0:
-        raise ValueError(f"audit is a number of rows, from 0 up; got {audit}")
-    rows = read_unlabelled(table, model.columns)
-    if rows.names is None or is_review(rows.table):
-        what = "a review workbook already" if rows.names else "no table with named columns"
-        raise ValueError(f"{rows.table.file} is {what}; give the table of the rows to code")
+    rows, file = read_unlabelled(table, model.columns), Path(file).expanduser()
+    check_review(rows.table, rows.names, file, audit, overwrite=overwrite)
     coded = None if examples is None else read_rows(examples, model.columns, name="the examples")
     options: dict[str, Any] = {"min_level": min_level, "leaves_only": leaves_only, "non_answers": non_answers}
-    options |= {"top_k": len(SUGGESTIONS), "within": within is not None}
+    options |= {"top_k": len(SUGGESTIONS), "uses_within": within is not None}
     try:
         job, refused = Job(model, precision=precision, confidence_level=confidence_level, **options), False
     except Refusal as refusal:
         warnings.warn(f"all rows go to review, as {refusal}", stacklevel=2)
         job, refused = Job(model, **options), True
-    nodes = job.within(rows.table, within)
+    nodes = job.within_nodes(rows.table, within)
     answers = job.answer(rows.inputs, nodes)
 
     is_audited = np.random.default_rng(seed).permutation(len(rows.table)) < audit
@@ -99,9 +96,10 @@ def review(
     sheet[WHY] = [str(Reason(reasons[row])) if reasons[row] >= Reason.UNSURE else otherwise for row in first]
     sheet[REPEATS], sheet[AUDIT] = list(map(len, groups)), [int(is_audited[x].sum()) for x in groups]
     sheet[LINES] = [", ".join(map(str, rows.table.lines[x[:1000]])) + ", …" * (len(x) > 1000) for x in groups]
-    shown = [*rows.names, *model.columns.others] if model.columns.kind == "text" else []
+    sheet[AUDIT_SIZE] = int(is_audited.sum())
+    shown = [*(rows.names or ()), *model.columns.others] if model.columns.kind == "text" else []
     shown += [within] * isinstance(within, str)
-    write_workbook(Path(file).expanduser(), rows.table.take(first), shown, sheet)
+    write_workbook(file, rows.table.take(first), shown, sheet)
     return sheet
 
 
@@ -148,7 +146,7 @@ def _similar(job: Job, inputs: Any, coded: Rows) -> dict[str, list[str]]:
     first = {pair: row for row, pair in reversed(list(enumerate(pairs))) if pair[0] and names[pair[1]]}
     kept = np.array(sorted(first.values()), np.int64)
     mine, theirs = (
-        joined(list(job.cases(x, recall=False))) for x in (inputs, take_inputs(coded.inputs, kept))
+        concatenated(list(job.cases(x, recall=False))) for x in (inputs, take_inputs(coded.inputs, kept))
     )
     nearest = _nearest(mine, theirs, min(len(EXAMPLES), len(kept)))
 

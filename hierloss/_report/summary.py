@@ -28,6 +28,7 @@ class Month:
     rows: int
     with_text: int
     coded: int
+    recalled: int  # of the coded rows, those that the archive decided
     precision: float  # 0 if none was asked for
     expected: float | None  # the share of the validation rows that would not be flagged
     approximate: bool  # whether those were answered by the folds' models

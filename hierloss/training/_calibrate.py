@@ -7,11 +7,12 @@ from torch import Tensor
 
 from hierloss._calibration.calibrator import Calibrator
 from hierloss._classifier.archive import Archive
+from hierloss._classifier.calibrating import familiarity_of, fit_confidence, tune, usual_of
 from hierloss._classifier.cases import Cases, cases_of
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.judge import Judge
 from hierloss._classifier.memory import Memory
-from hierloss._core.records import joined, taken
+from hierloss._core.row_tuples import concatenated, taken
 from hierloss._data import splits
 from hierloss._data.corpus import Corpus
 from hierloss.encoders import Encoder
@@ -31,6 +32,7 @@ class Unseen(NamedTuple):
     method: Method
     cases: Cases
     rows: splits.Split
+    typical: int  # how many of the first rows are answered by a method that trained as long as the final one
 
 
 def cases_in(encoder: Encoder, data: CorpusDataModule, split: str, archive: Archive | None) -> Cases:
@@ -64,9 +66,9 @@ def calibrated(
         tuner, tuning = Judge(out_of_fold.method, calibrator, memory), out_of_fold.cases
     else:
         tuner, tuning = final, cases_in(encoder, data, "tuning", memory.archive)
-    tuner.tune(tuning)
-    first_fold = taken(tuning, tuning.features[:, -1] == 0) if out_of_fold else tuning  # it trained as long
-    tuner.fit_familiarity(first_fold, of_texts=corpus.columns.kind == "text")
+    tune(tuner, tuning)
+    typical = taken(tuning, slice(out_of_fold.typical if out_of_fold else None))
+    memory.familiarity = familiarity_of(tuner.method, typical, of_texts=corpus.columns.kind == "text")
     if out_of_fold and not corpus.was_given("held_out"):
         memory.approximate, usual = True, tuning
         distinct = taken(tuning, splits.first_of_each(out_of_fold.rows.keys))  # repeats are no more evidence
@@ -74,10 +76,10 @@ def calibrated(
     else:
         voucher, held_out = final, cases_in(encoder, data, "held_out", memory.archive)
         calibrator.evidence = [tuner.observe(tuning), final.observe(held_out)]
-        usual = held_out if out_of_fold else joined([tuning, held_out])
+        usual = held_out if out_of_fold else concatenated([tuning, held_out])
     memory.unchecked = _unchecked(corpus, usual.target)
-    tuner.fit_confidence(tuning)
-    voucher.fit_usual(usual)
+    fit_confidence(tuner, tuning)
+    memory.usual = usual_of(voucher, usual)
     return model
 
 

@@ -47,7 +47,7 @@ def findings_of(results: Results, settings: Settings, start: Start | None) -> Fi
         texts=results.texts,
         places=[(source.files[file], line) for file, line in results.rows.places.tolist()],
         history=results.history,
-        folds=results.history is not results.best.history,
+        folds=corpus.fold_count > 0,
         best_epoch=results.best.epoch,
         tradeoff=[point(chains.answer(cut)) for cut in CUTS[::4].tolist()],
         promises={precision: promised(precision) for precision in _PRECISIONS},

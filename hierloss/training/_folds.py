@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._classifier.judge import in_batches
-from hierloss._core.records import joined
+from hierloss._core.row_tuples import concatenated
 from hierloss._data import splits
 from hierloss._settings import DataSettings, Settings
 from hierloss.encoders import Encoder
@@ -23,7 +23,7 @@ from hierloss.methods._method import Batches, tuned_state
 from hierloss.training._calibrate import Unseen, cases_in
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._recipe import RecipeModule, with_views
-from hierloss.training._trainer import build_trainer
+from hierloss.training._trainer import build_trainer, fit_for
 
 _SHORTER = 0.6  # the later folds train for this share of the epochs
 _MANY_ROWS = 8000  # from here on, two of the later folds share a model, to save time
@@ -140,7 +140,8 @@ def train_folds(
     for at in range(0, len(others), together):
         train(others[at : at + together], math.ceil(_SHORTER * epochs))
     _forget_whitening(body)
-    unseen = Unseen(OutOfFold(methods, [x / scales[0] for x in scales]), joined(cases), splits.joined(rows))
+    method = OutOfFold(methods, [scale / scales[0] for scale in scales])
+    unseen = Unseen(method, concatenated(cases), splits.joined(rows), len(rows[0].keys))
     return Folds(unseen, epochs, first.best.history, tuned)
 
 
@@ -148,12 +149,10 @@ def _trained(
     settings: Settings, fold: CorpusDataModule, body: Encoder | None, epochs: int | None
 ) -> RecipeModule:
     _forget_whitening(body)
-    if epochs and settings.trainer.max_epochs:
-        settings = replace(settings, trainer=replace(settings.trainer, max_epochs=epochs))
     encoder = with_views(body, settings, fold.corpus)
     module = RecipeModule(settings, fold, encoder, epochs=epochs, cools=False)
-    trainer = build_trainer(settings, fold, encoder, epochs=module.epochs, checkpoint=None, verbose=False)
-    trainer.fit(module, fold)
+    trainer = build_trainer(settings, fold, encoder, checkpoint=None, verbose=False)
+    fit_for(epochs or settings.trainer.max_epochs or module.epochs, trainer, module, fold)
     return module.to(trainer.strategy.root_device).eval()
 
 

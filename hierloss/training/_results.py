@@ -22,7 +22,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._report import Coded
 from hierloss._tables.spelling import quote
 from hierloss.encoders._views import Views
-from hierloss.training._calibrate import Unseen, cases_in
+from hierloss.training._calibrate import cases_in
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folds import Folds
@@ -68,10 +68,10 @@ class Results:
         )
         self.split, self.rule = "test" if self.corpus.rows["test"] else "held_out", model.calibrator.rule()
         if folds and not (self.corpus.rows["test"] or self.corpus.rows["validation"]):
-            method, self.cases, self.rows = folds.unseen
+            method, self.cases, self.rows, _ = folds.unseen
         else:
             cases = cases_in(model.encoder, data, self.split, model.memory.archive)
-            method, self.cases, self.rows = Unseen(model.method, cases, self.corpus.splits[self.split])
+            method, self.cases, self.rows = model.method, cases, self.corpus.splits[self.split]
         self.judge, (inputs, self.target, *_) = Judge(method, model.calibrator, model.memory), self.rows
         self.texts: list[str] | None = (
             inputs if isinstance(inputs, list) and isinstance(inputs[0], str) else None
@@ -126,8 +126,8 @@ class Results:
             getattr(self.model.method, "decoder", None), CascadeDecoder
         ):
             untuned = copy.deepcopy(self.judge.method)
-            for method in getattr(untuned, "folds", [untuned]):
-                method.decoder = CascadeDecoder(self.tree)
+            for decoder in (part for part in untuned.modules() if isinstance(part, CascadeDecoder)):
+                decoder.thresholds.copy_(CascadeDecoder(self.tree).thresholds)
             scores["_theorem6"] = self._scores(replace(self.judge, method=untuned), self.cases)
         views = self.model.encoder
         if (
@@ -144,7 +144,7 @@ class Results:
         }
         distance = self.best.distance
         if self._folds:
-            method, cases, _ = self._folds.unseen
+            method, cases, *_ = self._folds.unseen
             distance = self._scores(replace(self.judge, method=method), cases)["tree_distance"]
         if math.isfinite(distance):
             figures["val/tree_distance"] = distance

@@ -33,7 +33,7 @@ from hierloss.training._recipe import (
 )
 from hierloss.training._results import Results
 from hierloss.training._start import Start
-from hierloss.training._trainer import build_trainer, is_first_process, quietly
+from hierloss.training._trainer import build_trainer, fit_for, is_first_process, quietly
 
 
 def train(settings: Settings, *, verbose: bool = True) -> Classifier:
@@ -46,8 +46,8 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
         corpus, start = _read(settings, by_position=folder.resumes_format_1)
         settings = for_taxonomy_alone(corpus, start.adapt(settings) if start else settings)
         check_method(settings.method, corpus)
+        earlier_scores = start.scores(corpus, settings.trainer) if start and first else {}
         say(corpus.describe())
-        earlier_scores = start.scores(corpus) if start else {}
 
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
         encoder = build_encoder(settings, data, start.warm if start else None)
@@ -102,9 +102,9 @@ def fit_model(
         settings, data, encoder, start.warm if start else None, epochs=folds.epochs if folds else None
     )
     module.best.verbose = say is not None
-    module.load_state_dict(folds.tuned if folds else {}, strict=False)
-    trainer.fit_loop.max_epochs = settings.trainer.max_epochs or module.epochs
-    trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
+    for name, values in folds.tuned.items() if folds else ():
+        module.get_buffer(name).copy_(values)
+    fit_for(settings.trainer.max_epochs or module.epochs, trainer, module, data, resume_from)
 
     module.to(trainer.strategy.root_device)
     earlier = start.archive(corpus) if start else None
@@ -118,10 +118,13 @@ def fit_model(
 def _read(settings: Settings, *, by_position: bool) -> tuple[Corpus, Start | None]:
     source = read_source(settings.data, input_kind(settings))
     start = Start(settings, source) if settings.start_from is not None else None
+    if start:  # a text that said nothing then says nothing now
+        listed = [*start.model.columns.non_answers, *source.columns.non_answers]
+        source = source._replace(columns=source.columns._replace(non_answers=list(dict.fromkeys(listed))))
     folds, note = (0, None) if by_position else count_folds(settings, warm=bool(start and start.warm))
     if note and "train" in source.splits:
         source.notes.append(note)
-    # Folds may hold rows that the earlier model has seen, but the test rows, which score it too, must not.
+    # A run that starts afresh may validate on rows that the earlier model has seen.
     seen = start.model.trained_on if start and (start.warm or folds) else None
     return split_corpus(source, settings.data, earlier=seen, by_position=by_position, folds=folds), start
 

@@ -11,7 +11,8 @@ from hierloss._classifier.job import Job
 from hierloss._data.corpus import Corpus
 from hierloss._data.gather import Gathered
 from hierloss._data.revision import Revision
-from hierloss._settings import Settings
+from hierloss._data.splits import were_trained_on
+from hierloss._settings import Settings, TrainerSettings
 from hierloss.encoders._views import body_of
 from hierloss.metrics._summary import summarize
 from hierloss.training._recipe import check_start
@@ -54,13 +55,17 @@ class Start:
         )
         return archive._replace(nodes=nodes * stayed)
 
-    def scores(self, corpus: Corpus) -> dict[str, float]:
+    def scores(self, corpus: Corpus, trainer: TrainerSettings) -> dict[str, float]:
         """The earlier model's metrics on this run's test rows. Ask before training changes it."""
-        inputs, target, *_ = corpus.splits["test"]
+        inputs, target, keys, _ = corpus.splits["test"]
         if not len(target):
             return {}
-        job, device = Job(self.model), "cuda" if torch.cuda.is_available() else "cpu"
-        self.model.encoder.to(device)
+        if seen := int(were_trained_on(inputs, keys, self.model.trained_on).sum()):
+            corpus.notes.append(
+                f"The earlier model was trained on {seen:,} of the test rows, which flatters it."
+            )
+        job, on_gpu = Job(self.model), trainer.accelerator in ("auto", "cuda", "gpu") and trainer.devices == 1
+        self.model.encoder.to("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
         chunks = job.cases(inputs, recall=corpus.was_given("test"))
         nodes: Tensor = torch.cat([job.judge.answer(cases, job.rule).nodes for cases in chunks])
         self.model.encoder.cpu()

@@ -19,6 +19,7 @@ from hierloss.training._trainer import quietly
 
 _FOLDS = 4
 _DOUBTFUL = 0.05  # the probability of its label below which a row is listed
+_WORTH_SUGGESTING = 0.1
 
 
 def rank_suspects(settings: Settings, say: Callable[[str], None]) -> pd.DataFrame:
@@ -33,7 +34,7 @@ def rank_suspects(settings: Settings, say: Callable[[str], None]) -> pd.DataFram
             raise ValueError("there are too few distinct rows to tell which labels are likely wrong")
         check_method(settings.method, corpus)
         module = CorpusDataModule(corpus, data.batch_size, settings)
-        method, cases, rows = train_folds(settings, module, build_body(settings, module), say).unseen
+        method, cases, rows, _ = train_folds(settings, module, build_body(settings, module), say).unseen
 
     tree, batches, parts = corpus.tree, in_batches(method, cases.features, cases.target), []
     scale = fit_logit_scale(tree.labels, method.label_logits, batches)
@@ -46,7 +47,8 @@ def rank_suspects(settings: Settings, say: Callable[[str], None]) -> pd.DataFram
     own, best, column = map(torch.cat, zip(*parts, strict=True))
     order = (own / best).argsort(stable=True)
     order = order[((own < _DOUBTFUL) & (own < best / 2))[order]]
-    suggested = [coded_name(tree, node) for node in tree.labels[column[order]].tolist()]
+    nodes = tree.labels[column[order]] * (best[order] >= _WORTH_SUGGESTING)
+    suggested = [coded_name(tree, node) if node else "" for node in nodes.tolist()]
     reasons = [f"from the other rows, a model gives {x:.0%} to another label" for x in best[order].tolist()]
     return pd.DataFrame(
         {

@@ -32,11 +32,13 @@ def build_trainer(
     data: CorpusDataModule,
     encoder: Encoder,
     *,
-    epochs: int = 1,
     checkpoint: Path | None,
     verbose: bool,
 ) -> L.Trainer:
-    """A trainer that saves `checkpoint` after each epoch. The user's arguments beat `epochs` and all else."""
+    """A trainer that saves `checkpoint` after each epoch. The user's own arguments beat any default.
+
+    It is built before any training, so that bad arguments are refused early. `fit_for` sets its epochs.
+    """
     options = vars(settings.trainer) | settings.trainer_arguments
     if unknown := set(options) - set(inspect.signature(L.Trainer).parameters):
         raise ValueError(f"Lightning's Trainer has no argument {min(unknown)!r}")
@@ -49,8 +51,6 @@ def build_trainer(
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and not settings.trainer.one_process):
         # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
         options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))
-    if options["max_epochs"] is None:
-        options["max_epochs"] = epochs
     if not data.corpus.has_tuning_rows:
         options["limit_val_batches"] = 0
 
@@ -73,6 +73,17 @@ def build_trainer(
         "num_sanity_val_steps": 0,
     }
     return L.Trainer(callbacks=callbacks, plugins=plugins, **defaults | options)
+
+
+def fit_for(
+    epochs: int,
+    trainer: L.Trainer,
+    module: L.LightningModule,
+    data: CorpusDataModule,
+    resume_from: Path | None = None,
+) -> None:
+    trainer.fit_loop.max_epochs = epochs
+    trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
 
 
 def is_first_process(settings: Settings) -> bool:

@@ -61,10 +61,8 @@ def test_a_refusal_says_how_many_rows_it_would_take():
         return Promises(evidence, evidence, acceptable_nodes(TREE, leaves_only=True), 0.9)
 
     assert (promises(44, 0).cut(0.95), promises(45, 0).cut(0.95)) == (None, 0)  # 0.95 ** 45 < 0.1
-    assert "About 25 more would do, if they are as often right: audit 45 " in str(
-        promises(20, 0).refusal(0.95)
-    )
-    needed = int(re.search(r"audit (\d+)", str(promises(100, 3).refusal(0.95)))[1])
+    assert "rests on 20 rows. About 25 more would do" in str(promises(20, 0).refusal(0.95))
+    needed = int(re.search(r"(\d+) random", str(promises(100, 3).refusal(0.95)))[1])
     assert promises(needed, round(0.03 * needed)).cut(0.95) is not None
     assert promises(needed // 2, round(0.015 * needed)).cut(0.95) is None
     assert "unlikely to help" in str(promises(100, 6).refusal(0.95))

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from hierloss import Classifier
-from tests.toy import LABELS, toy_rows
+from tests.toy import LABELS, office_rows, toy_rows
 
 COLUMNS = ["prediction", "level", "confidence", "review"]
 
@@ -56,14 +56,15 @@ def test_top_k(classifier):
     assert all(set(row) == set(LABELS) for row in result.filter(regex=r"top\d$").to_numpy())
 
 
-def test_precision_backs_off_and_shallow_answers_are_flagged(classifier):
+def test_precision_backs_off_and_shallow_answers_are_flagged(classifier, coder):
     rows = toy_rows(3000, 7)
     plain, careful = classifier.predict(rows.text), classifier.predict(rows.text, precision=0.96)
     correct = np.array(
         [label.startswith(answer) for label, answer in zip(rows.label, careful.prediction, strict=True)]
     )
     assert correct[~careful.review].mean() > 0.95
-    assert 1 < careful.level.mean() < classifier.predict(rows.text, precision=0.8).level.mean()
+    levels = [coder.predict(office_rows(300, 1), precision=p).level.mean() for p in (0.98, 0.8)]
+    assert 1 < levels[0] < levels[1]
     assert list(classifier.predict(rows.text, min_level=3).review) == list(plain.level < 3)
     leaves = classifier.predict(rows.text, precision=0.9, leaves_only=True)
     assert list(leaves.review) == list(~leaves.prediction.isin(LABELS))

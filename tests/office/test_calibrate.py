@@ -60,6 +60,8 @@ def test_the_command(cli, office, coder, tmp_path):
 def test_a_model_of_the_taxonomy_alone_and_one_of_format_1_gain_a_promise(quick_fit):
     rows = office_rows(400, 1)
     titles = quick_fit(descriptions=office_rows(60))
+    with pytest.warns(UserWarning, match="has seen no coded rows"):
+        titles.evaluate(rows)
     assert titles.calibrate(rows).evaluate(office_rows(500, 2), precision=0.8)["answered_correctness"] > 0.78
     released = Classifier.load(Path(__file__).parents[1] / "classifier/format_1/model")
     answered = released.predict(rows.text).assign(text=rows.text).query("level > 0")

@@ -80,6 +80,7 @@ def test_a_run_from_a_model_with_folds_scores_both_on_the_same_rows(office, code
     )
     assert len(model.calibrator.evidence[1].nodes) == 1300
     assert model.metrics["test_earlier/tree_distance"] == pytest.approx(coder.evaluate(test)["tree_distance"])
+    assert model.predict(["N/A"], reason=True).reason[0] == "non answer"
     assert "the earlier model has a tree distance" in capsys.readouterr().out
 
 

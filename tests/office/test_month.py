@@ -34,14 +34,14 @@ def test_the_intervals_hold_the_true_counts_whatever_the_mix(mix):
 
 def test_it_warns_of_an_unusual_month_and_not_of_a_usual_one(coder):
     rows = office_rows(600, 1)
-    usual = hierloss.summarize(coder, rows, precision=0.95)
+    usual = hierloss.summarize_month(coder, rows, precision=0.95)
     assert usual["warnings"] == [] and usual["coded"] == pytest.approx(usual["expected"], abs=0.08)
     farms = usual["branches"]["Farms"]
     assert farms["low"] <= (rows.label < "02").sum() <= farms["high"] < farms["low"] + 60
-    (mix,) = hierloss.summarize(coder, rows[(rows.label < "02") | (rows.index < 200)])["warnings"]
+    (mix,) = hierloss.summarize_month(coder, rows[(rows.label < "02") | (rows.index < 200)])["warnings"]
     assert "01 – Farms has" in mix
     rows.loc[:90, "text"] = "zzyx qwv"
-    assert "unlike anything in training" in hierloss.summarize(coder, rows)["warnings"][0]
+    assert "unlike anything in training" in hierloss.summarize_month(coder, rows)["warnings"][0]
 
 
 def test_the_command_writes_the_page_beside_the_answers(cli, office, tmp_path, monkeypatch):
@@ -51,7 +51,7 @@ def test_the_command_writes_the_page_beside_the_answers(cli, office, tmp_path, m
         "predict", office / "run/model", file, "-o", tmp_path / "x.csv", "--summary", tmp_path / "a.html"
     )
     assert "Warning: The mix of branches" in said
-    hierloss.summarize(hierloss.Classifier.load(office / "run/model"), file, tmp_path / "b.html")
+    hierloss.summarize_month(hierloss.Classifier.load(office / "run/model"), file, tmp_path / "b.html")
     assert (tmp_path / "a.html").read_text() == (tmp_path / "b.html").read_text()
 
 

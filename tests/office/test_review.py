@@ -99,6 +99,21 @@ def test_calibrate_takes_its_audit_sample_and_training_takes_all(workbook, offic
     assert list(model.predict(lines).code) == list(month.label[lines.id.astype(int)])
 
 
+def test_it_survives_deleted_columns_and_notices_deleted_lines(cli, workbook, office, coder, month):
+    fill(workbook, lambda line: month.label[int(line.id)])
+    lines, command = read(workbook), ["predict", office / "run/model", office / "archive.csv", "-o", workbook]
+    assert "coders' work" in cli(*command, fails=True)
+    assert "problem: 2 of" in cli("check", workbook, "--taxonomy", office / "codes.csv")  # the empty texts
+    with pytest.warns(UserWarning):
+        expected = coder.evaluate(workbook)
+        assert coder.evaluate(lines.drop(columns=lines.filter(like="meaning").columns)) == expected
+    with pytest.warns(UserWarning) as caught:
+        coder.calibrate(lines[lines["why flagged"] == "audit only"])
+    assert any("were deleted or have no final code" in str(warning.message) for warning in caught)
+    with pytest.raises(ValueError, match="without its column 'audit rows'"):
+        coder.calibrate(lines.drop(columns="audit rows"))
+
+
 def test_if_the_precision_cannot_be_promised_all_rows_go(coder, tmp_path):
     with pytest.warns(UserWarning, match="all rows go to review"):
         sheet = hierloss.review(coder, office_rows(30, 1), tmp_path / "all.xlsx", precision=0.9999, audit=0)

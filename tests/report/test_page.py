@@ -4,7 +4,7 @@ import matplotlib
 import pytest
 import torch
 
-from hierloss import Hierarchy, summarize
+from hierloss import Hierarchy, summarize_month
 from hierloss._core.nodes import Nodes
 from hierloss._report import Coded, OperatingPoint, write_report
 from tests.report.runs import findings
@@ -75,16 +75,16 @@ def test_full_codes_come_before_anything_that_counts_broader_answers(show):
 
 def test_a_months_summary(show, coder, tmp_path):
     rows, file = office_rows(600, 5), tmp_path / "month.html"
-    figures = summarize(coder, rows, file, precision=0.9, leaves_only=True)
+    figures = summarize_month(coder, rows, file, precision=0.9, leaves_only=True)
     page = show(file)
     assert words(page, "h1") == [f"The model coded {figures['coded']:.1%} of the table by itself."]
     assert f"Expected {figures['expected']:.1%}" in words(page, ".cards li")[1]
     low, high = (figures["branches"]["Farms"][end] for end in ("low", "high"))
     assert any(x.startswith("01 Farms") and f" {low:.0f}–{high:.0f} " in x for x in words(page, "#counts tr"))
     assert page.locator(".notice").count() == 0
-    summarize(coder, rows[rows.label < "02"], file)
+    summarize_month(coder, rows[rows.label < "02"], file)
     assert "unlike the rows" in show(file).inner_text("#warnings")
-    summarize(coder, rows[:0], file)
+    summarize_month(coder, rows[:0], file)
     assert sections(show(file)) == ["outcomes"]
 
 

@@ -155,7 +155,7 @@ def test_a_kill_at_any_rename_mixes_no_files_of_two_runs_and_the_next_run_comple
 def test_runs_that_start_together_get_a_folder_each_or_are_refused(cli, overrides, tmp_path, monkeypatch):
     def start_others(*arguments, **options):
         """Before the first run has written anything."""
-        monkeypatch.setattr("hierloss.training._run.read_source", read_corpus)
+        monkeypatch.setattr("hierloss.training._run.read_source", read_source)
         with monkeypatch.context() as patch:
             patch.setattr(GlobalHydra.instance(), "hydra", None)  # as in a process of its own
             assert "another run is writing" in cli(

@@ -1,7 +1,7 @@
 """`hierloss check`: the rows of a labelled table that training would refuse, leave out or be confused by."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,13 @@ import pandas as pd
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path
-from hierloss._data.labels import Labels, path_of
+from hierloss._data.columns import is_review
+from hierloss._data.labels import Labels, path_of, read_labels
 from hierloss._data.problems import LabelCheck
+from hierloss._data.reviewed import read_review
 from hierloss._data.splits import plain_text
 from hierloss._tables.spelling import fold, quote_all
+from hierloss._tables.table import Table
 
 _HINTS = 200  # the unknown labels that get the hint of a similar name
 
@@ -20,6 +23,14 @@ _HINTS = 200  # the unknown labels that get the hint of a similar name
 class Problems(NamedTuple):
     rows: np.ndarray  # those that have a problem
     found: pd.DataFrame  # for each, its `line`, its `problem` and the `reason`
+
+
+def labelled_rows(table: Table, columns: Sequence[str], sep: str | None) -> tuple[Table, Labels]:
+    """A table and its labels; of a review workbook, the lines that have a final code."""
+    if not is_review(table):
+        return table, read_labels(table, columns, sep)
+    filled, labels, *_ = read_review(table)
+    return table.take(filled), labels
 
 
 def find_problems(

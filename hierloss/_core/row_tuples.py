@@ -5,14 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 
-Columns = TypeVar("Columns", bound=tuple[Any, ...])
+RowTuple = TypeVar("RowTuple", bound=tuple[Any, ...])
 
 
-def joined(parts: Sequence[Columns]) -> Columns:
+def concatenated(parts: Sequence[RowTuple]) -> RowTuple:
     """The rows of all parts, on the CPU."""
     return type(parts[0])(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 
-def taken(columns: Columns, rows: Any) -> Columns:
+def taken(columns: RowTuple, rows: Any) -> RowTuple:
     """Some of the rows, by a mask, a slice or their numbers."""
     return type(columns)(*(column[rows] for column in columns))
