@@ -25,7 +25,7 @@ from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._recipe import RecipeModule, with_views
 from hierloss.training._trainer import build_trainer, fit_for
 
-_SHORTER = 0.6  # the later folds train for this share of the epochs
+_SHORTER = 0.45  # the later folds train for this share of the epochs
 _MANY_ROWS = 8000  # from here on, two of the later folds share a model, to save time
 _WATCHED = 500  # the first fold finds when to stop on this many of its rows, or on a twentieth of all
 # The Trainer's arguments that need no validation while it runs: those that the folds get too, and others.
@@ -134,7 +134,7 @@ def train_folds(
         return module, tuned
 
     first, tuned = train([0], None)
-    epochs = settings.trainer.max_epochs or first.best.epoch
+    epochs = settings.trainer.max_epochs or len(first.best.history)
     others = [] if corpus.was_given("held_out") else list(range(1, corpus.fold_count))
     together = 2 if settings.data.folds is None and corpus.rows["train"] > _MANY_ROWS else 1
     for at in range(0, len(others), together):
@@ -150,7 +150,9 @@ def _trained(
 ) -> RecipeModule:
     _forget_whitening(body)
     encoder = with_views(body, settings, fold.corpus)
-    module = RecipeModule(settings, fold, encoder, epochs=epochs, cools=False)
+    # The final model runs the whole schedule in as many epochs as this one. Cooling too would take too long
+    # where four more folds are to come.
+    module = RecipeModule(settings, fold, encoder, epochs=epochs, cools=fold.corpus.was_given("held_out"))
     trainer = build_trainer(settings, fold, encoder, checkpoint=None, verbose=False)
     fit_for(epochs or settings.trainer.max_epochs or module.epochs, trainer, module, fold)
     return module.to(trainer.strategy.root_device).eval()
