@@ -30,28 +30,36 @@ class BestEpoch(L.Callback):
     def __init__(self, figure: str) -> None:
         self.figure, self.verbose, self.shows_limit = figure, False, True
         self.history: list[dict[str, float]] = []
-        self.epoch, self.distance, self._score = 0, math.inf, math.inf
+        self.epoch, self.distance, self.score = 0, math.inf, math.inf
         self.weights: dict[str, Tensor] = {}
+        self._has_start = False
         self._distances: list[float] = []  # of the running epoch's validations
+
+    def start_with(self, other: "BestEpoch", module: L.LightningModule) -> None:
+        """Keep `module` as it is, with the figures of `other`, as epoch 0."""
+        self.weights = {
+            k: v.to("cpu", copy=True) for k, v in module.state_dict().items() if isinstance(v, Tensor)
+        }
+        self.distance, self.score, self._has_start = other.distance, other.score, True
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         """A run that stopped early has finished, so resuming it must train no further."""
         trainer.should_stop |= any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if trainer.current_epoch == 0:
-            self.history, self.weights, self.distance, self._score = [], {}, math.inf, math.inf
+        if trainer.current_epoch == 0 and not self._has_start:
+            self.history, self.weights, self.distance, self.score = [], {}, math.inf, math.inf
 
     def on_validation_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         score, distance = (float(trainer.callback_metrics[x]) for x in (self.figure, "val/tree_distance"))
         # The epochs of format 1 have a distance and no score.
-        if score <= self._score if math.isfinite(self._score) else distance <= self.distance:
+        if score <= self.score if math.isfinite(self.score) else distance <= self.distance:
             body = "encoder.text." if isinstance(module.encoder, Views) else "encoder."
             frozen = not is_fine_tuned(module.encoder)
             changing = {k: v for k, v in module.state_dict().items() if not (frozen and k.startswith(body))}
-            self.epoch, self.distance, self._score = trainer.current_epoch + 1, distance, score
+            self.epoch, self.distance, self.score = trainer.current_epoch + 1, distance, score
             self.weights = {k: v.to("cpu", copy=True) for k, v in changing.items() if isinstance(v, Tensor)}
         self._distances.append(distance)
 
@@ -73,12 +81,12 @@ class BestEpoch(L.Callback):
         module.load_state_dict(self.weights, strict=False)
 
     def state_dict(self) -> dict[str, Any]:
-        figures = {"distance": self.distance, "score": self._score}
+        figures = {"distance": self.distance, "score": self.score}
         return {"history": self.history, "epoch": self.epoch, "weights": self.weights, **figures}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history, self.epoch, self.weights = (state_dict[key] for key in ("history", "epoch", "weights"))
-        self._score = state_dict.get("score", math.inf)  # format 1 has neither figure
+        self.score = state_dict.get("score", math.inf)  # format 1 has neither figure
         least = min((epoch["val/tree_distance"] for epoch in self.history), default=math.inf)
         self.distance = state_dict.get("distance", least)
 

@@ -77,8 +77,8 @@ class RecipeModule(HierarchicalModule):
         self.best, self.epochs = BestEpoch(figure), epochs or _most_epochs(data.corpus, encoder)
         self._until: UntilStalled | None = None
         if settings.trainer.max_epochs is None and (epochs or data.corpus.has_tuning_rows):
-            # An epoch of fine-tuning is dear, and must earn more.
-            gain, patience = (0.02, 20) if _tunes_text(encoder) else (0.005, 40)
+            # An epoch is dear, and must earn more, in fine-tuning and where every fold will repeat it.
+            gain, patience = (0.02, 20) if tunes_text(encoder) else (0.005 if cools else 0.02, 40)
             self._until = UntilStalled(figure, gain, patience, cools=cools)
             self.best.shows_limit = bool(epochs)
         self.warm_start = (
@@ -88,6 +88,12 @@ class RecipeModule(HierarchicalModule):
 
     # A checkpoint holds no recipe, so it opens as the plain class.
     load_from_checkpoint = HierarchicalModule.load_from_checkpoint  # type: ignore[assignment]
+
+    def continue_from(self, other: "RecipeModule") -> None:
+        """Start from the weights that `other` kept, which an epoch then has to beat."""
+        self.method.load_state_dict(other.method.state_dict())
+        self.best.start_with(other.best, self)
+        self._started = True
 
     def _fit_statistics(self, data: CorpusDataModule, encoder: Encoder) -> None:
         """Nothing: `build_encoder` has done it, since the method needed the encoder's width."""
@@ -216,7 +222,7 @@ def _hidden_width(settings: MethodSettings, body: Encoder | None) -> int:
     return hidden
 
 
-def _tunes_text(encoder: Encoder) -> bool:
+def tunes_text(encoder: Encoder) -> bool:
     return isinstance(body_of(encoder), TextEncoder) and is_fine_tuned(encoder)
 
 
@@ -229,7 +235,7 @@ def _most_epochs(corpus: Corpus, encoder: Encoder) -> int:
     """The limit on a run that stops by itself; or, without validation rows to say when, its whole length."""
     if not corpus.has_tuning_rows:
         return 15
-    return 12 if _tunes_text(encoder) else 150
+    return 12 if tunes_text(encoder) else 150
 
 
 def _build_method(settings: MethodSettings, in_features: int, corpus: Corpus, *, hidden: int) -> Method:

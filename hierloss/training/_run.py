@@ -23,6 +23,7 @@ from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._findings import findings_of
 from hierloss.training._folder import RunFolder
 from hierloss.training._folds import count_folds, train_folds
+from hierloss.training._head_first import train_head_first, wants_head_first
 from hierloss.training._recipe import (
     RecipeModule,
     build_encoder,
@@ -104,6 +105,10 @@ def fit_model(
     module.best.verbose = say is not None
     for name, values in folds.tuned.items() if folds else ():
         module.get_buffer(name).copy_(values)
+    if not (start or resume_from) and wants_head_first(settings, corpus, encoder):
+        train_head_first(settings, data, module, encoder)
+        if say:
+            say(f"Epoch 0, with the encoder frozen: validation tree distance {module.best.distance:.3f}")
     fit_for(settings.trainer.max_epochs or module.epochs, trainer, module, data, resume_from)
 
     module.to(trainer.strategy.root_device)
