@@ -7,6 +7,11 @@ if TYPE_CHECKING:
     from hierloss._calibration.calibrator import Calibrator as Calibrator
     from hierloss._classifier.classifier import Classifier as Classifier
     from hierloss._core.decoder import CascadeDecoder as CascadeDecoder
+    from hierloss._core.graphs.graph import LabelGraph as LabelGraph
+    from hierloss._core.graphs.modules import GraphDecoder as GraphDecoder
+    from hierloss._core.graphs.modules import GraphHead as GraphHead
+    from hierloss._core.graphs.modules import GraphHingeLoss as GraphHingeLoss
+    from hierloss._core.graphs.modules import GraphLogisticLoss as GraphLogisticLoss
     from hierloss._core.head import CascadeHead as CascadeHead
     from hierloss._core.hierarchy import Hierarchy as Hierarchy
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
@@ -26,7 +31,12 @@ _HOMES = {
     "CascadeHingeLoss": "_core.loss",
     "CascadeTemplate": "_core.template",
     "Classifier": "_classifier.classifier",
+    "GraphDecoder": "_core.graphs.modules",
+    "GraphHead": "_core.graphs.modules",
+    "GraphHingeLoss": "_core.graphs.modules",
+    "GraphLogisticLoss": "_core.graphs.modules",
     "Hierarchy": "_core.hierarchy",
+    "LabelGraph": "_core.graphs.graph",
     "MajorityDecoder": "_core.majority",
     "check": "_office.check",
     "fit": "training._fit",

@@ -98,7 +98,7 @@ class TaxonomyOptions:
         ):
             raise ValueError(f"delimiter is {self.delimiter!r}; give one character, or tab or none")
         _one_of("kind", self.kind, None, *TAXONOMY_KINDS)
-        _one_of("keep_parent", self.keep_parent, None, "first", "last")
+        _one_of("keep_parent", self.keep_parent, None, "first", "last", "all")
         if self.sep is not None and not (isinstance(self.sep, str) and self.sep.strip()):
             raise ValueError(f"sep is {self.sep!r}; give the mark between the names of a path, such as '/'")
 
@@ -121,6 +121,11 @@ class DataSettings:
             raise ValueError("data.folds is 1; give 2 or more, or 0 to split validation rows off instead")
         _at_least(1, "data.", self, "batch_size")
 
+    @property
+    def has_sets(self) -> bool:
+        """Whether a row's label is a set of nodes."""
+        return bool(getattr(self, "label_sep", None) or getattr(self, "graph", False))
+
 
 @dataclass
 class DemoData(DataSettings):
@@ -142,6 +147,10 @@ class FileData(DataSettings):
     partial_labels: bool = False  # whether an inner node as a label means "somewhere below", not "exactly"
     taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
     nest_codes: Any = False  # true nests the labels' codes by their digits, and [2, 4] at these lengths
+    label_sep: str | None = None  # what parts the labels of a row that has a set of them
+    graph: bool = (
+        False  # whether the taxonomy may have several parents, and answers are sets, for one label a row
+    )
     concordance: Any = None  # a table from the codes of an earlier edition to those of `taxonomy`
     skip_invalid: bool = False  # whether to leave out the rows with a bad label, rather than refuse them
     encoding: str | None = None  # of the tables, and so is `quoting`; None: guessed
@@ -158,6 +167,12 @@ class FileData(DataSettings):
                 raise ValueError(
                     f"data.nest_codes is {self.nest_codes!r}; give true, or lengths such as [2,4]"
                 )
+        if self.label_sep is not None and self.label_sep in ("", ">", self.taxonomy_options.sep):
+            raise ValueError(
+                f"data.label_sep is {self.label_sep!r}; give the mark between a row's labels, such as |"
+            )
+        if self.taxonomy_options.keep_parent == "all" and not self.has_sets:
+            raise ValueError("keep_parent=all makes a graph, which needs data.graph=true or data.label_sep")
         if self.concordance is not None and self.taxonomy is None:
             raise ValueError("data.concordance needs data.taxonomy, the edition that it leads to")
         if self.nest_codes and self.taxonomy is not None:

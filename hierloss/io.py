@@ -1,13 +1,15 @@
-"""Taxonomy files into a `Hierarchy`."""
+"""Taxonomy files into a `Hierarchy` or a `LabelGraph`."""
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import Any
 
+from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._settings import TaxonomyOptions
+from hierloss._settings import TaxonomyOptions, taxonomy_settings
 from hierloss._taxonomies.taxonomy import read_taxonomy
 
-__all__ = ["read_hierarchy"]
+__all__ = ["read_graph", "read_hierarchy"]
 
 
 def read_hierarchy(
@@ -60,5 +62,12 @@ def read_hierarchy(
         skip: Lines to leave out, such as `[3, "10-12"]`.
         code: The column of codes. So too `title`, `parent` and `level`.
     """
+    if keep_parent == "all":
+        raise ValueError("a tree's node has one parent; read_graph keeps them all")
     given = {name: value for name, value in locals().items() if name not in ("file", "internal_labels")}
     return read_taxonomy(file, TaxonomyOptions(**given), internal_labels=internal_labels).tree
+
+
+def read_graph(file: str | PathLike[str], **options: Any) -> LabelGraph:
+    """The graph in a taxonomy file, with all parents of a node. It takes `read_hierarchy`'s options."""
+    return read_taxonomy(file, taxonomy_settings({"keep_parent": "all"} | options)).graph

@@ -93,6 +93,8 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
             "verbose": False,
             **(self.options or {}),
         }
+        if options.get("label_sep") or options.get("graph"):
+            raise ValueError("this estimator gives one label a row; for sets of labels, use hierloss.fit")
         rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
         passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")

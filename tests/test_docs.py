@@ -40,7 +40,7 @@ def test_the_examples_run(page, folder):
 
 
 def test_the_commands_for_experiments_run(cli, folder, optuna, monkeypatch):
-    monkeypatch.setattr("hierloss.training._folder.write_report", lambda *_: None)
+    monkeypatch.setattr("hierloss.training._run.write_report", lambda *_: None)
     text = (ROOT / "docs/experiments.md").read_text().replace("\\\n", "").replace("n_trials=20", "n_trials=2")
     for line in re.findall(r"^hierloss (.*)", text, re.MULTILINE):
         cli(*shlex.split(line), "trainer.max_epochs=1")

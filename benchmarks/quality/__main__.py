@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.quality import office, partial, scratch, trainer
+from benchmarks.quality import sets as label_sets
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.trials import DataSet
 from hierloss.training._trainer import quietly
@@ -37,7 +38,18 @@ TRUST = {
     "`--precision 0.95`: correct, of those": ("promised/answered_correctness", ".1%"),
     "`--precision 0.95`: mean level": ("promised/mean_depth", ".2f"),
 }
-SECTIONS = ["text", "trust", "encoders", "taxonomy", "products", "linear", "scratch", "trainer", "partial"]
+SECTIONS = [
+    "text",
+    "trust",
+    "encoders",
+    "taxonomy",
+    "products",
+    "linear",
+    "scratch",
+    "trainer",
+    "partial",
+    "sets",
+]
 
 
 def main() -> None:
@@ -79,6 +91,12 @@ def main() -> None:
             _column(data, "trainer", lambda data: trainer.figures(data.without_label_names()))
         for data in sets(["naics"]) if "partial" in args.sections else ():
             _column(data, "partial labels", lambda data: partial.figures(data.without_label_names(), 3))
+        for data in sets(list(label_sets.PUBLISHED)) if "sets" in args.sections else ():
+            _column(data, "micro AU(PRC)", lambda data: label_sets.auprc(data.folder, 3))
+        for data in sets(label_sets.TEXTS) if "sets" in args.sections else ():
+            _header([data.name, "set distance", "micro F1"])
+            for system, found in data.kept("sets", lambda data=data: label_sets.texts(data.folder)).items():
+                _row([system, *(f"{value:.3f}" for value in found.values())])
 
 
 def _text(sets: list[DataSet]) -> None:

@@ -150,7 +150,7 @@ class Calibrator(TreeModule):
             answers = torch.cat([own[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
             stated.append(mass.gather(1, answers)[answers > 0])
             correct.append(is_correct(self.tree, answers, target[:, None])[answers > 0])
-        self.platt.copy_(_fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
+        self.platt.copy_(fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
 
     def observe(self, p: Tensor, mass: Tensor, target: Tensor) -> Evidence:
         """The possible answers to labelled rows, given their `masses`, and which of them are correct."""
@@ -232,7 +232,7 @@ def _log_odds(probability: Tensor) -> Tensor:
     return probability.clamp(1e-6, 1 - 1e-6).logit()
 
 
-def _fit_platt(log_odds: Tensor, correct: Tensor) -> Tensor:
+def fit_platt(log_odds: Tensor, correct: Tensor) -> Tensor:
     """Slope and intercept of a logistic regression, drawn toward the identity where rows are few."""
     with torch.inference_mode(False), torch.enable_grad():
         x, y = log_odds.double().clone(), correct.double().clone()

@@ -98,14 +98,12 @@ class Promises:
     def cut(self, precision: float) -> float | None:
         """The least probability that an answer needs for `precision` to hold; None if none will do."""
         check_answer_options(precision, self._level)
-        start = int(_p_values(self._guide(precision), precision).argmin())
-        passes = _p_values(self._held_out(precision), precision)[start:] <= 1 - self._level
-        passed = int(np.logical_and.accumulate(passes).sum())
-        return float(CUTS[start + passed - 1]) if passed else None
+        guide, held_out = (_p_values(tally(precision), precision) for tally in (self._guide, self._held_out))
+        return last_to_pass(guide, held_out, self._level)
 
     def refusal(self, precision: float) -> Refusal:
         """What can be promised instead, and how many rows `precision` would take."""
-        best = self._most(precision)
+        best = most_that_passes(self.cut, precision)
         if rows := next(self._sufficient_sizes(precision), None):
             audit = rows if rows < AUDIT_THAT_TUNES else math.ceil(rows / 75) * 100
             advice = (
@@ -124,12 +122,6 @@ class Promises:
             + f"The promise rests on {self._rows:,} rows. {advice}"
         )
 
-    def _most(self, precision: float) -> float | None:
-        """A lower precision that can be promised, while the next thousandth cannot."""
-        steps = range(1, math.ceil(precision * 1000))
-        refused = bisect_left(steps, True, key=lambda step: self.cut(step / 1000) is None)
-        return steps[refused - 1] / 1000 if refused else None
-
     def _sufficient_sizes(self, precision: float) -> Iterator[int]:
         """Larger numbers of rows that would pass, at the best cut's present rates of answers and mistakes."""
         answered, wrong = self._held_out(precision)
@@ -138,6 +130,20 @@ class Promises:
             if _p_values(grown, precision).min() <= 1 - self._level:
                 rows = math.floor(growth * self._rows)
                 yield rows + -rows % 10 ** max(len(str(rows)) - 2, 0)
+
+
+def last_to_pass(guide: np.ndarray, held_out: np.ndarray, confidence_level: float) -> float | None:
+    """The loosest cut before the first failure, from the p-values of two sets of rows at each cut."""
+    start = int(guide.argmin())
+    passed = int(np.logical_and.accumulate(held_out[start:] <= 1 - confidence_level).sum())
+    return float(CUTS[start + passed - 1]) if passed else None
+
+
+def most_that_passes(cut: Callable[[float], float | None], precision: float) -> float | None:
+    """A lower precision that has a cut, while the next thousandth has none."""
+    steps = range(1, math.ceil(precision * 1000))
+    refused = bisect_left(steps, True, key=lambda step: cut(step / 1000) is None)
+    return steps[refused - 1] / 1000 if refused else None
 
 
 def _p_values(tally: np.ndarray, precision: float) -> np.ndarray:

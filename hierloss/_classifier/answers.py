@@ -12,14 +12,20 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 
 _HEADLINES = {
     "tree_distance": ("tree distance", ".3f"),
+    "set_distance": ("set distance", ".3f"),
     "accuracy": ("exactly right", ".1%"),
     "answered": ("answered", ".1%"),
     "answered_correctness": ("correct, of those answered", ".1%"),
     "mean_depth": ("mean level", ".2f"),
     "f1": ("hierarchical F1", ".3f"),
     "calibration_error": ("calibration error", ".3f"),
+    "listed": ("labels listed in a row", ".2f"),
+    "listed_correctness": ("right, of those listed", ".1%"),
+    "micro_f1": ("micro F1", ".3f"),
+    "macro_f1": ("macro F1", ".3f"),
+    "micro_auprc": ("micro AU(PRC)", ".3f"),
 }
-_OF_ANSWERED = ("answered_correctness", "calibration_error")
+_OF_ANSWERED = ("answered_correctness", "calibration_error", "listed_correctness")
 
 
 class Answers(NamedTuple):
@@ -83,6 +89,8 @@ def score_table(title: str, scores: dict[str, float]) -> str:
     """The headline figures as text."""
     lines = [title]
     for key, (name, style) in _HEADLINES.items():
+        if key not in scores:
+            continue
         value = format(scores[key], style) if scores["answered"] or key not in _OF_ANSWERED else "-"
         lines.append(f"{name:<26}{value:>11}")
     return "\n".join(lines)

@@ -198,18 +198,11 @@ class Classifier:
             "columns": self.columns._asdict(),
             "metrics": self.metrics,
         }
-        state = _together(self.method, self.calibrator).state_dict()
-        rows = {
-            key.removeprefix("calibrator."): state.pop(key)
-            for key in list(state)
-            if key.split(".")[1] in HALVES
-        }
+        state, rows = self._tensors()
         with new_folder(Path(folder).expanduser(), manifest) as draft:
             (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
             parts.save_tensors(state, draft / "method.safetensors")
-            parts.save_tensors(
-                rows | {"trained_on": self.trained_on} | self.memory.state(), draft / "rows.safetensors"
-            )
+            parts.save_tensors(rows | {"trained_on": self.trained_on}, draft / "rows.safetensors")
             parts.save_encoder(self.encoder, draft / "encoder")
 
     @classmethod
@@ -232,17 +225,23 @@ class Classifier:
         if (kind := torch.device(device).type) in ("cuda", "mps") and not getattr(torch, kind).is_available():
             raise ValueError(f"there is no {kind.upper()} device; use the CPU")
         folder, manifest = open_folder(Path(folder).expanduser())
-        tree = Hierarchy.from_dict(json.loads((folder / "tree.json").read_bytes()))
-        method, calibrator = parts.rebuild_method(manifest["method"], tree), Calibrator(tree)
-        rows = parts.load_tensors(folder / "rows.safetensors")
-        state = {f"calibrator.{key}": value for key, value in rows.items() if key.startswith(HALVES)}
-        state["calibrator.fingerprint"] = calibrator.get_buffer("fingerprint")  # which format 1 lacks
-        state |= parts.load_tensors(folder / "method.safetensors")
-        _together(method, calibrator).to(device).load_state_dict(state)
+        method = parts.rebuild_method(manifest["method"], json.loads((folder / "tree.json").read_bytes()))
+        state, rows = (parts.load_tensors(folder / f"{name}.safetensors") for name in ("method", "rows"))
         encoder = parts.load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
-        model = cls(
-            encoder, method, calibrator, columns_of(manifest), rows["trained_on"], Memory.from_state(rows)
-        )
+        if (columns := columns_of(manifest)).sets:
+            from hierloss._classifier.sets import SetCalibration, SetClassifier
+
+            method.to(device).load_state_dict(state)
+            calibration = SetCalibration(*(rows[name] for name in SetCalibration._fields))
+            model: Any = SetClassifier(
+                encoder, method, calibration, columns, rows["trained_on"], Memory.from_state(rows)
+            )
+        else:
+            calibrator = Calibrator(method.tree)
+            state |= {f"calibrator.{key}": value for key, value in rows.items() if key.startswith(HALVES)}
+            state.setdefault("calibrator.fingerprint", calibrator.get_buffer("fingerprint"))  # for format 1
+            _together(method, calibrator).to(device).load_state_dict(state)
+            model = cls(encoder, method, calibrator, columns, rows["trained_on"], Memory.from_state(rows))
         model.metrics = manifest.get("metrics", {})
         return model
 
@@ -262,19 +261,29 @@ class Classifier:
             f"Classifier(encoder={parts.encoder_kind(self.encoder)!r}, method={method!r}, tree={self.tree!r})"
         )
 
-    def _labelled(
-        self, job: Job, table: Any, text: Any, label: Any, labels_file: Any, within: Any
-    ) -> tuple[Rows, Tensor, Tensor | None]:
-        """The rows that an answer can be scored on, their labels, and their nodes of `within`."""
+    def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The content of method.safetensors, and that of rows.safetensors."""
+        state = _together(self.method, self.calibrator).state_dict()
+        of_rows = [key for key in state if key.split(".")[1] in HALVES]
+        rows = {key.removeprefix("calibrator."): state.pop(key) for key in of_rows}
+        return state, rows | self.memory.state()
+
+    def _read(self, table: Any, text: Any, label: Any, labels_file: Any, also: Sequence[str] = ()) -> Rows:
+        """Labelled rows that can stand for new ones. What was guessed about them is a warning."""
         columns = self.columns._replace(
             inputs=as_names(text) if text else self.columns.inputs,
             label=as_names(label or self.columns.label),
         )
-        rows = read_rows(
-            table, columns, labels_file=labels_file, also=[within] * isinstance(within, str)
-        ).sample()
+        rows = read_rows(table, columns, labels_file=labels_file, also=also).sample()
         for note in rows.notes:
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(note, stacklevel=4)
+        return rows
+
+    def _labelled(
+        self, job: Job, table: Any, text: Any, label: Any, labels_file: Any, within: Any
+    ) -> tuple[Rows, Tensor, Tensor | None]:
+        """The rows that an answer can be scored on, their labels, and their nodes of `within`."""
+        rows = self._read(table, text, label, labels_file, [within] * isinstance(within, str))
         assert rows.labels is not None
         target, nodes = encode_labels(rows.labels, self.tree), job.within_nodes(rows.table, within)
         if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():

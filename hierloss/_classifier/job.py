@@ -51,6 +51,10 @@ class Job:
         non_answers: str | Sequence[str] = (),
         uses_within: bool = False,
     ) -> None:
+        if model.columns.sets:
+            raise ValueError(
+                "this is a model of sets of labels, which only predicts, evaluates and calibrates"
+            )
         check_answer_options(precision, confidence_level, top_k)
         self.model, self.judge = model, Judge(model.method, model.calibrator, model.memory)
         self.rule = model.calibrator.rule(

@@ -12,17 +12,27 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
+from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._tables.spelling import tidy
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
 from hierloss.encoders._own import OwnEncoder
 from hierloss.encoders._pretrained import no_progress_bars, without_adapters
+from hierloss.encoders._ranks import RankEncoder
 from hierloss.encoders._views import Views, body_of
 from hierloss.methods import _METHODS, Method
+from hierloss.methods._sets import SetMethod
 
 # A key is never changed or removed. Any other class is saved as "own", and the user passes it in again.
-ENCODERS: dict[str, Any] = {"text": TextEncoder, "views": Views, "linear": LinearEncoder, "mlp": MlpEncoder}
+ENCODERS: dict[str, Any] = {
+    "text": TextEncoder,
+    "views": Views,
+    "linear": LinearEncoder,
+    "mlp": MlpEncoder,
+    "ranks": RankEncoder,
+}
+_SAVED_METHODS: dict[str, Any] = _METHODS | {"sets": SetMethod}
 _OPTIONS, _WEIGHTS, _STATISTICS = "options.json", "model.safetensors", "statistics.safetensors"
 _VIEWS, _VIEW_WEIGHTS = "views.json", "views.safetensors"
 
@@ -31,7 +41,7 @@ T = TypeVar("T")
 
 def method_key(method: Method) -> str | None:
     """None for a class of the user's."""
-    return next((key for key, cls in _METHODS.items() if type(method) is cls), None)
+    return next((key for key, cls in _SAVED_METHODS.items() if type(method) is cls), None)
 
 
 def encoder_key(encoder: nn.Module) -> str:
@@ -47,8 +57,10 @@ def describe_method(method: Method) -> dict[str, Any]:
     return {"name": method_key(method), "in_features": method.in_features, "options": method.options}
 
 
-def rebuild_method(description: dict[str, Any], tree: Hierarchy) -> Method:
-    return _class_of(description["name"], _METHODS)(
+def rebuild_method(description: dict[str, Any], saved_labels: dict[str, Any]) -> Any:
+    """`saved_labels` is the `to_dict` of its tree or graph."""
+    tree = (LabelGraph if description["name"] == "sets" else Hierarchy).from_dict(saved_labels)
+    return _class_of(description["name"], _SAVED_METHODS)(
         description["in_features"], tree, **description["options"]
     )
 

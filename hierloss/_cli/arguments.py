@@ -206,7 +206,7 @@ def _add_taxonomy_flags(parser: ArgumentParser) -> None:
         add(f"--{role}", metavar="COLUMN", help=f"the column of {role}s, by its header or its number")
     add("--columns", nargs="+", metavar="COLUMN", help="the only columns to read; levels from the top down")
     add("--sep", help="what separates the names in a path")
-    add("--keep-parent", metavar="WHICH", help="of several parents, keep the first or the last")
+    add("--keep-parent", metavar="WHICH", help="of several parents, keep the first, the last or all")
     add("--no-lengths", dest="lengths", action="store_false", help="count every edge as 1")
 
 

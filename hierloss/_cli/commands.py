@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from hierloss._classifier.folder import check_nothing_is_lost, columns_of, open_folder
 from hierloss._cli import inputs
-from hierloss._data.columns import AUDIT, FINAL, as_names, is_review, open_rows
+from hierloss._data.columns import AUDIT, FINAL, RowFile, as_names, is_review, open_rows
 from hierloss._office.workbook import REPEATS, WHY, check_review
 from hierloss._settings import Settings, TableOptions, TaxonomyOptions, check_answer_options
-from hierloss._tables.reading import open_table
+from hierloss._tables.reading import TableFile, open_table
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import printable
 from hierloss._tables.table import Table
@@ -45,47 +45,63 @@ def predict(arguments: Namespace) -> None:
     inputs.check_outputs(arguments, arguments.output)
     if arguments.summary:
         inputs.check_outputs(arguments, arguments.summary, ".html", ".htm")
-    table, inputs_of, *_ = inputs.open_input(
-        arguments, inputs.model_columns(arguments), labelled=False, keep=False
-    )
-    inputs.check_new_columns(arguments, table.empty, ["prediction", "level", "confidence", "review"])
+    columns = inputs.model_columns(arguments)
+    file = inputs.open_input(arguments, columns, labelled=False, keep=False)
+    added = ["prediction", "confidence", "review", *["level"] * (not columns.sets)]
+    inputs.check_new_columns(arguments, file.table.empty, added)
+    (_predict_sets if columns.sets else _predict_nodes)(arguments, file)
 
+
+def _predict_sets(arguments: Namespace, file: RowFile) -> None:
+    from hierloss._classifier.job import APPROXIMATE
+
+    model, options = _model(arguments), inputs.answer_options(arguments)
+    _write_answers(arguments, file.table, lambda part: model.predict(file.inputs_of(part), **options))
+    if arguments.precision and model.memory.approximate:
+        print(APPROXIMATE)
+
+
+def _predict_nodes(arguments: Namespace, file: RowFile) -> None:
     from hierloss._classifier.job import Job
     from hierloss._core.row_tuples import concatenated
-    from hierloss.encoders._encoder import progress
 
-    options = inputs.answer_options(arguments)
+    options, kept = inputs.answer_options(arguments), []
     job = Job(_model(arguments), **options, top_k=arguments.top_k, uses_within=bool(arguments.within))
-    inputs.check_new_columns(arguments, table.empty, list(job.frame(job.answer([]), reason=arguments.reason)))
-    for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
+    for part in file.table if arguments.within else ():  # so that a bad cell is found before any row is coded
         job.within_nodes(part, arguments.within)
-    flagged, kept = [], []
-    with progress("Coding", len(table), shown=True) as advance:
 
-        def results(part: Table) -> "DataFrame":
-            answers = job.answer(
-                inputs_of(part), job.within_nodes(part, arguments.within), branches=bool(arguments.summary)
-            )
-            flagged.append(int(answers.flagged.sum()))
-            kept.extend([answers] if arguments.summary else [])
-            advance(len(part))
-            return job.frame(answers, reason=arguments.reason)
+    def results(part: Table) -> "DataFrame":
+        within = job.within_nodes(part, arguments.within)
+        answers = job.answer(file.inputs_of(part), within, branches=bool(arguments.summary))
+        kept.extend([answers] if arguments.summary else [])
+        return job.frame(answers, reason=arguments.reason)
 
-        notes = _write(arguments, table, results, table.source)
-    wrote = f"Wrote {len(table):,} rows to {arguments.output}; {sum(flagged):,} flagged for review."
-    print(
-        *table.notes,
-        wrote,
-        *notes,
-        *job.notes,
-        sep="\n",
-    )
+    _write_answers(arguments, file.table, results)
+    for note in job.notes:
+        print(note)
     if arguments.summary:
         from hierloss._office.month import month_of
         from hierloss._report.summary import write_summary
 
         write_summary(arguments.summary, month := month_of(job, concatenated(kept), arguments.file))
         print(f"Wrote {arguments.summary}.", *(f"Warning: {printable(x)}" for x in month.warnings), sep="\n")
+
+
+def _write_answers(arguments: Namespace, table: TableFile, answer: Callable[[Table], "DataFrame"]) -> None:
+    from hierloss.encoders._encoder import progress
+
+    inputs.check_new_columns(arguments, table.empty, list(answer(table.empty)))
+    flagged = []
+    with progress("Coding", len(table), shown=True) as advance:
+
+        def results(part: Table) -> "DataFrame":
+            flagged.append(int((frame := answer(part))["review"].sum()))
+            advance(len(part))
+            return frame
+
+        notes = _write(arguments, table, results, table.source)
+    wrote = f"Wrote {len(table):,} rows to {arguments.output}; {sum(flagged):,} flagged for review."
+    print(*table.notes, wrote, *notes, sep="\n")
 
 
 def review(arguments: Namespace) -> None:
@@ -143,6 +159,9 @@ def calibrate(arguments: Namespace) -> None:
     from hierloss._classifier.job import expected_share
 
     (model := model.calibrate(rows, within=arguments.within)).save(arguments.output)
+    if model.columns.sets:
+        print(f"Wrote {arguments.output}. Its promise rests on two thirds of the audited rows.")
+        return
     vouching = len(model.calibrator.evidence[1].nodes)
     print(f"Wrote {arguments.output}. Its promise rests on {vouching:,} of the audited rows.")
     for precision in (0.9, 0.95, 0.98):
@@ -222,7 +241,8 @@ def check(arguments: Namespace) -> None:
 
 def taxonomy(arguments: Namespace) -> None:
     inputs.check_files(arguments.file)
-    print(_taxonomy(arguments.file, arguments).summary())
+    found = _taxonomy(arguments.file, arguments)
+    print(*([found.graph] if found.other_edges else []), found.summary(), sep="\n")
 
 
 def export(arguments: Namespace) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hierloss._classifier.folder import columns_of, open_folder
-from hierloss._data.columns import Columns, RowFile, as_names, open_rows
+from hierloss._data.columns import OF_TREES, Columns, RowFile, as_names, open_rows, refuse_for_sets
 from hierloss._office.workbook import is_workbook
 from hierloss._settings import (
     DataSettings,
@@ -60,14 +60,19 @@ def check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any]) 
 def model_columns(arguments: Namespace) -> Columns:
     """The columns that the model is to read, once the options are known to suit it."""
     folder, manifest = open_folder(arguments.model, verify=["tree.json"])
+    columns = columns_of(manifest)
+    if columns.sets:
+        if arguments.command == "review":
+            raise ValueError("review does not work with a model of sets of labels")
+        refuse_for_sets({name: getattr(arguments, name) for name in OF_TREES if name in arguments})
     if "precision" in arguments:
         check_answer_options(arguments.precision, arguments.confidence_level, getattr(arguments, "top_k", 0))
+    if "min_level" in arguments and not columns.sets:
         parents, height = json.loads((folder / "tree.json").read_bytes())["parents"], 1
         node = parents[-1]  # the last node is one of the deepest
         while node:
             node, height = parents[node], height + 1
         check_min_level(arguments.min_level, height)
-    columns = columns_of(manifest)
     text = arguments.text if columns.kind == "text" else None
     return columns._replace(
         inputs=text or columns.inputs, label=getattr(arguments, "label", None) or columns.label

@@ -168,7 +168,9 @@ def _train(config: DictConfig) -> float:
     from hierloss.training._run import train
 
     try:
-        return train(settings).metrics.get("val/tree_distance", math.nan)
+        return train(settings).metrics.get(
+            f"val/{'set' if settings.data.has_sets else 'tree'}_distance", math.nan
+        )
     finally:
         if wandb := sys.modules.get("wandb"):
             wandb.finish()  # or a sweep's next job would log to the same run

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hierloss._core import display
 from hierloss._core.checks import check_width, checked_nodes
+from hierloss._core.graphs.sets import filled, with_ancestors
 from hierloss._core.lookup import Lookup
 from hierloss._core.nodes import Nodes, checked_order, nodes_from_edges, nodes_from_paths
 from hierloss._core.paths import Path, join_path
@@ -204,7 +205,12 @@ class Hierarchy:
         """
         ids = checked_nodes(ids, len(self))
         hot = torch.zeros(*ids.shape, len(self), device=ids.device)
-        return hot.scatter_(-1, tables_of(self, ids.device).ancestors[ids], 1.0)[..., 1:].contiguous()
+        return hot.scatter(-1, tables_of(self, ids.device).ancestors[ids], 1.0)[..., 1:].contiguous()
+
+    def encode_sets(self, sets: Iterable[Iterable[str | Sequence[str]]]) -> Tensor:
+        """`multi_hot` for a set of labels in each row, as a `LabelGraph` gives it."""
+        parents, rows = self._nodes.parents, (self.encode(labels).tolist() for labels in sets)
+        return filled([with_ancestors(lambda node: [parents[node]], nodes) for nodes in rows], len(self))
 
     def split_levels(self, scores: Tensor) -> list[Tensor]:
         """Scores in the shared layout as h tensors `[..., n_j]` over the nodes of level j or less.

@@ -1,4 +1,4 @@
-"""The base of every module that is built on a tree."""
+"""The base of every module that is built on a tree or a graph."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -35,19 +35,18 @@ class Constant:
         return {"cpu": self.cpu, "_copies": {}}
 
 
-class TreeModule(nn.Module):
-    """A module with a tree, whose tables it finds on any device.
+class LabelModule(nn.Module):
+    """A module on some labels, a tree or a graph, whose `Constant`s move with it.
 
-    With `fingerprint`, its state names the tree and does not load into a module built on another.
+    With `fingerprint`, its state names the labels and does not load into a module built on others.
     """
 
-    def __init__(self, tree: Hierarchy, *, fingerprint: bool = False) -> None:
+    def __init__(self, labels: Any, *, fingerprint: bool) -> None:
         super().__init__()
-        check_tree(tree)
-        self.tree, self._starting_values, self._unchecked = tree, dict[str, Constant](), False
+        self._built_on, self._starting_values, self._unchecked = labels, dict[str, Constant](), False
         if fingerprint:
             # Floats, since an average of equal integers can be rounded down.
-            self._add_buffer("fingerprint", torch.tensor(list(tree.fingerprint), device="cpu").float())
+            self._add_buffer("fingerprint", torch.tensor(list(labels.fingerprint), device="cpu").float())
             self.register_load_state_dict_pre_hook(_refuse_another_tree)
             self._unchecked = torch.get_default_device().type == "meta"
 
@@ -64,30 +63,42 @@ class TreeModule(nn.Module):
         self._starting_values[name] = Constant(values)
         self.register_buffer(name, values.to(torch.get_default_device(), copy=True))
 
-    def _tables(self, device: torch.device) -> Tables:
-        if self._unchecked and not torch.compiler.is_compiling():
-            self._check_filled()
-        return tables_of(self.tree, device)
-
     def _check_filled(self) -> None:
         """Loaders that build on the meta device, such as `from_pretrained`, run no hook of ours."""
+        if not self._unchecked or torch.compiler.is_compiling():
+            return
         if (fingerprint := self.get_buffer("fingerprint")).is_meta:
             return
-        if not _names(fingerprint, self.tree):
+        if not _names(fingerprint, self._built_on):
             raise RuntimeError(
-                f"this {type(self).__name__} holds no weights, or those of another tree than {self.tree!r}. "
-                "Load a state that was saved on this tree or, for a new head, call its reset_parameters()"
+                f"this {type(self).__name__} holds no weights, or those of another tree than "
+                f"{self._built_on!r}. Load a state that was saved on this tree or, for a new head, "
+                "call its reset_parameters()"
             )
         self._unchecked = False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A move takes the constants along, so that a compiled graph need not copy them in each step."""
         device = fn(torch.empty(0, dtype=torch.long, device="cpu")).device
-        tables_of(self.tree, device)
+        if isinstance(self._built_on, Hierarchy):
+            tables_of(self._built_on, device)
         for constant in vars(self).values():
             if isinstance(constant, Constant):
                 constant.on(device)
         return super()._apply(fn, recurse)
+
+
+class TreeModule(LabelModule):
+    """A module with a tree, whose tables it finds on any device."""
+
+    def __init__(self, tree: Hierarchy, *, fingerprint: bool = False) -> None:
+        check_tree(tree)
+        super().__init__(tree, fingerprint=fingerprint)
+        self.tree = tree
+
+    def _tables(self, device: torch.device) -> Tables:
+        self._check_filled()
+        return tables_of(self.tree, device)
 
 
 def check_tree(tree: object) -> None:
@@ -95,17 +106,17 @@ def check_tree(tree: object) -> None:
         raise TypeError(f"expected a Hierarchy, got a {type(tree).__name__}")
 
 
-def _names(fingerprint: Tensor, tree: Hierarchy) -> bool:
-    return fingerprint.float().round().tolist() == list(tree.fingerprint)
+def _names(fingerprint: Tensor, labels: Any) -> bool:
+    return fingerprint.float().round().tolist() == list(labels.fingerprint)
 
 
-def _refuse_another_tree(module: TreeModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _refuse_another_tree(module: LabelModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     saved = state.get(prefix + "fingerprint")
     if saved is None or saved.is_meta:
         return
-    if not _names(saved, module.tree):
+    if not _names(saved, labels := module._built_on):  # noqa: SLF001
         raise RuntimeError(
             f"this state was saved from a {type(module).__name__} on another tree (its fingerprint differs "
-            f"from that of {module.tree!r}); build the module on the tree that it was trained with"
+            f"from that of {labels!r}); build the module on the tree that it was trained with"
         )
     state[prefix + "fingerprint"] = saved.float()  # format 1 has bytes, which `assign=True` would keep

@@ -1,6 +1,6 @@
 """Which columns of a file are a model's inputs, and how to read them. It loads no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ AUDIT_SIZE = "size of the audit"  # hidden, and on every line, so that deleted l
 SUGGESTIONS = [f"suggestion {k}" for k in range(1, 6)]  # short, for people
 MEANINGS = [f"meaning of {name}" for name in SUGGESTIONS]  # the same as a whole code or path; hidden
 
+OF_TREES: dict[str, Any] = {"min_level": [0, 1], "within": [], "non_answers": [(), []]}
+OF_TREES |= {name: [0] for name in ("leaves_only", "top_k", "reason", "summary")}
+
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
 Kind = Literal["text", "numbers", "own"]
 
@@ -40,6 +43,8 @@ class Columns(NamedTuple):
     numbers: Sequence[str] = ()  # and those read as numbers
     non_answers: Sequence[str] = ()  # texts that say nothing, such as "n/a"
     main: str | None = None  # of several `inputs`, the text that a row must have
+    sets: bool = False  # whether a row's label is a set of nodes; features may then be missing
+    label_sep: str | None = None  # what parts the labels of a set
 
     @property
     def others(self) -> list[str]:
@@ -53,6 +58,15 @@ class RowFile(NamedTuple):
     inputs_of: Callable[[Table], Any]  # the inputs of one of the table's parts
     names: list[str] | None  # the columns that they come from
     label: list[str]  # the table's columns that hold the labels
+
+
+def refuse_for_sets(options: Mapping[str, Any]) -> None:
+    """Refuse the options of `predict` that are for one label in a tree, unless they are at their defaults."""
+    for name, value in options.items():
+        if name not in OF_TREES:
+            raise TypeError(f"there is no option {name!r}")
+        if value is not None and not (isinstance(value, int | list | tuple) and value in OF_TREES[name]):
+            raise ValueError(f"{name} does not work with a model of sets of labels; leave it out")
 
 
 def is_review(table: Table) -> bool:
@@ -109,7 +123,7 @@ def open_rows(
             return stored[part.header.index(names[0])].to_pylist()
         if columns.kind == "text":
             return read_records(part, names, columns.categories, columns.numbers, mark)
-        return read_numbers(part, names, mark)
+        return read_numbers(part, names, mark, gaps=columns.sets)
 
     return RowFile(table, inputs_of, columns.inputs or names, columns.label)
 

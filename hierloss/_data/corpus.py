@@ -84,14 +84,25 @@ class Corpus:
         """The same but for these splits, and without folds."""
         return replace(self, splits=self.splits | splits, folds=None)
 
+    def training_classes(self) -> tuple[Tensor, Tensor]:
+        """A node for each training row, and the mask of the rows that are a class of that node."""
+        target = self.splits["train"].target
+        firsts = torch.tensor([*range(len(self.tree)), *(nodes[0] for nodes in self.source.choices)])
+        return firsts[target], torch.isin(target, self.tree.labels)
+
     def describe(self) -> str:
-        tree, rows = (
-            self.tree,
-            ", ".join(f"{n:,} {x}" for x, n in self.rows.items() if n or x != "validation"),
-        )
-        labels = f"{len(tree.labels):,} labels" + (" (internal nodes too)" if tree.internal_labels else "")
-        size = f"Rows: {rows}. Tree: {len(tree):,} nodes, {labels}, height {tree.height}."
-        return "\n".join([*([x.description] if (x := self.source.taxonomy) else []), size, *self.notes])
+        rows = ", ".join(f"{n:,} {split}" for split, n in self.rows.items() if n or split != "validation")
+        reading = [self.source.taxonomy.description] if self.source.taxonomy else []
+        return "\n".join([*reading, f"Rows: {rows}. {self.describe_labels()}", *self.notes])
+
+    def describe_labels(self) -> str:
+        labels = f"{len(self.tree.labels):,} labels" + " (internal nodes too)" * self.tree.internal_labels
+        return f"Tree: {len(self.tree):,} nodes, {labels}, height {self.tree.height}."
+
+    @cached_property
+    def label_digest(self) -> bytes:
+        """What the targets stand for, where they are not just nodes."""
+        return repr(self.source.choices).encode() if self.source.choices else b""
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -107,8 +118,7 @@ class Corpus:
             if self.columns.others:
                 others = [(row.categories, row.numbers) for row in inputs if isinstance(row, Record)]
                 values.update(repr(others).encode())
-        if self.source.choices:
-            values.update(repr(self.source.choices).encode())
+        values.update(self.label_digest)
         return {"digest": values.hexdigest(), "sparse_layout": layout.hexdigest()}
 
 
@@ -166,7 +176,7 @@ def split_corpus(
         splits["train"] = joined([splits["train"], rows.where(free)])
         if repeats := int((~free).sum()):
             source.notes.append(f"{name} left out for repeating a validation or test row: {repeats:,}.")
-    trained_on, counts = torch.cat([splits["train"].keys, earlier]).unique(), _counts(splits)
+    trained_on, counts = torch.cat([splits["train"].keys, earlier]).unique(), counts_of(splits)
 
     used = torch.cat([*(x.target for x in splits.values()), *map(torch.tensor, source.choices)])
     used = used[used < len(tree)]
@@ -188,7 +198,7 @@ def split_corpus(
     return Corpus(tree, splits, source, trained_on, counts, again, dealt)
 
 
-def _counts(splits: dict[str, Split]) -> dict[str, int]:
+def counts_of(splits: dict[str, Split]) -> dict[str, int]:
     size = {name: len(split.target) for name, split in splits.items()}
     return {"train": size["train"], "validation": size["tuning"] + size["held_out"], "test": size["test"]}
 
@@ -272,7 +282,7 @@ def _of_taxonomy_alone(
     none = train.take(np.arange(0))
     tuning, held_out = halves(given.get("val", none), data.split_seed)
     splits = {"train": train, "tuning": tuning, "held_out": held_out, "test": given.get("test", none)}
-    if (counts := _counts(splits) | {"train": 0})["validation"] == 1:
+    if (counts := counts_of(splits) | {"train": 0})["validation"] == 1:
         raise ValueError("too few rows: 1 to validate on, and that needs 2")
     used = torch.cat([split.target for split in splits.values()])
     notes.append(f"With no coded rows to train on, it learns from {len(train.keys):,} texts of the taxonomy.")

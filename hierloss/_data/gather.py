@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf
@@ -20,6 +21,7 @@ from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import encode_labels, tree_from_codes, tree_from_labels
 from hierloss._settings import FileData, TableOptions, TextData, as_list
 from hierloss._tables.spelling import fold
+from hierloss._taxonomies.spec import Text
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
 
@@ -36,37 +38,17 @@ class Gathered(NamedTuple):
 
 
 def gather(data: FileData, kind: Kind) -> Gathered:
-    inputs = data.text if isinstance(data, TextData) else getattr(data, "columns", None)
-    columns = Columns(
-        None if inputs is None else as_names(inputs),
-        as_names(data.label),
-        kind,
-        data.taxonomy_options.sep,
-        data.partial_labels,
-        _other_columns(data, "categories"),
-        _other_columns(data, "numbers"),
-        [str(text) for text in as_list(getattr(data, "non_answers", None))],
-    )
-    if taken := {*map(fold, columns.label)} & {*map(fold, columns.others)}:
-        raise ValueError(f"{min(taken)!r} holds the labels, so it cannot be one of the columns to learn from")
+    columns = columns_of(data, kind)
     if data.train is None and (data.taxonomy is None or kind != "text" or columns.others):
         raise ValueError("there is no training file; name one, as in data.train=train.csv")
     taxonomy, tree = None, data.taxonomy
+    if isinstance(tree, LabelGraph):
+        raise ValueError(
+            "a LabelGraph as the taxonomy needs graph=True, or label_sep for several labels a row"
+        )
     if not isinstance(tree, Hierarchy | None):
         tree = (taxonomy := read_taxonomy(tree, data.taxonomy_options)).tree
-    options = TableOptions(data.encoding, data.quoting)
-    found: dict[str, list[Rows]] = {}
-    for split in ("train", "val", "test"):
-        for source, labels_file in _sources(data, split):
-            rows = read_rows(
-                source, columns, labels_file=labels_file, name=f"the {split} table", options=options
-            )
-            rows = rows if split == "train" else rows.sample()
-            columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
-            found.setdefault(split, []).append(rows)
-            _check_alike(rows, next(iter(found.values()))[0])
-
-    notes = [note for rows in chain(*found.values()) for note in rows.notes]
+    columns, found, notes = read_tables(data, columns)
     concordance, choices = None, dict[tuple[int, ...], int]()
     if data.concordance is not None:
         concordance = Concordance(data.concordance, tree)
@@ -79,7 +61,7 @@ def gather(data: FileData, kind: Kind) -> Gathered:
     parts: dict[str, list[Split]] = {}
     files = [(split, rows) for split, each in found.items() for rows in each]
     for number, (split, rows) in enumerate(files):
-        rows = _with_inputs(rows, columns, notes)
+        rows = with_inputs(rows, columns, notes)
         whole = _as_split(rows, number, tree, kind, choices)
         if rows.audits is not None:
             is_picked = torch.from_numpy(rows.audits == 0)
@@ -91,14 +73,57 @@ def gather(data: FileData, kind: Kind) -> Gathered:
     if main := main_column(texts_read, columns.inputs or []):
         columns = columns._replace(main=main)
         notes.append(f"The main text is taken to be {main!r}: a row without it is always flagged.")
-    said = taxonomy.texts if taxonomy and kind == "text" and getattr(data, "label_names", False) else {}
-    texts = [(node, text) for node, each in said.items() for _, text in each]
+    texts = texts_about(data, tree, columns, notes, taxonomy.texts if taxonomy else {})
+    read = [str(rows.table.file) for _, rows in files]
+    return Gathered(tree, given, columns, notes, taxonomy, texts, read, concordance, list(choices))
+
+
+def columns_of(data: FileData, kind: Kind) -> Columns:
+    inputs = data.text if isinstance(data, TextData) else getattr(data, "columns", None)
+    columns = Columns(
+        None if inputs is None else as_names(inputs),
+        as_names(data.label),
+        kind,
+        data.taxonomy_options.sep,
+        data.partial_labels,
+        _other_columns(data, "categories"),
+        _other_columns(data, "numbers"),
+        [str(text) for text in as_list(getattr(data, "non_answers", None))],
+        sets=data.has_sets,
+        label_sep=data.label_sep,
+    )
+    if taken := {*map(fold, columns.label)} & {*map(fold, columns.others)}:
+        raise ValueError(f"{min(taken)!r} holds the labels, so it cannot be one of the columns to learn from")
+    return columns
+
+
+def read_tables(data: FileData, columns: Columns) -> tuple[Columns, dict[str, list[Rows]], list[str]]:
+    """The columns that were read, each split's tables, and notes on what was guessed about them."""
+    options = TableOptions(data.encoding, data.quoting)
+    found: dict[str, list[Rows]] = {}
+    for split in ("train", "val", "test"):
+        for source, labels_file in _sources(data, split):
+            rows = read_rows(
+                source, columns, labels_file=labels_file, name=f"the {split} table", options=options
+            )
+            rows = rows if split == "train" else rows.sample()
+            columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
+            found.setdefault(split, []).append(rows)
+            _check_alike(rows, next(iter(found.values()))[0])
+    return columns, found, [note for rows in chain(*found.values()) for note in rows.notes]
+
+
+def texts_about(
+    data: FileData, tree: Hierarchy, columns: Columns, notes: list[str], said: dict[int, list[Text]]
+) -> list[tuple[int, str]]:
+    """What the taxonomy has `said` about the nodes, if it is to be trained on, and `data.descriptions`."""
+    is_wanted = columns.kind == "text" and getattr(data, "label_names", False)
+    texts = [(node, text) for node, each in said.items() for _, text in each if is_wanted]
     for source in as_list(getattr(data, "descriptions", None)):
         pairs, reading = read_descriptions(source, tree, columns, data.skip_invalid)
         texts += pairs
         notes.append(reading)
-    read = [str(rows.table.file) for _, rows in files]
-    return Gathered(tree, given, columns, notes, taxonomy, texts, read, concordance, list(choices))
+    return texts
 
 
 def _other_columns(data: FileData, key: str) -> list[str]:
@@ -179,7 +204,7 @@ def _check_alike(rows: Rows, first: Rows) -> None:
         )
 
 
-def _with_inputs(rows: Rows, columns: Columns, notes: list[str]) -> Rows:
+def with_inputs(rows: Rows, columns: Columns, notes: list[str]) -> Rows:
     """Rows without a text are left out, with a note."""
     if columns.kind != "text":
         return rows

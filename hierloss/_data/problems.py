@@ -49,8 +49,11 @@ class LabelCheck:
                 rows[self.kinds.get(label, "")] += uses
         return ", ".join(f"{uses:,} {kind}" for kind, uses in rows.most_common() if kind)
 
-    def refuse(self, advice: str = "") -> None:
-        """If there are problems, raise an error that counts them all and gives a few of each kind."""
+    def refuse(self, advice: str = "", *, can_list: bool = True) -> None:
+        """If there are problems, raise an error that counts them all and gives a few of each kind.
+
+        `can_list` says whether `hierloss check` can read these labels.
+        """
         examples: dict[str, list[str]] = {}
         for labels in self.files:
             _, first_rows = np.unique(labels.index, return_index=True)
@@ -63,7 +66,7 @@ class LabelCheck:
         if examples:
             lines = [line for found in examples.values() for line in found]
             lines.append(f"Rows with a bad label: {self.counts(*self.files)}.")
-            if any(isinstance(labels.file, Path) for labels in self.files):
+            if can_list and any(isinstance(labels.file, Path) for labels in self.files):
                 lines.append("`hierloss check FILE --taxonomy FILE -o problems.xlsx` writes them all out.")
             raise ValueError(f"{chr(10).join(lines)} {advice}".strip())
 

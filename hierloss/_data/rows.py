@@ -78,7 +78,9 @@ def read_rows(
     if isinstance(source, Rows):
         return source
     if isinstance(source, tuple) and len(source) == 2:
-        rows, label = _from_pair(*source, columns, name)
+        rows, label = _from_pair(
+            source[0], _as_cells(source[1]) if columns.label_sep else source[1], columns, name
+        )
     elif isinstance(source, pd.DataFrame):
         rows, label = _from_frame(source, columns, name, drop_empty=True, also=also), columns.label
     elif isinstance(source, str | PathLike | RowFile):
@@ -100,7 +102,7 @@ def read_rows(
         )
     if not len(table):
         raise ValueError(f"{table.file} has no rows")
-    return rows._replace(labels=read_labels(table, label, columns.sep))
+    return rows._replace(labels=read_labels(table, label, None if columns.label_sep else columns.sep))
 
 
 def read_unlabelled(source: Any, columns: Columns) -> Rows:
@@ -189,7 +191,7 @@ def _from_frame(
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
         written = frame_table(cells, name, table.lines, names)
-        inputs = read_numbers(written, names, decimal_mark([written], names))  # or names the bad cell
+        inputs = read_numbers(written, names, decimal_mark([written], names), gaps=columns.sets)
     return Rows(inputs, columns.inputs or names, None, table)
 
 
@@ -198,6 +200,11 @@ def _from_pair(inputs: Any, labels: Any, columns: Columns, name: str) -> tuple[R
     if isinstance(inputs, pd.DataFrame):
         return _from_frame(inputs, columns, name, drop_empty=False)._replace(table=table), table.header
     return Rows(given_inputs(inputs, columns), columns.inputs, None, table), table.header
+
+
+def _as_cells(sets: Any) -> list[Any]:
+    """A list for each row's labels, which becomes one cell."""
+    return [x if isinstance(x, str) or not isinstance(x, Iterable) else list(x) for x in sets]
 
 
 def _label_table(labels: Any, name: str) -> Table:

@@ -126,7 +126,7 @@ def were_trained_on(inputs: Any, keys: Tensor, trained_on: Tensor) -> Tensor:
 
 
 def split_rows(
-    given: dict[str, Split], data: DataSettings, seen: Tensor
+    given: dict[str, Split], data: DataSettings, seen: Tensor, *, by_label: bool = True
 ) -> tuple[dict[str, Split], list[str]]:
     """`train`, `tuning`, `held_out` and `test`, and notes on any row that had to be placed otherwise.
 
@@ -134,6 +134,7 @@ def split_rows(
         given: `train`, and perhaps `val` and `test`. What is missing is split off the training rows.
         data: The fractions and the split seed.
         seen: A mask of the training rows that the model to start from was trained on.
+        by_label: Whether each target must keep a training row, which most sets of labels have only one of.
     """
     val_share, test_share = (0 if s in given else getattr(data, f"{s}_fraction") for s in ("val", "test"))
     if ("val" not in given and not val_share) or val_share + test_share >= 1:
@@ -143,7 +144,7 @@ def split_rows(
         )
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, val_share, test_share)
     moved = Counter[str]()
-    moved[_SEEN], moved[_LAST_OF_LABEL] = groups.keep_seen(), groups.give_each_label_one()
+    moved[_SEEN], moved[_LAST_OF_LABEL] = groups.keep_seen(), by_label and groups.give_each_label_one()
     for half in () if "val" in given else (_TUNING, _HELD_OUT):
         moved["moved to validation, which would have had too few"] += groups.fill(half)
 

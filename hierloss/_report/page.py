@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -30,7 +31,7 @@ def write_report(path: str | Path, findings: Findings) -> None:
     )
 
 
-def write_page(path: str | Path, template: str, tree: Hierarchy, **values: object) -> None:
+def write_page(path: str | Path, template: str, tree: Any, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("hierloss._report"),
         autoescape=True,

@@ -40,6 +40,12 @@ def _at(line: int) -> str:
     return f"line {line}: " if line else ""
 
 
+class GraphNodes(Nodes):
+    """A graph as the tree of each node's first parent, and its `other_edges` as pairs of keys."""
+
+    other_edges: list[tuple[str, str]]
+
+
 class Links:
     """Builds a tree from each node's parent, or `None` at the top. A name or a code identifies a node."""
 
@@ -79,7 +85,14 @@ class Links:
         if single_top_is_root and len(tops) == 1 and len(parents) > 1:
             root = tops[0]
             del parents[root]
-        return nodes_from_parents(parents, root=root, lengths=self.lengths, titles=self.titles or None)
+        nodes = nodes_from_parents(parents, root=root, lengths=self.lengths, titles=self.titles or None)
+        if not self._conflicts or self.options.keep_parent != "all":
+            return nodes
+        if set(self.lengths.values()) != {1}:
+            raise ValueError(f"a graph's edges have no lengths; set {option('lengths', 'false')}")
+        graph = GraphNodes(*nodes)
+        graph.other_edges = [(x or root, v) for v, (_, others) in self._conflicts.items() for x in others[1:]]
+        return graph
 
     def _several_parents(self) -> str:
         listed = [
@@ -91,7 +104,8 @@ class Links:
             f"{_at(next(iter(self._conflicts.values()))[0])}this is not a tree, as {count} several parents: "
             f"{', '.join(listed[:30])}{', …' if len(listed) > 30 else ''}. Set "
             f"{option('keep_parent', 'first', 'last')} to keep one parent of each, or kind to levels if each "
-            "row is a path and these are different nodes of one name"
+            "row is a path and these are different nodes of one name. To train on the whole graph, add "
+            "data.graph=true, or data.label_sep for several labels a row"
         )
 
 

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from hierloss._core.display import outline, size_of
+from hierloss._core.graphs.graph import LabelGraph, with_edges
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables import records
@@ -33,6 +35,14 @@ class Taxonomy:
     remarks: list[str]  # what was left out, or does not agree
     texts: dict[int, list[Text]]  # by node
     retired: dict[str, str]  # the titles of the codes that it marks as obsolete
+    other_edges: list[tuple[str, str]]  # with `keep_parent="all"`, those that the tree lacks
+
+    @cached_property
+    def graph(self) -> LabelGraph:
+        try:
+            return with_edges(self.tree, self.other_edges)
+        except ValueError as error:
+            raise ValueError(f"{self.file}: {error}") from None
 
     @property
     def description(self) -> str:
@@ -67,7 +77,9 @@ def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool
         texts = {nodes[key]: list(dict.fromkeys(x)) for key, x in reading.texts.items() if x and key in nodes}
     if reading.retired:
         reading.remarks.append(f"Nodes left out as obsolete: {len(reading.retired):,}.")
-    return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired)
+    if others := list(dict.fromkeys(getattr(reading.nodes, "other_edges", ()))):
+        reading.remarks.append(f"It is a graph, with {len(others):,} edges beyond each node's first parent.")
+    return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired, others)
 
 
 def _guess_format(source: Source, options: TaxonomyOptions) -> str:

@@ -1,10 +1,11 @@
-"""torchmetrics metrics that know the tree."""
+"""torchmetrics metrics that know the tree, or the graph."""
 
 from hierloss.metrics._accuracy import Accuracy, Correctness, LevelAccuracy, MeanDepth
 from hierloss.metrics._confusion import ConfusionMatrix
 from hierloss.metrics._distance import TreeDistance, TreeDistanceAtK
 from hierloss.metrics._overlap import HierarchicalFScore, HierarchicalPrecision, HierarchicalRecall
 from hierloss.metrics._ranking import RankingError
+from hierloss.metrics._sets import MicroAveragePrecision, PrecisionAtK, SetDistance, SetF1
 
 __all__ = [
     "Accuracy",
@@ -15,7 +16,11 @@ __all__ = [
     "HierarchicalRecall",
     "LevelAccuracy",
     "MeanDepth",
+    "MicroAveragePrecision",
+    "PrecisionAtK",
     "RankingError",
+    "SetDistance",
+    "SetF1",
     "TreeDistance",
     "TreeDistanceAtK",
 ]

@@ -74,11 +74,11 @@ class TreeDistanceAtK(_Distance):
         self._add_edge_counts(self.k)
 
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
-        best = self._tables.labels[_top(preds, self.k)]
+        best = self._tables.labels[top_columns(preds, self.k)]
         super()._count(best.T.flatten(), target.repeat(self.k), counted.repeat(self.k))
 
 
-def _top(logits: Tensor, k: int) -> Tensor:
+def top_columns(logits: Tensor, k: int) -> Tensor:
     """The columns of the `k` highest logits. `topk` alone breaks ties differently on each device."""
     width = logits.shape[1]
     cut = logits.topk(k).values[:, -1:]

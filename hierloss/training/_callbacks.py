@@ -20,6 +20,8 @@ from hierloss.encoders._views import Views, is_fine_tuned
 class BestEpoch(L.Callback):
     """Keeps each epoch's figures, and the weights with the least `figure`, which it restores at the end.
 
+    Without a `figure` it keeps the last weights.
+
     Both are part of the checkpoint, so one file is enough to resume from. An epoch without a validation
     has a distance of NaN, and is kept only if none has one.
 
@@ -27,7 +29,8 @@ class BestEpoch(L.Callback):
         distance: The validation tree distance of the weights that are kept; infinite before there is one.
     """
 
-    def __init__(self, figure: str) -> None:
+    def __init__(self, figure: str | None, distance: str) -> None:
+        self._distance_key = distance
         self.figure, self.verbose, self.shows_limit = figure, False, True
         self.history: list[dict[str, float]] = []
         self.epoch, self.distance, self.score = 0, math.inf, math.inf
@@ -53,7 +56,8 @@ class BestEpoch(L.Callback):
     def on_validation_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        score, distance = (float(trainer.callback_metrics[x]) for x in (self.figure, "val/tree_distance"))
+        distance = float(trainer.callback_metrics[self._distance_key])
+        score = float(trainer.callback_metrics[self.figure]) if self.figure else 0.0
         # The epochs of format 1 have a distance and no score.
         if score <= self.score if math.isfinite(self.score) else distance <= self.distance:
             body = "encoder.text." if isinstance(module.encoder, Views) else "encoder."
@@ -72,7 +76,8 @@ class BestEpoch(L.Callback):
         self.history.append({"epoch": epoch, "train/loss": loss, "val/tree_distance": distance})
         self.epoch = self.epoch if self.weights else epoch
         if self.verbose:
-            validation = "" if math.isnan(distance) else f", validation tree distance {distance:.3f}"
+            name = self._distance_key.removeprefix("val/").replace("_", " ")
+            validation = "" if math.isnan(distance) else f", validation {name} {distance:.3f}"
             limit = f"/{trainer.max_epochs}" if self.shows_limit else ""
             module.print(f"Epoch {epoch}{limit}: loss {loss:.3f}{validation}")
             sys.stdout.flush()

@@ -35,6 +35,10 @@ _FILES = ("comparison.csv", "comparison.png")
 def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> None:
     """Train each method with each of the settings, which differ in their seed; write and print a table."""
     settings, seeds = by_seed[0], len(by_seed)
+    if settings.data.has_sets:
+        raise ValueError(
+            "compare has only methods for one label in a tree; leave out data.label_sep and data.graph"
+        )
     if settings.resume or settings.start_from or not settings.trainer.one_process:
         raise ValueError(
             "compare trains afresh on one device; leave out resume, start_from and trainer.devices"

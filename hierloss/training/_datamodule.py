@@ -53,9 +53,7 @@ class CorpusDataModule(L.LightningDataModule):
 
     def fit_statistics(self, encoder: Encoder) -> None:
         """Fit what `encoder` learns from the training inputs alone. That may settle its width."""
-        inputs, target, *_ = self.corpus.splits["train"]
-        firsts = torch.tensor([*range(len(self.tree)), *(nodes[0] for nodes in self.corpus.source.choices)])
-        encoder.fit_statistics(inputs, firsts[target])
+        encoder.fit_statistics(self.corpus.splits["train"].inputs, self.corpus.training_classes()[0])
         self._forget(encoder)
 
     def fit_whitening(self, encoder: Encoder) -> Tensor:
@@ -66,8 +64,7 @@ class CorpusDataModule(L.LightningDataModule):
         if not isinstance(encoder, WhitenedEncoder) or encoder.whitening.fitted:
             return self.features(encoder, "train", shared=True)
         raw = self._raw_features(encoder, "train", shared=True)
-        target = self.corpus.splits["train"].target
-        full = torch.isin(target, self.tree.labels)  # rows with a partial label are no class of their own
+        target, full = self.corpus.training_classes()
         encoder.fit_whitening(*(raw, target) if full.all() else (raw[full], target[full]))
         features = encoder.whitening(raw)
         if encoder.frozen:

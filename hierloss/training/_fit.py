@@ -10,6 +10,7 @@ from scipy import sparse
 from torch import nn
 
 from hierloss._classifier.classifier import Classifier
+from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import (
     ENCODER_DEFAULTS,
@@ -42,7 +43,7 @@ def fit(
     test: Any = None,
     text: str | Sequence[str] = TextData.text,
     label: str | Sequence[str] = TextData.label,
-    taxonomy: str | PathLike[str] | Hierarchy | None = None,
+    taxonomy: str | PathLike[str] | Hierarchy | LabelGraph | None = None,
     encoder: str | nn.Module | None = None,
     method: str = "cascade",
     seed: int = RunSettings.seed,
@@ -64,7 +65,7 @@ def fit(
         test: The same; by default another tenth.
         text: The text column, or several to be joined.
         label: The label column, or one for each level.
-        taxonomy: A taxonomy file or a tree; by default the tree of the labels of all splits.
+        taxonomy: A taxonomy file, a tree or a graph; by default the tree of the labels of all splits.
         encoder: `"text"`, `"multilingual"`, `"large"`, `"spelling"`, `"linear"` or `"mlp"`; a `TextEncoder`;
             or a module of your own, as `hierloss.encoders.Encoder` describes it. A module is copied, and the
             copy is trained. The default is `"text"`, or `"linear"` for `columns` or an array of numbers.
@@ -75,7 +76,7 @@ def fit(
         method_options: Its `method.*` settings.
         trainer_options: Any arguments of Lightning's `Trainer`, such as `callbacks` or `logger`.
         verbose: Whether to print what the command prints, its notes on the rows included.
-        **options: The command's other `data.*` settings, such as `categories`, `descriptions`, `columns`
+        **options: The command's other `data.*` settings, such as `categories`, `label_sep`, `columns`
             or `val_fraction`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
@@ -95,7 +96,7 @@ def settings_of(**options: Any) -> Settings:
     """From keywords of `fit`, among which must be `train`, `text` and `taxonomy`."""
     text, encoder, taxonomy = options.pop("text"), options.pop("encoder", None), options["taxonomy"]
     for name, value in (("taxonomy", taxonomy), ("start_from", options.get("start_from"))):
-        if not isinstance(value, str | PathLike | Hierarchy | None):
+        if not isinstance(value, str | PathLike | Hierarchy | LabelGraph | None):
             how = "a file, or Hierarchy.from_paths(…)" if name == "taxonomy" else "a saved model's folder"
             raise TypeError(f"{name} must be {how}, not a {type(value).__name__}")
     run = changed("hierloss.fit", RunSettings(), _plain(_take(RunSettings, options)))

@@ -12,7 +12,6 @@ from filelock import FileLock, Timeout
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
-from hierloss._report import Findings, write_report
 from hierloss._settings import SETTINGS_HEADING, Settings, TextEncoderSettings
 from hierloss._tables.atomic import write_text
 
@@ -89,14 +88,14 @@ class RunFolder:
             return f"Resuming in {self.path}."
         return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."
 
-    def finish(self, model: Classifier, findings: Callable[[], Findings] | None) -> None:
+    def finish(self, model: Classifier, write_report: Callable[[Path], None] | None) -> None:
         """Write the results, and only then remove any run that they replace."""
         if not self._writes:
             return
         model.save(self._work / "model")
         write_text(self._work / "metrics.json", json.dumps(model.metrics, indent=2) + "\n")
-        if findings:
-            write_report(self._work / "report.html", findings())
+        if write_report:
+            write_report(self._work / "report.html")
         if self._work != self.path:
             self._work.rename(self.path / _FINISHED)
             try:

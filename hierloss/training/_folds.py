@@ -44,18 +44,8 @@ def count_folds(settings: Settings, *, warm: bool) -> tuple[int, str | None]:
     asked, encoder, given = settings.data.folds, settings.encoder, settings.given_encoder
     frozen = encoder.kind in ("spelling", "linear") or getattr(encoder, "freeze", False)
     frozen |= encoder.kind == "own" and is_frozen(given)
-    obstacles = {
-        "an encoder that is not frozen": not frozen,
-        "several devices": not settings.trainer.one_process,
-        "a model to start from that has seen the rows": warm,
-    }
-    if asked is None:
-        arguments = (
-            x for x, value in settings.trainer_arguments.items() if value and x not in _SHARED + _HARMLESS
-        )
-        obstacles |= {f"the trainer's {name}": True for name in arguments}
-        obstacles["data.val_fraction"] = settings.data.val_fraction != DataSettings.val_fraction
-    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
+    obstacle = "an encoder that is not frozen" if not frozen else obstacle_to_training_on_all(settings)
+    obstacle = obstacle or ("a model to start from that has seen the rows" if warm else None)
     if obstacle and asked:
         raise ValueError(f"data.folds={asked} does not go with {obstacle}; leave it out")
     if obstacle or asked == 0:
@@ -63,6 +53,18 @@ def count_folds(settings: Settings, *, warm: bool) -> tuple[int, str | None]:
     # A run that finds its own length finds a short one, which leaves time for more folds.
     is_short = settings.trainer.max_epochs is None or getattr(settings.data, "val", None) is not None
     return asked or (5 if is_short else 2), None
+
+
+def obstacle_to_training_on_all(settings: Settings) -> str | None:
+    """What needs a run to have validation rows of its own, unless folds were asked for all the same."""
+    if not settings.trainer.one_process:
+        return "several devices"
+    if settings.data.folds is not None:
+        return None
+    for name, value in settings.trainer_arguments.items():
+        if value and name not in _SHARED + _HARMLESS:
+            return f"the trainer's {name}"
+    return "data.val_fraction" if settings.data.val_fraction != DataSettings.val_fraction else None
 
 
 class OutOfFold(Method):

@@ -19,7 +19,6 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._classifier.judge import in_batches
 from hierloss._core.head import CascadeHead
-from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import MethodSettings, TextEncoderSettings
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import is_frozen
@@ -116,12 +115,15 @@ class HierarchicalModule(L.LightningModule):
                 f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
                 "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
             )
+        self._check_columns(data)
+        data.follow_checkpoint(self._data_digest)
+
+    def _check_columns(self, data: CorpusDataModule) -> None:
         if data.corpus.columns.others and not (isinstance(self.encoder, Views) and self.encoder.columns):
             raise ValueError(
                 "this encoder would ignore the categories and numbers; they need encoder=text or "
                 "encoder=spelling, and from a TextDataModule hierloss.training.build_module"
             )
-        data.follow_checkpoint(self._data_digest)
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:
@@ -174,19 +176,23 @@ class HierarchicalModule(L.LightningModule):
 
         `features` are the body's. The others of `Views` start at zero.
         """
-        width = features.shape[1]
-        others = self.encoder.out_features - width if isinstance(self.encoder, Views) else 0
+        others = self.encoder.out_features - features.shape[1] if isinstance(self.encoder, Views) else 0
         if not is_frozen(self.method) or is_frozen(self.encoder):
-            features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
-            if self._choices:
-                target = self._choices.draw_first(self.method, features, target)
-            self.method.initialize(features, target)
-            for head in self.method.modules() if others else ():
-                if isinstance(head, CascadeHead | Affine):
-                    head.randomize(width, _RANDOM_NORM)
+            self._initialize(features, target, others)
         if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
             for tensor in self.method.state_dict().values():
                 distributed.broadcast(tensor, 0)
+
+    def _initialize(self, features: Tensor, target: Tensor, others: int) -> None:
+        """The encoder has this many `others` after the `features`."""
+        width = features.shape[1]
+        features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
+        if self._choices:
+            target = self._choices.draw_first(self.method, features, target)
+        self.method.initialize(features, target)
+        for head in self.method.modules() if others else ():
+            if isinstance(head, CascadeHead | Affine):
+                head.randomize(width, _RANDOM_NORM)
 
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
         """Those of `Views` are yet to be weighted by its trust."""
@@ -201,9 +207,12 @@ class HierarchicalModule(L.LightningModule):
         if isinstance(self.encoder, Views):
             views = self.encoder.one_at_a_time(features)
             features, target = views.flatten(0, 1), target.repeat(len(views))
-        loss = self.method.loss(features, target)
+        loss = self._loss(features, target)
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
+
+    def _loss(self, features: Tensor, target: Tensor) -> Tensor:
+        return self.method.loss(features, target)
 
     def on_train_epoch_end(self) -> None:
         if self._losses:
@@ -233,7 +242,9 @@ class HierarchicalModule(L.LightningModule):
         if not seen:
             return
         features, target = map(torch.cat, zip(*seen, strict=True))
-        features, target = features[target != -100], target[target != -100]
+        self._score(split, features[target != -100], target[target != -100], tune=tune)
+
+    def _score(self, split: str, features: Tensor, target: Tensor, *, tune: bool) -> None:
         if isinstance(self.encoder, Views):
             if tune:
                 self.encoder.fit_trust(self.method, features, target)
@@ -276,7 +287,7 @@ class HierarchicalModule(L.LightningModule):
         saved = checkpoint.get("hierloss", {})
         check_format(saved.get("format"), checkpoint_path)
         if "method" not in arguments and saved["method"]["name"]:
-            arguments["method"] = parts.rebuild_method(saved["method"], Hierarchy.from_dict(saved["tree"]))
+            arguments["method"] = parts.rebuild_method(saved["method"], saved["tree"])
         key, description = saved["encoder"]["name"], saved["encoder"]["description"]
         state = checkpoint["state_dict"]
         if "encoder" not in arguments and (merged := saved.get("merged_encoder")):

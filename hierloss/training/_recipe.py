@@ -58,7 +58,7 @@ class RecipeModule(HierarchicalModule):
             hidden = (
                 0 if isinstance(encoder, Views) and encoder.text else _hidden_width(settings.method, encoder)
             )
-            method = _build_method(settings.method, encoder.out_features, data.corpus, hidden=hidden)
+            method = self._new_method(settings, data.corpus, encoder.out_features, hidden)
         if (encoder_lr := getattr(settings.encoder, "lr", 0.0)) is None:
             pretrained = any(
                 hasattr(part, "from_pretrained") and hasattr(part, "config") for part in encoder.modules()
@@ -72,9 +72,8 @@ class RecipeModule(HierarchicalModule):
             encoder_lr=encoder_lr,
             encoder_weight_decay=getattr(settings.encoder, "weight_decay", 0.0),
         )
-        # The Brier score is steadier, but speaks only for answers that follow the labels' probabilities.
-        figure = "val/brier" if isinstance(method, Cascade | Softmax) else "val/tree_distance"
-        self.best, self.epochs = BestEpoch(figure), epochs or _most_epochs(data.corpus, encoder)
+        figure, distance = self._figures()
+        self.best, self.epochs = BestEpoch(figure, distance), epochs or _most_epochs(data.corpus, encoder)
         self._until: UntilStalled | None = None
         if settings.trainer.max_epochs is None and (epochs or data.corpus.has_tuning_rows):
             # An epoch is dear, and must earn more, in fine-tuning and where every fold will repeat it.
@@ -94,6 +93,15 @@ class RecipeModule(HierarchicalModule):
         self.method.load_state_dict(other.method.state_dict())
         self.best.start_with(other.best, self)
         self._started = True
+
+    def _new_method(self, settings: Settings, corpus: Corpus, in_features: int, hidden: int) -> Any:
+        return _build_method(settings.method, in_features, corpus, hidden=hidden)
+
+    def _figures(self) -> tuple[str, str]:
+        """The logged figure that judges an epoch, and the distance to show."""
+        # The Brier score is steadier, but speaks only for answers that follow the labels' probabilities.
+        follows = isinstance(self.method, Cascade | Softmax)
+        return "val/brier" if follows else "val/tree_distance", "val/tree_distance"
 
     def _fit_statistics(self, data: CorpusDataModule, encoder: Encoder) -> None:
         """Nothing: `build_encoder` has done it, since the method needed the encoder's width."""

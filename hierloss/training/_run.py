@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -14,7 +13,9 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import APPROXIMATE
 from hierloss._classifier.parts import encoder_key
 from hierloss._data.corpus import Corpus, read_source, split_corpus
-from hierloss._settings import Settings, TextEncoderSettings
+from hierloss._data.sets import read_set_corpus
+from hierloss._report import write_report
+from hierloss._settings import FileData, Settings, TextEncoderSettings
 from hierloss._tables.spelling import printable
 from hierloss.encoders import Encoder
 from hierloss.encoders._views import body_of
@@ -33,8 +34,19 @@ from hierloss.training._recipe import (
     remarks_on,
 )
 from hierloss.training._results import Results
+from hierloss.training._set_results import SetResults
+from hierloss.training._sets import (
+    SetModule,
+    build_set_encoder,
+    calibrate_on_a_copy,
+    check_set_settings,
+    for_sets,
+    trains_on_all,
+)
 from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, fit_for, is_first_process, quietly
+
+Say = Callable[[str], None]
 
 
 def train(settings: Settings, *, verbose: bool = True) -> Classifier:
@@ -42,36 +54,8 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     first = is_first_process(settings)
     say = _say if verbose and first else lambda text: None
     with quietly(), RunFolder(settings, first=first).claimed() as folder:
-        if folder.resumes_format_1 and isinstance(text := settings.encoder, TextEncoderSettings):
-            settings = replace(settings, encoder=replace(text, **folder.format_1_encoder))
-        corpus, start = _read(settings, by_position=folder.resumes_format_1)
-        settings = for_taxonomy_alone(corpus, start.adapt(settings) if start else settings)
-        check_method(settings.method, corpus)
-        earlier_scores = start.scores(corpus, settings.trainer) if start and first else {}
-        say(corpus.describe())
-
-        data = CorpusDataModule(corpus, settings.data.batch_size, settings)
-        encoder = build_encoder(settings, data, start.warm if start else None)
-        for remark in remarks_on(encoder, corpus):
-            corpus.notes.append(remark)
-            say(remark)
-        if start:
-            say(start.describe())
-        trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
-        say(folder.begin())
-        model, results = fit_model(
-            settings,
-            data,
-            encoder,
-            trainer,
-            start=start,
-            resume_from=folder.resume_from,
-            say=say if verbose else None,
-        )
-        if results:
-            results.earlier = earlier_scores
-            model.metrics = results.metrics()
-        folder.finish(model, partial(findings_of, results, settings, start) if results else None)
+        run = _train_sets if settings.data.has_sets else _train_tree
+        model, results, trainer = run(settings, folder, say, verbose=verbose, first=first)
         for logger in trainer.loggers:
             logger.log_metrics(model.metrics, trainer.global_step)
             logger.finalize("success")
@@ -85,6 +69,84 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
     return model
 
 
+def _train_tree(
+    settings: Settings, folder: RunFolder, say: Say, *, verbose: bool, first: bool
+) -> tuple[Classifier, Results | SetResults | None, L.Trainer]:
+    if folder.resumes_format_1 and isinstance(text := settings.encoder, TextEncoderSettings):
+        settings = replace(settings, encoder=replace(text, **folder.format_1_encoder))
+    corpus, start = _read(settings, by_position=folder.resumes_format_1)
+    settings = for_taxonomy_alone(corpus, start.adapt(settings) if start else settings)
+    check_method(settings.method, corpus)
+    earlier_scores = start.scores(corpus, settings.trainer) if start and first else {}
+    say(corpus.describe())
+
+    data = CorpusDataModule(corpus, settings.data.batch_size, settings)
+    encoder = build_encoder(settings, data, start.warm if start else None)
+    if start:
+        say(start.describe())
+    trainer = _begin(settings, data, encoder, folder, say, verbose=verbose)
+    model, results = fit_model(
+        settings,
+        data,
+        encoder,
+        trainer,
+        start=start,
+        resume_from=folder.resume_from,
+        say=say if verbose else None,
+    )
+    if results:
+        results.earlier = earlier_scores
+        model.metrics = results.metrics()
+    folder.finish(
+        model, (lambda file: write_report(file, findings_of(results, settings, start))) if results else None
+    )
+    return model, results, trainer
+
+
+def _train_sets(
+    settings: Settings, folder: RunFolder, say: Say, *, verbose: bool, first: bool
+) -> tuple[Classifier, Results | SetResults | None, L.Trainer]:
+    assert isinstance(settings.data, FileData)
+    check_set_settings(settings)
+    corpus = read_set_corpus(settings.data, input_kind(settings))
+    settings = for_sets(corpus, settings)
+    say(corpus.describe())
+
+    calibration, distance = None, None
+    if trains_on_all(settings, corpus):
+        say("A shorter run calibrates on the validation rows, and the model then trains on those too.")
+        calibration, distance, corpus = calibrate_on_a_copy(settings, corpus)
+
+    data = CorpusDataModule(corpus, settings.data.batch_size, settings)
+    module = SetModule(settings, data, encoder := build_set_encoder(settings, data))
+    module.best.verbose, trainer = verbose, _begin(settings, data, encoder, folder, say, verbose=verbose)
+    fit_for(settings.trainer.max_epochs or module.epochs, trainer, module, data, folder.resume_from)
+    model = module.to(trainer.strategy.root_device).classifier(data, calibration)
+    module.best.distance = module.best.distance if distance is None else distance
+    results = SetResults(model, data, module.best)
+    model.metrics = results.metrics()
+    folder.finish(model, results.write_report)
+    return model, results, trainer
+
+
+def _begin(
+    settings: Settings,
+    data: CorpusDataModule,
+    encoder: Encoder,
+    folder: RunFolder,
+    say: Say,
+    *,
+    verbose: bool,
+) -> L.Trainer:
+    """Say how the encoder reads the rows, build the trainer, and only then write to the folder."""
+    for remark in remarks_on(encoder, data.corpus):
+        data.corpus.notes.append(remark)
+        say(remark)
+    trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
+    say(folder.begin())
+    return trainer
+
+
 def fit_model(
     settings: Settings,
     data: CorpusDataModule,
@@ -93,7 +155,7 @@ def fit_model(
     *,
     start: Start | None = None,
     resume_from: Path | None = None,
-    say: Callable[[str], None] | None = None,
+    say: Say | None = None,
 ) -> tuple[Classifier, Results | None]:
     """Train any folds, and then the model. It has results if there are rows to score it on."""
     corpus, folds = data.corpus, None

@@ -24,6 +24,8 @@ _WORTH_SUGGESTING = 0.1
 
 def rank_suspects(settings: Settings, say: Callable[[str], None]) -> pd.DataFrame:
     """The rows of `data.train` whose label is least probable out of fold. The encoder is frozen."""
+    if settings.data.has_sets:
+        raise ValueError("check does not work with sets of labels")
     changes: Any = {"val": None, "test": None, "test_fraction": 0, "skip_invalid": True}
     frozen: Any = {"freeze": True} if hasattr(settings.encoder, "freeze") else {}
     data = replace(settings.data, **changes, folds=settings.data.folds or _FOLDS)

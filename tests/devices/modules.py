@@ -99,6 +99,24 @@ class Template(Model):
         return self.cascade.loss(scores, target), self.cascade(scores)
 
 
+class Sets(Model):
+    """On the tree, or on a graph of its size in which some nodes have two parents."""
+
+    def __init__(self, loss, *, as_tree):
+        super().__init__()
+        edges = [(str(parent), str(node)) for node, parent in enumerate(self.tree.parents.tolist()) if node]
+        graph = self.tree if as_tree else hierloss.LabelGraph.from_edges([*edges, ("1", "6"), ("5", "12")])
+        self.head, self.criterion = hierloss.GraphHead(WIDTH, graph), loss(graph)
+        self.decoder = hierloss.GraphDecoder(graph, threshold=-0.5)
+
+    def fit(self, features, target):
+        self.head.initialize(self.tree.multi_hot(target))
+
+    def loss_and_answers(self, features, target):
+        scores = self.head(features)
+        return self.criterion(scores, self.tree.multi_hot(target.flip(0))), self.decoder(scores)
+
+
 CASES = {
     "independent head": partial(Parts, "independent"),
     "coupled head": partial(Parts, "coupled"),
@@ -106,6 +124,8 @@ CASES = {
     "cascade with options": partial(WithMethod, "cascade", hidden=4, **OPTIONS),
     "calibrator and majority": Flat,
     "template": Template,
+    "sets in a graph": partial(Sets, hierloss.GraphHingeLoss, as_tree=False),
+    "sets in a tree": partial(Sets, hierloss.GraphLogisticLoss, as_tree=True),
 } | {key: partial(WithMethod, key) for key in _METHODS}
 
 

@@ -42,9 +42,13 @@ def test_a_module_gives_what_it_gives_on_the_cpu(name):
 @pytest.mark.parametrize("name", metrics.__all__)
 def test_so_does_a_metric(name):
     options = {"LevelAccuracy": {"level": 1}, "ConfusionMatrix": {"level": 1}, "TreeDistanceAtK": {"k": 2}}
+    options["PrecisionAtK"] = {"k": 2}
     here, away = (getattr(metrics, name)(TREE, **options.get(name, {})) for _ in range(2))
     target = TREE.labels[:4]
-    preds = torch.randn(4, len(TREE.labels)) if here._takes_logits else target.flip(0)
+    if hasattr(here, "graph"):
+        preds, target = TREE.multi_hot(target.flip(0)), TREE.multi_hot(target)
+    else:
+        preds = torch.randn(4, len(TREE.labels)) if here._takes_logits else target.flip(0)
     assert_close(
         away.to(DEVICE)(preds.to(DEVICE), target.to(DEVICE)), here(preds, target), check_device=False
     )

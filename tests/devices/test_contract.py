@@ -77,7 +77,7 @@ def test_a_head_that_was_never_filled_in_says_so():
     )
 
 
-@pytest.mark.parametrize("name", ["coupled head", "cascade with options"])
+@pytest.mark.parametrize("name", ["coupled head", "cascade with options", "sets in a graph"])
 def test_inside_a_pretrained_model(name, tmp_path):
     class Theirs(hf.PreTrainedModel):
         config_class = hf.PreTrainedConfig

@@ -4,11 +4,11 @@ import matplotlib
 import pytest
 import torch
 
-from hierloss import Hierarchy, summarize_month
+from hierloss import Hierarchy, fit, summarize_month
 from hierloss._core.nodes import Nodes
 from hierloss._report import Coded, OperatingPoint, write_report
 from tests.report.runs import findings
-from tests.toy import office_rows
+from tests.toy import office_rows, toy_rows
 
 TREE = Hierarchy.from_paths(["Animal > Dog", "Animal > Cat", "Plant > Oak"])
 NO_PLOTS = {"history": [], "tradeoff": [], "promises": {}}
@@ -86,6 +86,21 @@ def test_a_months_summary(show, coder, tmp_path):
     assert "unlike the rows" in show(file).inner_text("#warnings")
     summarize_month(coder, rows[:0], file)
     assert sections(show(file)) == ["outcomes"]
+
+
+def test_a_run_on_sets_of_labels(show, tmp_path):
+    rows = toy_rows(200).assign(label=lambda table: table.label + "|<b>Thing")
+    fit(
+        rows,
+        label_sep="|",
+        encoder="spelling",
+        encoder_options={"spelling": 8},
+        max_epochs=2,
+        output_dir=tmp_path,
+    )
+    page = show(tmp_path / "report.html")
+    assert sections(page) == ["outcomes", "tradeoff", "levels", "nodes", "mistakes", "learning"]
+    assert "<b>Thing" in page.inner_text("#mistakes")
 
 
 def test_every_answer_is_the_root(show):

@@ -44,7 +44,7 @@ def quick(tmp_path, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing it takes most of a short run's time."""
-    monkeypatch.setattr("hierloss.training._folder.write_report", lambda *_: None)
+    monkeypatch.setattr("hierloss.training._run.write_report", lambda *_: None)
 
 
 pytestmark = pytest.mark.usefixtures("no_report")

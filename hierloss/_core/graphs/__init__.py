@@ -1,0 +1,1 @@
+"""The mathematics of label graphs and sets of labels, beside that of trees."""

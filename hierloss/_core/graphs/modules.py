@@ -1,0 +1,166 @@
+"""A head, two losses and a decoder for sets of labels."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hierloss._core.checks import as_tensor, at_least_float32, check_width, require
+from hierloss._core.graphs.graph import LabelGraph, as_graph
+from hierloss._core.graphs.order import Order
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.tree_module import Constant, LabelModule
+
+Reduction = Literal["mean", "sum", "none"]
+_COLUMNS = "one for each node but the root"
+
+
+class GraphModule(LabelModule):
+    """A module with a graph, or with a tree in its place."""
+
+    def __init__(self, graph: LabelGraph | Hierarchy, *, fingerprint: bool = False) -> None:
+        labels = as_graph(graph)
+        super().__init__(labels, fingerprint=fingerprint)
+        self.graph, self._width = labels, len(labels) - 1
+
+
+class GraphHead(GraphModule):
+    """Maps features `[..., in_features]` to scores `[..., len(graph) - 1]`, with no node above a parent.
+
+    A node's score is the least of an affine score of its own and those of its ancestors. The best scores
+    of either loss are in that order anyway, so both stay consistent.
+
+    Args:
+        in_features: The width of the features.
+        graph: The labels: a `LabelGraph` or a `Hierarchy`.
+
+    >>> graph = LabelGraph.from_edges([("all", "Pet"), ("all", "Bird"), ("Pet", "Hen"), ("Bird", "Hen")])
+    >>> head, target = GraphHead(8, graph), graph.encode_sets([["Hen"], ["Pet"]])
+    >>> GraphHingeLoss(graph)(head(torch.randn(2, 8)), target).backward()
+    """
+
+    def __init__(self, in_features: int, graph: LabelGraph | Hierarchy) -> None:
+        super().__init__(graph, fingerprint=True)
+        self.in_features, self._order = in_features, Order(self.graph)
+        self._edges, self._levels = self._order.edges, Constant(self.graph.levels[1:])
+        self.weight = nn.Parameter(torch.empty(self._width, in_features))
+        self.bias = nn.Parameter(torch.empty(self._width))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """A node starts below its parents, so that its own weights get the gradient."""
+        super().reset_parameters()
+        bound = 0.1 / math.sqrt(self.in_features)
+        nn.init.uniform_(self.weight, -bound, bound)
+        self.bias.copy_(-self._levels.cpu.float().sqrt())
+
+    @torch.no_grad()
+    def initialize(self, target: Tensor) -> Self:
+        """Start each bias at the log-odds of its node among the training rows' sets, `[rows, n - 1]`."""
+        rows = _checked_target(target, self._width).reshape(-1, self._width)
+        self.bias.copy_(((rows.sum(0, dtype=torch.float32) + 0.2) / (len(rows) + 1)).logit())
+        return self
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._order(self.unordered(features))
+
+    def unordered(self, features: Tensor) -> Tensor:
+        """The affine scores. A loss on these trains every node on every row, whatever its parents say."""
+        check_width(features, self.in_features, "in_features")
+        self._check_filled()
+        return F.linear(features, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.graph!r}"
+
+
+class _GraphLoss(GraphModule):
+    def __init__(self, graph: LabelGraph | Hierarchy, *, reduction: Reduction = "mean") -> None:
+        super().__init__(graph)
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+        self.reduction, self._weights = reduction, Constant(self.graph.lengths[1:])
+
+    def forward(self, scores: Tensor, target: Tensor) -> Tensor:
+        check_width(scores, self._width, _COLUMNS)
+        if _checked_target(target, self._width).shape != scores.shape:
+            raise ValueError(
+                f"scores and target must have one shape, got {[*scores.shape]} and {[*target.shape]}"
+            )
+        dtype = at_least_float32(scores.dtype)
+        terms = self._terms(scores.to(dtype), target.to(dtype))
+        rows = (terms * self._weights.on(scores.device).to(dtype)).sum(-1)
+        if self.reduction == "none":
+            return rows
+        return rows.sum() / (max(rows.numel(), 1) if self.reduction == "mean" else 1)
+
+    def _terms(self, scores: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class GraphHingeLoss(_GraphLoss):
+    """ψ(Y, u) = Σ w_v (1 − s_v u_v)₊ over the nodes, where s_v is 1 in the set Y and −1 outside it.
+
+    With `GraphDecoder`, the regret in set distance is at most the regret in ψ. It drives every unlikely
+    node to −1, so for rankings and probabilities use `GraphLogisticLoss`.
+
+    Args:
+        graph: The labels: a `LabelGraph`, or a `Hierarchy`, whose edge lengths are then the weights w.
+        reduction: Over the rows, each of which is a sum over the nodes.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c"])
+    >>> GraphHingeLoss(tree)(torch.tensor([[-2.0, 0.5, -1.0]]), tree.encode_sets([["c"]]))
+    tensor(2.5000)
+    """
+
+    def _terms(self, scores: Tensor, target: Tensor) -> Tensor:
+        return torch.lerp((1 + scores).relu(), (1 - scores).relu(), target)
+
+
+class GraphLogisticLoss(_GraphLoss):
+    """Σ w_v log(1 + exp(−s_v u_v)), which makes a score the log-odds that its node is in the set.
+
+    Its arguments are those of `GraphHingeLoss`.
+    """
+
+    def _terms(self, scores: Tensor, target: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(scores, target, reduction="none")
+
+
+class GraphDecoder(GraphModule):
+    """The set of the nodes whose score, and every ancestor's, is above a threshold: `[..., n - 1]` of bool.
+
+    Args:
+        graph: The labels: a `LabelGraph` or a `Hierarchy`.
+        threshold: For log-odds, 0 is a probability of ½, which gives the least expected set distance.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c"])
+    >>> GraphDecoder(tree)(torch.tensor([[0.5, -0.1, 2.0]]))
+    tensor([[ True, False, False]])
+    """
+
+    def __init__(self, graph: LabelGraph | Hierarchy, *, threshold: float = 0.0) -> None:
+        super().__init__(graph)
+        self.threshold, self._order = float(threshold), Order(self.graph)
+        self._edges = self._order.edges
+
+    def forward(self, scores: Tensor) -> Tensor:
+        check_width(scores, self._width, _COLUMNS)
+        return self._order((scores > self.threshold).to(torch.uint8)).bool()
+
+
+def _checked_target(target: Tensor, width: int) -> Tensor:
+    if as_tensor(target).shape[-1:] != (width,):
+        raise ValueError(
+            f"expected a target of shape [..., {width}] ({_COLUMNS}), got {list(target.shape)}; "
+            "get it from graph.encode_sets"
+        )
+    if target.dtype != torch.bool and target.numel():
+        ends = torch.stack([target.amin(), target.amax()])
+        require(
+            (ends >= 0) & (ends <= 1), ends, "in the target is not from 0 to 1; get it from graph.encode_sets"
+        )
+    return target
