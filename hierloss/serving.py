@@ -27,7 +27,7 @@ class _Query(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     texts: list[str | None] | None = None
-    rows: list[dict[str, str | int | float | None]] | list[list[float]] | None = None
+    rows: list[dict[str, str | int | float | None]] | list[list[float | None]] | None = None
     precision: float | None = None
     confidence_level: float = 0.9
     min_level: int = 1

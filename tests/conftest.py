@@ -97,7 +97,12 @@ def office(tmp_path_factory):
     (folder / "codes.csv").write_text(TAXONOMY)
     office_rows(1200).to_csv(folder / "archive.csv", index=False)
     files = [f"data.train={folder / 'archive.csv'}", f"data.taxonomy={folder / 'codes.csv'}"]
-    recipe = ["encoder=spelling", "encoder.spelling=16", "method.lr=3e-2", "data.non_answers=[n/a]"]
+    recipe = [
+        "encoder=spelling",
+        "encoder.spelling=16",
+        "method.lr=3e-2",
+        "data.non_answers=[n/a,don't know]",
+    ]
     assert main(["train", *files, *recipe, f"output_dir={folder / 'run'}"]) == 0
     return folder
 

@@ -77,11 +77,14 @@ def texts(folder: Path) -> dict[str, Figures]:
             s: figures(scores.masked_scatter(used, linear(x[s]).detach()), s) for s, scores in never.items()
         }
 
+    options["encoder_options"] |= {"spelling": 0, "typos": 0}
+    models = {
+        "hierloss": model,
+        "hierloss, on the rivals' features": hierloss.fit(*tables.values(), verbose=False, **options),
+    }
     found = {
-        "hierloss": {
-            "set distance": model.metrics["test/set_distance"],
-            "micro F1": model.metrics["test/micro_f1"],
-        }
+        name: {"set distance": each.metrics["test/set_distance"], "micro F1": each.metrics["test/micro_f1"]}
+        for name, each in models.items()
     }
     for name, local in (("a logistic regression per node", False), ("the same, on its parents' rows", True)):
         trials = [per_node(c, on_parents_rows=local) for c in (0.3, 1.0, 3.0)]

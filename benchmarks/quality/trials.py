@@ -16,7 +16,6 @@ from benchmarks.quality.scoring import Figures, best_decoder, figures_of
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.typos import with_typos
 from hierloss._classifier.answers import score
-from hierloss._classifier.archive import hash_texts
 from hierloss._cli.launch import compose_settings
 from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._data.splits import joined
@@ -79,6 +78,11 @@ class DataSet:
         test = corpus.splits["test"] = corpus.splits["test"].take(order[:MOST_TEST_ROWS])
         if self.is_text:
             corpus.splits["typos"] = test._replace(inputs=with_typos(test.inputs))
+        for name in (
+            "val",
+            "test",
+        ):  # as if they had been split off, so that the archive answers none of them
+            del corpus.source.splits[name]
         return CorpusDataModule(corpus, None, settings)
 
     @cached_property
@@ -100,9 +104,6 @@ class DataSet:
             model, found = results.model, {"seconds": time.process_time() - start}
             for name in {"test", "typos"} & self.data.corpus.splits.keys():
                 cases = cases_in(model.encoder, self.data, name, None)
-                if archive := model.memory.archive:
-                    recalled, agreement = archive.recall(hash_texts(self.data.corpus.splits[name].inputs))
-                    cases = cases._replace(recalled=recalled, agreement=agreement)
                 p = torch.cat([beliefs.p.cpu() for beliefs in results.judge.beliefs(cases)])
                 figures = figures_of(
                     model.tree, cases.target, results.judge.answer(cases, results.rule).nodes, p

@@ -232,8 +232,8 @@ def _log_odds(probability: Tensor) -> Tensor:
     return probability.clamp(1e-6, 1 - 1e-6).logit()
 
 
-def fit_platt(log_odds: Tensor, correct: Tensor) -> Tensor:
-    """Slope and intercept of a logistic regression, drawn toward the identity where rows are few."""
+def fit_platt(log_odds: Tensor, correct: Tensor, pull: float = 10) -> Tensor:
+    """Slope and intercept of a logistic regression, with a `pull` toward the identity for few rows."""
     with torch.inference_mode(False), torch.enable_grad():
         x, y = log_odds.double().clone(), correct.double().clone()
         change = torch.zeros(2, dtype=torch.float64, requires_grad=True)
@@ -242,7 +242,7 @@ def fit_platt(log_odds: Tensor, correct: Tensor) -> Tensor:
         def objective() -> Tensor:
             optimizer.zero_grad()
             loss = F.binary_cross_entropy_with_logits(change[0].exp() * x + change[1], y, reduction="sum")
-            loss = loss + 10 * change.square().sum()
+            loss = loss + pull * change.square().sum()
             loss.backward()
             return loss
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hierloss._calibration.promise import CUTS, Refusal, last_to_pass, most_that_passes
 from hierloss._core.graphs.sets import highest_children
 
-_CUTS = CUTS[:-1]  # at 0 every leaf would be listed
+_CUTS = CUTS[CUTS > 0.5]  # a lower one would add nodes that are more likely wrong than right
 
 
 def listed(p: Tensor, edges: Tensor, cut: float) -> Tensor:
@@ -34,7 +34,7 @@ def tally_sets(p: Tensor, truth: Tensor, edges: Tensor) -> Tensor:
 
 
 def promised_cut(guide: Tensor, held_out: Tensor, precision: float, confidence_level: float) -> float:
-    """From two `tally_sets`; a `Refusal` if no cut will do."""
+    """The probability that a node needs for `precision` to hold, from two `tally_sets`; or a `Refusal`."""
 
     def cut(precision: float) -> float | None:
         return last_to_pass(_p_values(guide, precision), _p_values(held_out, precision), confidence_level)

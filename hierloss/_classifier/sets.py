@@ -1,7 +1,9 @@
 """A trained model whose answers are sets of labels."""
 
+import warnings
 from collections.abc import Iterator
 from copy import copy
+from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,6 +18,7 @@ from hierloss._classifier.calibrating import check_unseen
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import CHUNK_ROWS
 from hierloss._classifier.memory import Memory
+from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.graphs.sets import filled
 from hierloss._data.columns import Columns, refuse_for_sets
 from hierloss._data.rows import Rows, count, given_inputs, take_inputs
@@ -41,9 +44,19 @@ class SetCalibration(NamedTuple):
     def of(edges: Tensor, tuning: tuple[Tensor, Tensor], held_out: tuple[Tensor, Tensor]) -> "SetCalibration":
         """Each pair is some rows' log-odds and their true sets."""
         step = 1 + 4 * tuning[0].numel() // _AT_ONCE
-        platt = fit_platt(tuning[0][::step].flatten(), tuning[1][::step].flatten()).float()
+        platt = fit_platt(tuning[0][::step].flatten(), tuning[1][::step].flatten(), pull=0.5).float()
         tallies = (tally_sets(_scaled(logits, platt), truth, edges) for logits, truth in (tuning, held_out))
         return SetCalibration(platt, *tallies)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return _scaled(logits, self.platt)
+
+    def cut(self, precision: float | None = None, confidence_level: float = 0.9) -> float:
+        """The probability that a node must reach to be in an answer."""
+        check_answer_options(precision, confidence_level)
+        if precision is None:
+            return _ABOVE_HALF
+        return promised_cut(self.guide, self.held_out, precision, confidence_level)
 
 
 class SetClassifier(Classifier):
@@ -72,10 +85,10 @@ class SetClassifier(Classifier):
     ) -> pd.DataFrame:
         """A row for each text: `prediction`, `confidence` and, if there are codes, `code`; and `review`.
 
-        The first three list the most specific nodes, the likeliest first, joined by the labels' separator.
+        The first three list the most specific nodes, the likeliest first, joined by a separator.
         """
         refuse_for_sets(others)
-        cut, graph, sep = self.cut(precision, confidence_level), self.tree, self.columns.label_sep or "|"
+        cut, graph, sep = self.calibration.cut(precision, confidence_level), self.tree, self._separator
         rows: list[list[tuple[float, int]]] = []
         for p in self._probabilities(given_inputs(texts, self.columns)):
             for row, mask in zip(p, listed(p, graph.edges, cut), strict=True):
@@ -111,10 +124,10 @@ class SetClassifier(Classifier):
     ) -> dict[str, float]:
         refuse_for_sets(others)
         cut, (rows, truth) = (
-            self.cut(precision, confidence_level),
+            self.calibration.cut(precision, confidence_level),
             self._sets_of(table, text, label, labels_file),
         )
-        return self.score(torch.cat(list(self._probabilities(rows.inputs))), truth, cut)
+        return score_sets(self.tree, torch.cat(list(self._probabilities(rows.inputs))), truth, cut)
 
     def calibrate(
         self, table: Any, *, text: Any = None, label: Any = None, labels_file: Any = None, **others: Any
@@ -129,6 +142,10 @@ class SetClassifier(Classifier):
             raise ValueError(
                 f"calibrating needs at least 3 rows, and hundreds to be of use; got {len(order)}"
             )
+        if len(order) < 300:
+            warnings.warn(
+                f"only {len(order) // 3} audited rows calibrate, so the answers will be rough", stacklevel=2
+            )
         parts = np.split(order, [len(order) // 3])
         tuning, held_out = (
             (logits_of(self.method, self.encoder.embed(take_inputs(rows.inputs, x))), truth[x]) for x in parts
@@ -141,39 +158,13 @@ class SetClassifier(Classifier):
     def export(self, file: Any, *, top_k: int = 0) -> NoReturn:
         raise ValueError("a model of sets of labels cannot be exported")
 
-    def cut(self, precision: float | None = None, confidence_level: float = 0.9) -> float:
-        """The probability that a node must reach to be in an answer."""
-        check_answer_options(precision, confidence_level)
-        if precision is None:
-            return _ABOVE_HALF
-        return promised_cut(self.calibration.guide, self.calibration.held_out, precision, confidence_level)
-
-    def calibrated(self, features: Tensor) -> Tensor:
-        """The probability of each node but the root."""
-        return _scaled(logits_of(self.method, features), self.calibration.platt)
-
-    def score(self, p: Tensor, truth: Tensor, cut: float) -> dict[str, float]:
-        """The figures of `evaluate`. A row of NaN answers with the empty set."""
-        from hierloss import metrics  # slow to load, and `predict` needs none
-
-        graph, p = self.tree, p.nan_to_num(0)
-        answers, shown = p >= cut, listed(p, graph.edges, cut)
-        figures = {
-            "set_distance": metrics.SetDistance(graph)(answers, truth),
-            "accuracy": (answers == truth).all(1).double().mean(),
-            "micro_f1": metrics.SetF1(graph)(answers, truth),
-            "macro_f1": metrics.SetF1(graph, average="macro")(answers, truth),
-            "micro_auprc": metrics.MicroAveragePrecision(graph)(p, truth),
-            **{
-                f"precision_at_{k}": metrics.PrecisionAtK(graph, k=k)(p, truth)
-                for k in (1, 5)
-                if k < len(graph)
-            },
-            "answered": shown.any(1).double().mean(),
-            "listed": shown.sum(1).double().mean(),
-            "listed_correctness": truth[shown].double().mean() if shown.any() else 1,
-        }
-        return {name: float(value) for name, value in figures.items()}
+    @cached_property
+    def _separator(self) -> str:
+        """That of the training labels, unless a name, a code or a confidence holds it."""
+        written = "0.5 " + "\n".join(
+            [*self.tree.decode(torch.arange(len(self.tree))), *(self.tree.codes or ())]
+        )
+        return next(mark for mark in (self.columns.label_sep, "|", ";", "\t") if mark and mark not in written)
 
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         return self.method.state_dict(), self.calibration._asdict() | self.memory.state()
@@ -186,23 +177,54 @@ class SetClassifier(Classifier):
         return rows, filled(reader.read(rows.labels), len(self.tree))
 
     def _empty(self, inputs: Any) -> np.ndarray:
-        return np.array(
-            [not x for x in inputs] if self.columns.kind == "text" else [False] * count(inputs), bool
-        )
+        """The mask of the rows without a text, or without any feature."""
+        if self.columns.kind == "text":
+            return np.array([not text for text in inputs], bool)
+        is_table = self.columns.allows_gaps and isinstance(inputs, np.ndarray) and inputs.ndim == 2
+        return np.isnan(inputs).all(1) if is_table else np.zeros(count(inputs), bool)
 
     def _probabilities(self, inputs: Any) -> Iterator[Tensor]:
-        """Of consecutive chunks, at least one; NaN for an empty text."""
+        """Of consecutive chunks, at least one; NaN for a row without any input."""
         yield torch.zeros(0, len(self.tree) - 1)
         size = min(CHUNK_ROWS, max(1, 4 * _AT_ONCE // len(self.tree)))
         for start in range(0, count(inputs), size):
             chunk = inputs[start : start + size]
             empty = torch.from_numpy(self._empty(chunk))
-            yield self.calibrated(self.encoder.embed(chunk)).masked_fill(empty[:, None], torch.nan)
+            yield self.calibration.probabilities(
+                logits_of(self.method, self.encoder.embed(chunk))
+            ).masked_fill(empty[:, None], torch.nan)
+
+
+def score_sets(graph: LabelGraph, p: Tensor, truth: Tensor, cut: float) -> dict[str, float]:
+    """The figures of `evaluate`. A row of NaN answers with the empty set."""
+    from hierloss import metrics  # slow to load, and `predict` needs none
+
+    p = p.nan_to_num(0)
+    answers = p >= cut
+    figures = {
+        "set_distance": metrics.SetDistance(graph)(answers, truth),
+        "accuracy": (answers == truth).all(1).double().mean(),
+        "micro_f1": metrics.SetF1(graph)(answers, truth),
+        "macro_f1": metrics.SetF1(graph, average="macro")(answers, truth),
+        "micro_auprc": metrics.MicroAveragePrecision(graph)(p, truth),
+        **{f"precision_at_{k}": metrics.PrecisionAtK(graph, k=k)(p, truth) for k in (1, 5) if k < len(graph)},
+    }
+    return {name: float(value) for name, value in figures.items()} | score_listed(graph, p, truth, cut)
+
+
+def score_listed(graph: LabelGraph, p: Tensor, truth: Tensor, cut: float) -> dict[str, float]:
+    """Those of them that are about the nodes that `predict` lists."""
+    shown = listed(p, graph.edges, cut)
+    return {
+        "answered": float(shown.any(1).double().mean()),
+        "listed": float(shown.sum(1).double().mean()),
+        "listed_correctness": float(truth[shown].double().mean()) if shown.any() else 1.0,
+    }
 
 
 @torch.no_grad()
 def logits_of(method: SetMethod, features: Tensor) -> Tensor:
-    """Its log-odds, on the CPU."""
+    """The log-odds of each node but the root, on the CPU."""
     batches = features.split(max(1, _AT_ONCE // len(method.tree)))
     return torch.cat([method.label_logits(x.to(device_of(method))).float().cpu() for x in batches])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hierloss._classifier.folder import columns_of, open_folder
-from hierloss._data.columns import OF_TREES, Columns, RowFile, as_names, open_rows, refuse_for_sets
+from hierloss._data.columns import TREE_OPTIONS, Columns, RowFile, as_names, open_rows, refuse_for_sets
 from hierloss._office.workbook import is_workbook
 from hierloss._settings import (
     DataSettings,
@@ -64,7 +64,7 @@ def model_columns(arguments: Namespace) -> Columns:
     if columns.sets:
         if arguments.command == "review":
             raise ValueError("review does not work with a model of sets of labels")
-        refuse_for_sets({name: getattr(arguments, name) for name in OF_TREES if name in arguments})
+        refuse_for_sets({name: getattr(arguments, name) for name in TREE_OPTIONS if name in arguments})
     if "precision" in arguments:
         check_answer_options(arguments.precision, arguments.confidence_level, getattr(arguments, "top_k", 0))
     if "min_level" in arguments and not columns.sets:

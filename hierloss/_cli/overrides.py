@@ -7,11 +7,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 # The keys whose values are the user's own words: those that can be a list, and those that cannot.
 _LISTS = re.compile(
-    r"data\.((train|val|test)(_labels)?|text|label|columns|categories|numbers|descriptions)"
+    r"data\.((train|val|test)(_labels)?|text|label|columns|categories|numbers|descriptions|non_answers)"
     r"|data\.taxonomy_options\.(columns|skip)"
 )
 _NAMES = re.compile(
-    r"output_dir|start_from|cache_dir|encoder\.(name|revision|prompt)|data\.taxonomy"
+    r"output_dir|start_from|cache_dir|encoder\.(name|revision|prompt)|data\.(taxonomy|concordance|label_sep)"
     r"|data\.taxonomy_options\.(sep|sheet|delimiter|code|title|parent|level)"
 )
 _ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\]|[^,]+?)\s*(?:,|$)""")

@@ -24,8 +24,9 @@ AUDIT_SIZE = "size of the audit"  # hidden, and on every line, so that deleted l
 SUGGESTIONS = [f"suggestion {k}" for k in range(1, 6)]  # short, for people
 MEANINGS = [f"meaning of {name}" for name in SUGGESTIONS]  # the same as a whole code or path; hidden
 
-OF_TREES: dict[str, Any] = {"min_level": [0, 1], "within": [], "non_answers": [(), []]}
-OF_TREES |= {name: [0] for name in ("leaves_only", "top_k", "reason", "summary")}
+# The options that are for one label in a tree, each with the values, beside None, that ask for nothing.
+TREE_OPTIONS: dict[str, Any] = {"min_level": [0, 1], "within": [], "non_answers": [(), []]}
+TREE_OPTIONS |= {name: [0] for name in ("leaves_only", "top_k", "reason", "summary")}
 
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
 Kind = Literal["text", "numbers", "own"]
@@ -43,8 +44,13 @@ class Columns(NamedTuple):
     numbers: Sequence[str] = ()  # and those read as numbers
     non_answers: Sequence[str] = ()  # texts that say nothing, such as "n/a"
     main: str | None = None  # of several `inputs`, the text that a row must have
-    sets: bool = False  # whether a row's label is a set of nodes; features may then be missing
+    sets: bool = False  # whether a row's label is a set of nodes
     label_sep: str | None = None  # what parts the labels of a set
+
+    @property
+    def allows_gaps(self) -> bool:
+        """Whether features may be missing."""
+        return self.sets and self.kind == "numbers"
 
     @property
     def others(self) -> list[str]:
@@ -63,19 +69,17 @@ class RowFile(NamedTuple):
 def refuse_for_sets(options: Mapping[str, Any]) -> None:
     """Refuse the options of `predict` that are for one label in a tree, unless they are at their defaults."""
     for name, value in options.items():
-        if name not in OF_TREES:
+        if name not in TREE_OPTIONS:
             raise TypeError(f"there is no option {name!r}")
-        if value is not None and not (isinstance(value, int | list | tuple) and value in OF_TREES[name]):
+        if value is not None and not (isinstance(value, int | list | tuple) and value in TREE_OPTIONS[name]):
             raise ValueError(f"{name} does not work with a model of sets of labels; leave it out")
 
 
 def is_review(table: Table) -> bool:
     """Whether `hierloss review` wrote it, whatever it has been saved as since."""
-    lacking = {FINAL, AUDIT} - set(table.header)
-    if len(lacking) == 1 and SUGGESTIONS[0] in table.header:
-        raise ValueError(
-            f"{table.file} is a review workbook without its column {lacking.pop()!r}; restore that"
-        )
+    lacking = [name for name in (FINAL, AUDIT) if not table.find(name)]
+    if len(lacking) == 1 and table.find(SUGGESTIONS[0]):
+        raise ValueError(f"{table.file} is a review workbook without its column {lacking[0]!r}; restore that")
     return not lacking
 
 
@@ -123,7 +127,7 @@ def open_rows(
             return stored[part.header.index(names[0])].to_pylist()
         if columns.kind == "text":
             return read_records(part, names, columns.categories, columns.numbers, mark)
-        return read_numbers(part, names, mark, gaps=columns.sets)
+        return read_numbers(part, names, mark, gaps=columns.allows_gaps)
 
     return RowFile(table, inputs_of, columns.inputs or names, columns.label)
 

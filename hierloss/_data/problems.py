@@ -81,7 +81,10 @@ class LabelCheck:
             case "retired":
                 return f"the label {written} ({quote(self.retired[str(label)])}) is retired in the taxonomy"
             case "with several labels":
-                return f"{written} is several labels, and a row can have one; keep one, or give each a row"
+                return (
+                    f"{written} is several labels; keep one, give each a row, or train on sets of labels "
+                    "with data.label_sep set to the mark between them"
+                )
             case "malformed" if len(path) > MAX_DEPTH:
                 return too_deep(len(path))
             case "malformed" if isinstance(label, str):

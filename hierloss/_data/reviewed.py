@@ -20,7 +20,7 @@ def read_review(table: Table) -> tuple[np.ndarray, Labels, np.ndarray, list[str]
         raise ValueError(f"{table.file} is a review workbook in which no row has a {FINAL!r} yet")
     labels.distinct[:] = [meanings.get(fold(x), x) if isinstance(x, str) else x for x in labels.distinct]
     notes = [f"{table.file} is a review workbook; {is_filled.sum():,} of its {len(table):,} rows are coded."]
-    drawn = _counts(table, AUDIT_SIZE).max() if AUDIT_SIZE in table.header else audits.sum()
+    drawn = _counts(table, AUDIT_SIZE).max() if table.find(AUDIT_SIZE) else audits.sum()
     if (skipped := drawn - audits[is_filled].sum()) > 0:
         notes.append(
             f"{table.file}: audit rows that were deleted or have no final code: {skipped:,} of {drawn:,}. If "
@@ -34,12 +34,10 @@ def _meanings(table: Table) -> dict[str, str]:
     """The label that each suggestion stands for. A code is read off its start, where it keeps its zeros."""
     meanings = {}
     for shown, hidden in zip(SUGGESTIONS, MEANINGS, strict=True):
-        texts = table.texts([shown]) if shown in table.header else []
-        for text, whole in zip(
-            texts, table.texts([hidden]) if hidden in table.header else texts, strict=False
-        ):
+        texts = table.texts([shown]) if table.find(shown) else []
+        for text, whole in zip(texts, table.texts([hidden]) if table.find(hidden) else texts, strict=False):
             code, dash, _ = text.partition(" – ")
-            has_code = dash and is_code(code) and (hidden not in table.header or is_code(whole))
+            has_code = dash and is_code(code) and (not table.find(hidden) or is_code(whole))
             meanings[fold(text)] = code if has_code else whole
     return meanings
 

@@ -191,7 +191,7 @@ def _from_frame(
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
         written = frame_table(cells, name, table.lines, names)
-        inputs = read_numbers(written, names, decimal_mark([written], names), gaps=columns.sets)
+        inputs = read_numbers(written, names, decimal_mark([written], names), gaps=columns.allows_gaps)
     return Rows(inputs, columns.inputs or names, None, table)
 
 

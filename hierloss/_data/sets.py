@@ -1,6 +1,6 @@
 """Rows whose label is a set of nodes, in a graph or a tree."""
 
-import json
+import ast
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -99,8 +99,8 @@ def _split(cell: Label, columns: Columns) -> list[Label]:
         return [cell]
     pieces = cell.split(columns.label_sep) if isinstance(cell, str) else list(cell)
     if isinstance(cell, str) and cell.startswith("["):
-        with suppress(ValueError):
-            if not (pieces := [cell_text(item) for item in json.loads(cell)]):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):  # JSON, or as pandas writes a list
+            if not (pieces := [cell_text(item) for item in ast.literal_eval(cell)]):
                 return []
     sep, texts = columns.sep, list(filter(None, map(tidy, pieces))) or [""]
     return [split_path(text.strip(sep), sep) if sep and sep in text else text for text in texts]
@@ -147,6 +147,8 @@ def read_set_corpus(data: FileData, kind: Kind) -> SetCorpus:
     files: Any = [(split, rows) for split, each in found.items() for rows in each]
     if graph is None:
         members = [members_of(rows.labels, columns)[0] for _, rows in files]
+        if columns.label_sep and sum(map(len, members)) <= sum(len(rows.labels) for _, rows in files):
+            notes.append(f"No row has several labels. Is {columns.label_sep!r} really the mark between them?")
         graph = tree_from_labels(
             [x.take(np.flatnonzero(~(LabelCheck([x], None).faulty(x) & data.skip_invalid))) for x in members]
         )
@@ -188,7 +190,7 @@ def read_set_corpus(data: FileData, kind: Kind) -> SetCorpus:
         splits["held_out"] = splits["held_out"].distinct()
     if kind == "text":
         said = taxonomy.texts if taxonomy else {}
-        texts = texts_about(data, reader.tree, columns, notes, _moved(said, taxonomy, reader))
+        texts = texts_about(data, reader.tree, columns, notes, _renumbered(said, taxonomy, reader))
         has_names = getattr(data, "label_names", False) and 2 * sum(map(is_code, graph.names)) < len(graph)
         described = described_rows(reader.tree, list(range(1, len(graph))), texts, has_names)
         sets = [graph.with_ancestors([node]) for node in reader.ids[described.target].tolist()]
@@ -208,8 +210,8 @@ def read_set_corpus(data: FileData, kind: Kind) -> SetCorpus:
     )
 
 
-def _moved(texts: dict[int, Any], taxonomy: Any, reader: SetReader) -> dict[int, Any]:
-    """What a taxonomy file says of its own tree's nodes, by the nodes of the reader's."""
+def _renumbered(texts: dict[int, Any], taxonomy: Any, reader: SetReader) -> dict[int, Any]:
+    """`texts` by the ids of the reader's tree, in place of those of the taxonomy's."""
     if not texts or taxonomy.tree == reader.tree:
         return texts
     places = {key: node for node, key in enumerate(reader.tree.codes or reader.tree.names)}

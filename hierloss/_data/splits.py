@@ -134,7 +134,7 @@ def split_rows(
         given: `train`, and perhaps `val` and `test`. What is missing is split off the training rows.
         data: The fractions and the split seed.
         seen: A mask of the training rows that the model to start from was trained on.
-        by_label: Whether each target must keep a training row, which most sets of labels have only one of.
+        by_label: Whether each distinct target keeps a training row. For sets that would be most rows.
     """
     val_share, test_share = (0 if s in given else getattr(data, f"{s}_fraction") for s in ("val", "test"))
     if ("val" not in given and not val_share) or val_share + test_share >= 1:

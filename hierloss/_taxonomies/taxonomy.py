@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hierloss._core.display import outline, size_of
-from hierloss._core.graphs.graph import LabelGraph, with_edges
+from hierloss._core.graphs.graph import LabelGraph, as_graph, with_edges
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables import records
@@ -39,6 +39,10 @@ class Taxonomy:
 
     @cached_property
     def graph(self) -> LabelGraph:
+        """A file of edges or an ontology gives the graph of its edges; any other tree keeps its paths."""
+        is_edges = self.spec.kind == "edges" or self.spec.format in ("obo", *rdf.FORMATS)
+        if not (self.other_edges or (is_edges and (self.tree.lengths[1:] == 1).all())):
+            return as_graph(self.tree)
         try:
             return with_edges(self.tree, self.other_edges)
         except ValueError as error:
@@ -78,7 +82,7 @@ def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool
     if reading.retired:
         reading.remarks.append(f"Nodes left out as obsolete: {len(reading.retired):,}.")
     if others := list(dict.fromkeys(getattr(reading.nodes, "other_edges", ()))):
-        reading.remarks.append(f"It is a graph, with {len(others):,} edges beyond each node's first parent.")
+        reading.remarks.append(f"It is a graph. Edges beyond each node's first parent: {len(others):,}.")
     return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired, others)
 
 

@@ -43,7 +43,7 @@ class RankEncoder(Encoder):
         self._build(inputs.shape[1])
         variance = 0.0
         for at, column in enumerate(inputs.T):
-            if len(known := np.sort(column[~np.isnan(column)])) and known[0] < known[-1]:
+            if len(known := np.sort(column[np.isfinite(column)])) and known[0] < known[-1]:
                 knots, scores = _normal_scores(known)
                 self.knots[at], self.scores[at] = torch.from_numpy(knots), torch.from_numpy(scores)
                 variance += np.interp(known, knots, scores).var()
@@ -57,6 +57,8 @@ class RankEncoder(Encoder):
             raise ValueError(
                 f"the model takes rows of {len(self.knots)} features, got shape {list(values.shape)}"
             )
+        if np.isinf(values).any():
+            raise ValueError("the features hold infinity; a missing value is NaN")
         columns = map(np.interp, values.T, self.knots.cpu().numpy(), self.scores.cpu().numpy())
         return torch.from_numpy(np.where(np.isnan(values), 0, np.stack(list(columns), 1))).float()
 

@@ -10,6 +10,8 @@ from hierloss._core.graphs.graph import LabelGraph
 from hierloss._core.graphs.modules import GraphHead, GraphLogisticLoss
 from hierloss.methods._headed import HiddenLayer
 
+_START = 8.0  # the log-odds that a row gains by lying just in the direction of a node's mean
+
 
 class SetMethod(nn.Module):
     """A `GraphHead` with the logistic loss, after a hidden layer of width `hidden` unless that is 0.
@@ -23,6 +25,15 @@ class SetMethod(nn.Module):
         self.options: dict[str, Any] = {"hidden": hidden}
         self.hidden = HiddenLayer(in_features, hidden) if hidden else nn.Identity()
         self.head, self.criterion = GraphHead(in_features, graph), GraphLogisticLoss(graph)
+
+    @torch.no_grad()
+    def point_at_means(self, features: Tensor, target: Tensor) -> None:
+        """Point each node's weights at the mean of its rows, in the first features, which are centred."""
+        length = features.square().sum(1).mean().sqrt().clamp_min(1e-6)
+        share = target.mean(0, keepdim=True)  # so that a node of all rows, or of none, points nowhere
+        self.head.weight[:, : features.shape[1]] = F.normalize((target - share).T @ features) * (
+            _START / length
+        )
 
     @torch.no_grad()
     def randomize(self, start: int, length: float) -> None:

@@ -57,10 +57,10 @@ class _SetMetric(Metric):
 
 
 class _NodeCounts(_SetMetric):
-    """For each node, the rows that have it in both sets, in just one, and in all."""
+    """Three counts for each node: the rows with it in both sets, those with it in just one, and all rows."""
 
-    def __init__(self, graph: Graph, ignore_nodes: Nodes, **kwargs: Any) -> None:
-        super().__init__(graph, ignore_nodes, **kwargs)
+    def __init__(self, graph: Graph, ignore_nodes: Nodes, option: object = None, **kwargs: Any) -> None:
+        super().__init__(graph, ignore_nodes, option, **kwargs)
         self.add_state(self._name, torch.zeros(3, len(self._columns.cpu), dtype=torch.long), "sum")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
@@ -108,7 +108,7 @@ class SetF1(_NodeCounts):
     def __init__(
         self, graph: Graph, *, average: str = "micro", ignore_nodes: Nodes = (), **kwargs: Any
     ) -> None:
-        super().__init__(graph, ignore_nodes, **kwargs)
+        super().__init__(graph, ignore_nodes, average, **kwargs)
         self.average = checked_choice(average, "average", "micro", "macro")
 
     def compute(self) -> Tensor:

@@ -21,6 +21,7 @@ from hierloss.encoders import Encoder
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import Embedded, Prepared
 from hierloss.encoders._numeric import LinearEncoder
+from hierloss.encoders._ranks import RankEncoder
 from hierloss.encoders._views import Views, body_of, is_fine_tuned
 from hierloss.encoders._whitening import WhitenedEncoder
 from hierloss.training._batches import MistypedCopies, from_every_process, loader, rank_and_world
@@ -91,7 +92,7 @@ class CorpusDataModule(L.LightningDataModule):
                 self.features(body, split, shared=True)
 
     def rows_per_batch(self, encoder: nn.Module) -> int:
-        cheap = isinstance(encoder, LinearEncoder) or not is_fine_tuned(encoder)
+        cheap = isinstance(encoder, LinearEncoder | RankEncoder) or not is_fine_tuned(encoder)
         return self._batch_size or (256 if cheap else 64)
 
     def train_dataloader(self) -> DataLoader:

@@ -56,7 +56,7 @@ def count_folds(settings: Settings, *, warm: bool) -> tuple[int, str | None]:
 
 
 def obstacle_to_training_on_all(settings: Settings) -> str | None:
-    """What needs a run to have validation rows of its own, unless folds were asked for all the same."""
+    """The setting, if any, that needs validation rows apart from training. `data.folds` overrules most."""
     if not settings.trainer.one_process:
         return "several devices"
     if settings.data.folds is not None:

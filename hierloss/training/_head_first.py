@@ -18,7 +18,7 @@ _FEW = 10  # rows for each label
 
 
 def wants_head_first(settings: Settings, corpus: Corpus, encoder: Encoder) -> bool:
-    """Only a run that finds its own length, on one device."""
+    """Whether a run fine-tunes on few rows a label, finds its own length, and has one device."""
     is_free = settings.trainer.max_epochs is None and settings.trainer.one_process and corpus.has_tuning_rows
     return is_free and tunes_text(encoder) and corpus.rows["train"] < _FEW * len(corpus.tree.labels)
 
@@ -30,7 +30,8 @@ def train_head_first(
     trained = [weight for weight in body_of(encoder).parameters() if weight.requires_grad]
     for weight in trained:
         weight.requires_grad_(False)
-    settings = replace(settings, trainer_arguments={})
+    shape = {key: value for key, value in module.method.options.items() if key == "hidden"}
+    settings = replace(settings, method=replace(settings.method, **shape), trainer_arguments={})
     frozen = RecipeModule(settings, data, encoder)
     fit_for(
         frozen.epochs, build_trainer(settings, data, encoder, checkpoint=None, verbose=False), frozen, data

@@ -19,6 +19,7 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._classifier.judge import in_batches
 from hierloss._core.head import CascadeHead
+from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import MethodSettings, TextEncoderSettings
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import is_frozen
@@ -107,6 +108,8 @@ class HierarchicalModule(L.LightningModule):
 
     def _match(self, data: CorpusDataModule) -> None:
         """Refuse data on another tree, and have it split as for the checkpoint that was loaded, if any."""
+        if not isinstance(self.method.tree, Hierarchy):
+            raise ValueError("this is a module for sets of labels, which only a run can train or calibrate")
         ours, theirs = (
             (tree.parents.tolist(), (tree.codes or tree.names)[1:]) for tree in (self.method.tree, data.tree)
         )
@@ -184,7 +187,7 @@ class HierarchicalModule(L.LightningModule):
                 distributed.broadcast(tensor, 0)
 
     def _initialize(self, features: Tensor, target: Tensor, others: int) -> None:
-        """The encoder has this many `others` after the `features`."""
+        """Start the method from the body's `features`, which `others` more of `Views` follow."""
         width = features.shape[1]
         features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
         if self._choices:

@@ -34,15 +34,16 @@ from hierloss.training._recipe import (
     remarks_on,
 )
 from hierloss.training._results import Results
-from hierloss.training._set_results import SetResults
-from hierloss.training._sets import (
-    SetModule,
+from hierloss.training._set_module import SetModule
+from hierloss.training._set_recipe import (
     build_set_encoder,
     calibrate_on_a_copy,
     check_set_settings,
-    for_sets,
     trains_on_all,
+    with_all_rows,
+    with_set_defaults,
 )
+from hierloss.training._set_results import SetResults
 from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, fit_for, is_first_process, quietly
 
@@ -109,17 +110,18 @@ def _train_sets(
     assert isinstance(settings.data, FileData)
     check_set_settings(settings)
     corpus = read_set_corpus(settings.data, input_kind(settings))
-    settings = for_sets(corpus, settings)
+    settings = with_set_defaults(corpus, settings)
     say(corpus.describe())
 
-    calibration, distance = None, None
-    if trains_on_all(settings, corpus):
+    on_all = trains_on_all(settings, corpus)
+    data = CorpusDataModule(with_all_rows(corpus) if on_all else corpus, settings.data.batch_size, settings)
+    encoder, calibration, distance = build_set_encoder(settings, data), None, None
+    trainer = _begin(settings, data, encoder, folder, say, verbose=verbose)
+    if on_all:
         say("A shorter run calibrates on the validation rows, and the model then trains on those too.")
-        calibration, distance, corpus = calibrate_on_a_copy(settings, corpus)
-
-    data = CorpusDataModule(corpus, settings.data.batch_size, settings)
-    module = SetModule(settings, data, encoder := build_set_encoder(settings, data))
-    module.best.verbose, trainer = verbose, _begin(settings, data, encoder, folder, say, verbose=verbose)
+        calibration, distance = calibrate_on_a_copy(settings, corpus)
+    module = SetModule(settings, data, encoder)
+    module.best.verbose = verbose
     fit_for(settings.trainer.max_epochs or module.epochs, trainer, module, data, folder.resume_from)
     model = module.to(trainer.strategy.root_device).classifier(data, calibration)
     module.best.distance = module.best.distance if distance is None else distance

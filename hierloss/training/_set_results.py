@@ -9,7 +9,7 @@ from typing import cast
 from hierloss._calibration.promise import Refusal
 from hierloss._classifier.answers import score_table
 from hierloss._classifier.job import APPROXIMATE
-from hierloss._classifier.sets import SetClassifier
+from hierloss._classifier.sets import SetClassifier, logits_of, score_listed, score_sets
 from hierloss._data.sets import SetCorpus
 from hierloss._report.sets import write_set_report
 from hierloss.training._callbacks import BestEpoch
@@ -26,9 +26,14 @@ class SetResults:
         self._corpus = cast(SetCorpus, data.corpus)
         self._split = "test" if data.corpus.rows["test"] else "held_out"
         self._rows = data.corpus.splits[self._split]
-        self._p = model.calibrated(data.features(model.encoder, self._split))
+        self._p = model.calibration.probabilities(
+            logits_of(model.method, data.features(model.encoder, self._split))
+        )
         self._truth = self._corpus.filled(self._rows.target)
-        self._scores, shares = model.score(self._p, self._truth, model.cut()), self._truth.mean(0)
+        self._scores, shares = (
+            score_sets(model.tree, self._p, self._truth, model.calibration.cut()),
+            self._truth.mean(0),
+        )
         self._constant = float(shares.minimum(1 - shares) @ model.tree.lengths[1:])
 
     def metrics(self) -> dict[str, float]:
@@ -53,12 +58,14 @@ class SetResults:
         promises: dict[float, dict[str, float] | None] = dict.fromkeys(_PRECISIONS)
         for precision in _PRECISIONS:
             with suppress(Refusal):
-                promises[precision] = self._model.score(self._p, self._truth, self._model.cut(precision))
+                promises[precision] = score_listed(
+                    self._model.tree, self._p, self._truth, self._model.calibration.cut(precision)
+                )
         inputs, source = self._rows.inputs, self._corpus.source
         write_set_report(
             file,
             self._model.tree,
-            answers=self._p >= self._model.cut(),
+            answers=self._p >= self._model.calibration.cut(),
             truth=self._truth > 0,
             texts=inputs if source.columns.kind == "text" else None,
             places=[(source.files[number], line) for number, line in self._rows.places.tolist()],

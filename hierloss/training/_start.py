@@ -32,6 +32,8 @@ class Start:
         assert settings.start_from is not None
         own = settings.given_encoder if settings.encoder.kind == "own" else None
         self.model = model = Classifier.load(settings.start_from, device="cpu", encoder=own)
+        if model.columns.sets:
+            raise ValueError("start_from holds a model of sets of labels, which no run can start from")
         check_start(settings, model, source.columns)
         keys = [rows.keys for name, rows in source.splits.items() if name in ("train", "picked")]
         is_here = bool(keys) and torch.isin(model.trained_on, torch.cat(keys)).float().mean() >= 0.9

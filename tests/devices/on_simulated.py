@@ -93,3 +93,12 @@ def test_every_method_trains(method):
     options = {"encoder": "linear", "method": method, "max_epochs": 1, "verbose": False}
     model = hierloss.fit(toy_features(200), trainer_options=trainer_options(), **options)
     assert model.metrics["test/tree_distance"] < (3 if method == "root" else 2.5)
+
+
+def test_a_run_on_sets_of_labels(tmp_path):
+    rows = toy_rows(100).assign(label=lambda table: table.label + "|Thing")
+    options = {"encoder": "spelling", "encoder_options": {"spelling": 4}, "max_epochs": 1}
+    model = hierloss.fit(rows, label_sep="|", **options, trainer_options=trainer_options())
+    model.save(tmp_path / "model")
+    here, away = (Classifier.load(tmp_path / "model", device=device) for device in ("cpu", DEVICE))
+    assert_close(away.probabilities(rows), here.probabilities(rows), atol=1e-4, rtol=1e-4)

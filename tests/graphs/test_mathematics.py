@@ -147,6 +147,8 @@ def test_mistakes_are_named():
     for label, message in (("Pet", "names 2 nodes"), ("Hem", "nearest are .'Hen'")):
         with pytest.raises(ValueError, match=message):
             graph.encode([label])
+    with pytest.raises(ValueError, match="GraphDecoder"):
+        graph.decode_sets(torch.tensor([[0.1, 0.1, 0.01]]))
     with pytest.raises(TypeError, match="one string"):
         graph.encode_sets(["Hen"])
     for target in (torch.tensor([3]), torch.tensor([[0, 3, 0]])):
@@ -165,7 +167,7 @@ def test_a_tally_counts_the_nodes_that_are_listed(ref, seed):
         torch.rand(9, len(ref.names)) < 0.5,
     )
     tally = tally_sets(p, truth, ref.graph.edges)
-    for at in (200, 250, 270, 300):
+    for at in (100, 200, 230, 239):
         shown = listed(p, ref.graph.edges, float(CUTS[at]))
         assert shown.sum(1).tolist() == list(map(len, ref.graph.decode_sets(p >= CUTS[at])))
         k, w = shown.sum(1), (shown & ~truth).sum(1)

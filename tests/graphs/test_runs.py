@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from fastapi.testclient import TestClient
 from sklearn.metrics import average_precision_score, f1_score
 
@@ -156,6 +157,25 @@ def test_features_may_be_missing(tmp_path):
     assert model.memory.approximate and len(model.trained_on) > 340  # all but the test rows
 
 
+@pytest.mark.parametrize(("encoder", "make"), [("linear", toy_features), ("spelling", toy_rows)])
+def test_a_short_run_already_answers(encoder, make):
+    options = {"encoder_options": {"spelling": 32}} if encoder == "spelling" else {}
+    model = hierloss.fit(
+        paired(500, 0, make), taxonomy=GRAPH, label_sep="|", encoder=encoder, max_epochs=10, **options
+    )
+    assert model.evaluate(paired(300, 1, make))["micro_f1"] > 0.88
+
+
+@pytest.mark.parametrize("mark", ";,|")
+def test_any_mark_can_be_typed(cli, mark):
+    assert (
+        yaml.safe_load(cli("train", "data=text", f"data.label_sep={mark}", "--show-config"))["data"][
+            "label_sep"
+        ]
+        == mark
+    )
+
+
 def sets_of(cells, **options):
     rows = pd.DataFrame({"text": [f"text {at}" for at in range(len(cells))], "label": cells})
     corpus = read_set_corpus(TextData(train=rows, val=rows, test=rows, label_names=False, **options), "text")
@@ -163,8 +183,16 @@ def sets_of(cells, **options):
 
 
 def test_cells_as_people_write_them():
-    cells = ["Hen; Oak", " oak ;HEN;", ["Hen", "Oak"], '["Oak", "Hen"]', "Garden > Hen;Plant;Oak;Oak", "[]"]
-    assert sets_of(cells, taxonomy=GRAPH, label_sep=";") == [["Hen", "Oak"]] * 5 + [[]]
+    cells = [
+        "Hen; Oak",
+        " oak ;HEN;",
+        ["Hen", "Oak"],
+        '["Oak", "Hen"]',
+        "Garden > Hen;Plant;Oak;Oak",
+        "['Hen', 'Oak']",
+        "[]",
+    ]
+    assert sets_of(cells, taxonomy=GRAPH, label_sep=";") == [["Hen", "Oak"]] * 6 + [[]]
     assert sets_of(['["Garden", "Hen"]', "Plant"], taxonomy=GRAPH, graph=True) == [
         ["Hen"],
         ["Plant"],

@@ -107,6 +107,7 @@ def test_it_survives_deleted_columns_and_notices_deleted_lines(cli, workbook, of
     with pytest.warns(UserWarning):
         expected = coder.evaluate(workbook)
         assert coder.evaluate(lines.drop(columns=lines.filter(like="meaning").columns)) == expected
+        assert coder.evaluate(lines.rename(columns=lambda name: f" {name.upper()}")) == expected
     with pytest.warns(UserWarning) as caught:
         coder.calibrate(lines[lines["why flagged"] == "audit only"])
     assert any("were deleted or have no final code" in str(warning.message) for warning in caught)

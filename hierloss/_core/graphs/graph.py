@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_tensor, checked_nodes
+from hierloss._core.checks import as_tensor, checked_nodes, require
 from hierloss._core.graphs.sets import Parents, filled, highest_children, with_ancestors
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import clean_name
@@ -140,7 +140,10 @@ class LabelGraph:
         """The most specific labels of each row: those without a child in its set."""
         if as_tensor(sets).ndim != 2 or sets.shape[1] != len(self) - 1:
             raise ValueError(f"expected shape [rows, {len(self) - 1}], got {list(sets.shape)}")
-        members = (sets > 0).float().cpu()
+        members = sets.float().cpu()
+        require(
+            (members == 0) | (members == 1), members, "is not 0 or 1; GraphDecoder turns scores into sets"
+        )
         return [
             self.decode(row.nonzero()[:, 0] + 1) for row in members > highest_children(members, self._edges)
         ]
@@ -221,9 +224,7 @@ class TreeGraph(LabelGraph):
 
 
 def with_edges(tree: Hierarchy, edges: Sequence[tuple[str, str]]) -> LabelGraph:
-    """A tree with more edges, each a parent's code or name and a child's."""
-    if not edges:
-        return TreeGraph(tree)
+    """The graph of a tree whose codes or names are unique, with more edges between those."""
     keys, above = tree.codes or tree.names, tree.parents.tolist()
     parents = {key: {keys[above[node]]} if node else set() for node, key in enumerate(keys)}
     for parent, child in edges:

@@ -44,7 +44,8 @@ class GraphHead(GraphModule):
     def __init__(self, in_features: int, graph: LabelGraph | Hierarchy) -> None:
         super().__init__(graph, fingerprint=True)
         self.in_features, self._order = in_features, Order(self.graph)
-        self._edges, self._levels = self._order.edges, Constant(self.graph.levels[1:])
+        self._edges = self._order.edges  # a module moves the constants that are its attributes
+        self._levels = Constant(self.graph.levels[1:])
         self.weight = nn.Parameter(torch.empty(self._width, in_features))
         self.bias = nn.Parameter(torch.empty(self._width))
         self.reset_parameters()
@@ -145,7 +146,7 @@ class GraphDecoder(GraphModule):
     def __init__(self, graph: LabelGraph | Hierarchy, *, threshold: float = 0.0) -> None:
         super().__init__(graph)
         self.threshold, self._order = float(threshold), Order(self.graph)
-        self._edges = self._order.edges
+        self._edges = self._order.edges  # so that it moves with the module
 
     def forward(self, scores: Tensor) -> Tensor:
         check_width(scores, self._width, _COLUMNS)
