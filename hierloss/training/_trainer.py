@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ def build_trainer(
     if options["precision"] == "auto":
         half = "bf16" if on_gpu and half_dtype() == torch.bfloat16 else "16"
         options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
+    if settings.trainer.one_process:  # a run can build several trainers, and each changes its strategy
+        options["strategy"] = deepcopy(options["strategy"])
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and not settings.trainer.one_process):
         # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
         options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))

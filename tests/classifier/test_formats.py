@@ -100,7 +100,7 @@ def test_a_run_that_a_release_began_is_resumed_on_the_same_split(cli, tmp_path, 
     out = cli(*command, "output_dir=killed", "resume=true")
     assert ("Epoch 1/3" in out, "Epoch 2/3" in out) == (False, True)
     resumed, finished = (json.loads(Path(run, "metrics.json").read_text()) for run in ("killed", "finished"))
-    del finished["best_epoch"]  # the release broke a tie in tree distance by taking the later epoch
+    del finished["best_epoch"]  # which the release chose by the tree distance, not the Brier score
     assert {key: resumed[key] for key in finished} == pytest.approx(finished, abs=0.005)
     assert "Epoch" not in cli(*command, "output_dir=killed", "resume=true")
 

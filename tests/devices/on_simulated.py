@@ -71,11 +71,12 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
         own = nn.Sequential(nn.BatchNorm1d(18), nn.Linear(18, 12))
     encoder = TextEncoder(tiny_encoder, freeze=kind == "frozen") if is_text else own or kind
     options = {"encoder": encoder, "max_epochs": 1, "val_fraction": 0.4, "verbose": False}
-    model = hierloss.fit(rows, output_dir=tmp_path, trainer_options=trainer_options(), **options)
+    folds = {"folds": 2} if kind == "frozen" else {}
+    model = hierloss.fit(rows, output_dir=tmp_path, trainer_options=trainer_options(), **options, **folds)
     assert {tensor.device for tensor in model.method.state_dict().values()} == {DEVICE}
 
     def results(model):
-        answers = model.predict(rows[:20], precision=0.5, top_k=2)
+        answers = model.predict(rows[:20], precision=0.5, top_k=2, within=["Animal", None] * 10)
         return list(answers.level), torch.tensor(model.probabilities(rows[:20])), model.evaluate(rows[:20])
 
     for device in ("cpu", DEVICE):
