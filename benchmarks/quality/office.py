@@ -27,7 +27,7 @@ def encoder(folder: Path, name: str) -> Figures:
     train, val = (pd.read_csv(folder / f"{split}.csv.gz") for split in ("train", "val"))
     options = {"name": name, "freeze": True, "typos": 0, **ENCODERS[name]}
     train, taxonomy = train.sample(2500, random_state=0), folder / "taxonomy.txt"
-    model = hierloss.fit(train, val, val, taxonomy=taxonomy, encoder_options=options, verbose=False)
+    model = hierloss.fit(train, val, val, taxonomy=taxonomy, encoder_options=options, folds=0, verbose=False)
     start = time.process_time()
     model.predict(val[:300])
     return model.metrics | {"rows per second": 300 / (time.process_time() - start)}
