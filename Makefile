@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# Only the modules that get imported are compiled, which pays only if their bytecode is kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu benchmark-office benchmark-quality benchmark-speed
 
@@ -10,7 +12,7 @@ demo: .venv/.demo
 test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy -n 2
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist worksteal
 

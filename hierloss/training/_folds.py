@@ -15,7 +15,7 @@ from hierloss._core.row_tuples import concatenated
 from hierloss._data import splits
 from hierloss._settings import DataSettings, Settings
 from hierloss.encoders import Encoder
-from hierloss.encoders._encoder import is_frozen
+from hierloss.encoders._encoder import device_of, is_frozen
 from hierloss.encoders._views import Views, body_of
 from hierloss.encoders._whitening import WhitenedEncoder
 from hierloss.methods import Method
@@ -77,6 +77,7 @@ class OutOfFold(Method):
         super().__init__(methods[0].in_features + 1, methods[0].tree)
         self.folds: Any = nn.ModuleList(methods)
         self._scales = scales
+        self.to(device_of(methods[0]))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         raise TypeError("the folds' methods are trained one by one")

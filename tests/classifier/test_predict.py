@@ -65,9 +65,11 @@ def test_precision_backs_off_and_shallow_answers_are_flagged(classifier, coder):
     assert correct[~careful.review].mean() > 0.95
     levels = [coder.predict(office_rows(300, 1), precision=p).level.mean() for p in (0.98, 0.8)]
     assert 1 < levels[0] < levels[1]
-    assert list(classifier.predict(rows.text, min_level=3).review) == list(plain.level < 3)
+    unfamiliar = classifier.predict(rows.text, reason=True).reason == "unfamiliar"
+    assert unfamiliar.mean() < 0.03
+    assert list(classifier.predict(rows.text, min_level=3).review) == list(unfamiliar | (plain.level < 3))
     leaves = classifier.predict(rows.text, precision=0.9, leaves_only=True)
-    assert list(leaves.review) == list(~leaves.prediction.isin(LABELS))
+    assert list(leaves.review) == list(unfamiliar | ~leaves.prediction.isin(LABELS))
     with pytest.raises(ValueError, match=r"the most is 0\.9"):
         classifier.predict(["dog"], precision=0.999)
     with pytest.raises(ValueError, match="height, 3"):

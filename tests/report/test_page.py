@@ -89,7 +89,7 @@ def test_a_months_summary(show, coder, tmp_path):
 
 
 def test_a_run_on_sets_of_labels(show, tmp_path):
-    rows = toy_rows(200).assign(label=lambda table: table.label + "|<b>Thing")
+    rows = toy_rows(200).assign(label=lambda table: table.label + "|<b &amp; Thing")
     fit(
         rows,
         label_sep="|",
@@ -100,7 +100,7 @@ def test_a_run_on_sets_of_labels(show, tmp_path):
     )
     page = show(tmp_path / "report.html")
     assert sections(page) == ["outcomes", "tradeoff", "levels", "nodes", "mistakes", "learning"]
-    assert "<b>Thing" in page.inner_text("#mistakes")
+    assert "<b &amp; Thing" in page.inner_text("#mistakes")
 
 
 def test_every_answer_is_the_root(show):
