@@ -65,7 +65,11 @@ class _QuickHiClass(LocalClassifierPerParentNode):
 
 
 def _hiclass(tree: Hierarchy, train: Rows, val: Rows, c: float, seed: int) -> Predictor:
-    routes = _routes(tree, train.target)
+    return hiclass_along(_routes(tree, train.target), train, c)
+
+
+def hiclass_along(routes: dict[int, tuple[int, ...]], train: Rows, c: float) -> Predictor:
+    """HiClass, where `routes` has the nodes on the way to each label."""
     depth = max(map(len, routes.values()))
     names = {y: [*map(str, route), *[""] * (depth - len(route))] for y, route in routes.items()}
     model = _QuickHiClass(LogisticRegression(C=c, max_iter=1000))

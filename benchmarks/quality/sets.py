@@ -1,5 +1,6 @@
-"""Sets of labels: micro AU(PRC) by C-HMCNN's protocol, and texts against a logistic regression per node."""
+"""Sets of labels: micro AU(PRC) by C-HMCNN's protocol, and texts against logistic regressions and HiClass."""
 
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import hierloss
+from benchmarks.quality.rivals import Rows, hiclass_along
 from benchmarks.quality.scoring import Figures
 from hierloss import metrics
 from hierloss._settings import RunSettings
@@ -77,6 +79,15 @@ def texts(folder: Path) -> dict[str, Figures]:
             s: figures(scores.masked_scatter(used, linear(x[s]).detach()), s) for s, scores in never.items()
         }
 
+    def hiclass(c: float) -> dict[str, Figures]:
+        """It learns one label a row, so a row is there once for each of its labels."""
+        sets = [graph.encode(labels) for labels in graph.decode_sets(y["train"])]
+        features = x["train"].repeat_interleave(torch.tensor([len(labels) for labels in sets]), 0)
+        train = Rows(features, None, torch.cat(sets))
+        predict = hiclass_along(_routes(graph, train.target), train, c)
+        answers = {s: graph.decode(predict(Rows(x[s], None, y[s]))) for s in ("val", "test")}
+        return {s: figures(graph.encode_sets(zip(labels)) - 0.5, s) for s, labels in answers.items()}
+
     options["encoder_options"] |= {"spelling": 0, "typos": 0}
     models = {
         "hierloss": model,
@@ -86,10 +97,24 @@ def texts(folder: Path) -> dict[str, Figures]:
         name: {"set distance": each.metrics["test/set_distance"], "micro F1": each.metrics["test/micro_f1"]}
         for name, each in models.items()
     }
-    for name, local in (("a logistic regression per node", False), ("the same, on its parents' rows", True)):
-        trials = [per_node(c, on_parents_rows=local) for c in (0.3, 1.0, 3.0)]
+    for name, rival in {
+        "a logistic regression per node": partial(per_node, on_parents_rows=False),
+        "the same, on its parents' rows": partial(per_node, on_parents_rows=True),
+        "HiClass": hiclass,
+    }.items():
+        trials = [rival(c) for c in (0.03, 0.1, 0.3, 1.0)]
         found[name] = min(trials, key=lambda trial: trial["val"]["set distance"])["test"]
     return found
+
+
+def _routes(graph: hierloss.LabelGraph, target: torch.Tensor) -> dict[int, tuple[int, ...]]:
+    """The way to each label by each node's last parent. An extra leaf lets it end at an inner node."""
+    parent = {child: above for above, child in graph.edges.tolist()}
+
+    def way(node: int) -> tuple[int, ...]:
+        return (*way(parent[node]), node) if node else ()
+
+    return {label: (*way(label), label) for label in target.unique().tolist()}
 
 
 def _logistic(x: torch.Tensor, y: torch.Tensor, counted: torch.Tensor, c: float) -> torch.nn.Linear:

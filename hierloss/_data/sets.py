@@ -1,6 +1,7 @@
 """Rows whose label is a set of nodes, in a graph or a tree."""
 
 import ast
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -24,12 +25,13 @@ from hierloss._data.gather import Gathered, columns_of, read_tables, texts_about
 from hierloss._data.labels import Labels, NoValue, path_of
 from hierloss._data.matching import Label
 from hierloss._data.problems import LabelCheck
+from hierloss._data.rows import Rows
 from hierloss._data.splits import Split, joined, row_keys, split_rows
 from hierloss._data.targets import encode_labels, tree_from_labels
 from hierloss._settings import FileData
 from hierloss._tables.records import cell_text
 from hierloss._tables.spelling import tidy
-from hierloss._taxonomies.taxonomy import read_taxonomy
+from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 from hierloss._taxonomies.words import is_code
 
 
@@ -144,75 +146,90 @@ def read_set_corpus(data: FileData, kind: Kind) -> SetCorpus:
         options = replace(data.taxonomy_options, keep_parent=data.taxonomy_options.keep_parent or "all")
         graph = (taxonomy := read_taxonomy(graph, options)).graph
     columns, found, notes = read_tables(data, columns)
-    files: Any = [(split, rows) for split, each in found.items() for rows in each]
+    files = [(split, rows) for split, each in found.items() for rows in each]
     if graph is None:
-        members = [members_of(rows.labels, columns)[0] for _, rows in files]
-        if columns.label_sep and sum(map(len, members)) <= sum(len(rows.labels) for _, rows in files):
-            notes.append(f"No row has several labels. Is {columns.label_sep!r} really the mark between them?")
-        graph = tree_from_labels(
-            [x.take(np.flatnonzero(~(LabelCheck([x], None).faulty(x) & data.skip_invalid))) for x in members]
+        graph = _tree_of_labels(
+            [rows.labels for _, rows in files if rows.labels is not None], data, columns, notes
         )
-    reader, numbers, parts = (
-        SetReader(graph := as_graph(graph), columns),
-        dict[tuple[int, ...], int](),
-        dict[str, list[Split]](),
-    )
+    graph, numbers = as_graph(graph), _SetNumbers()
+    reader = SetReader(graph, columns)
 
-    def numbered(sets: list[tuple[int, ...]]) -> Tensor:
-        return torch.tensor([numbers.setdefault(nodes, len(numbers)) for nodes in sets], dtype=torch.long)
-
+    parts: dict[str, list[Split]] = {}
     for file, (split, rows) in enumerate(files):
-        check, faulty = reader.check(rows.labels)
-        if faulty.all() or not data.skip_invalid:
-            check.refuse(
-                "" if faulty.all() else "data.skip_invalid=true trains on the other rows.", can_list=False
-            )
-        elif faulty.any():
-            notes.append(
-                f"{rows.table.file}: rows left out for a label: {faulty.sum():,}, "
-                f"first on line {rows.table.lines[faulty][0]}."
-            )
-        rows = with_inputs(rows.take(np.flatnonzero(~faulty)), columns, notes)
+        rows = with_inputs(_with_good_labels(rows, reader, data, notes), columns, notes)
         assert rows.labels is not None
-        target, keys = numbered(reader.read(rows.labels)), row_keys(rows.inputs, as_text=kind == "text")
+        target, keys = numbers.of(reader.read(rows.labels)), row_keys(rows.inputs, as_text=kind == "text")
         places = torch.stack([torch.full_like(target, file), torch.tensor(rows.table.lines)], 1)
         parts.setdefault(split, []).append(Split(rows.inputs, target, keys, places))
     given = {split: joined(each) for split, each in parts.items()}
     if len(given["train"].target.unique()) == 1:
         raise ValueError("every training row has the same labels; a model needs rows that differ")
 
-    splits, moved = split_rows(
-        given, data, torch.zeros_like(given["train"].target, dtype=torch.bool), by_label=False
-    )
+    none = torch.zeros_like(given["train"].target, dtype=torch.bool)
+    splits, moved = split_rows(given, data, none, by_label=False)
     counts, trained_on = counts_of(splits), splits["train"].keys.unique()
     notes += [*moved, *remarks.on_repeats(given, splits, trained_on)]
     if "val" not in given:
         splits["held_out"] = splits["held_out"].distinct()
     if kind == "text":
-        said = taxonomy.texts if taxonomy else {}
-        texts = texts_about(data, reader.tree, columns, notes, _renumbered(said, taxonomy, reader))
+        texts = texts_about(data, reader.tree, columns, notes, _texts_of(taxonomy, reader.tree))
         has_names = getattr(data, "label_names", False) and 2 * sum(map(is_code, graph.names)) < len(graph)
         described = described_rows(reader.tree, list(range(1, len(graph))), texts, has_names)
-        sets = [graph.with_ancestors([node]) for node in reader.ids[described.target].tolist()]
-        splits["train"] = joined([splits["train"], described._replace(target=numbered(sets))])
-    source = Gathered(
-        reader.tree, given, columns, notes, taxonomy, [], [str(x.table.file) for _, x in files], None, []
-    )
-    again = partial(read_set_corpus, data, kind)
+        sets = (graph.with_ancestors([node]) for node in reader.ids[described.target].tolist())
+        splits["train"] = joined([splits["train"], described._replace(target=numbers.of(sets))])
+    names = [str(rows.table.file) for _, rows in files]
     return SetCorpus(
         tree=graph,
         splits=splits,
-        source=source,
+        source=Gathered(reader.tree, given, columns, notes, taxonomy, [], names, None, []),
         trained_on=trained_on,
         rows=counts,
-        by_position=again,
+        by_position=partial(read_set_corpus, data, kind),
         sets=list(numbers),
     )
 
 
-def _renumbered(texts: dict[int, Any], taxonomy: Any, reader: SetReader) -> dict[int, Any]:
-    """`texts` by the ids of the reader's tree, in place of those of the taxonomy's."""
-    if not texts or taxonomy.tree == reader.tree:
-        return texts
-    places = {key: node for node, key in enumerate(reader.tree.codes or reader.tree.names)}
-    return {places[(taxonomy.tree.codes or taxonomy.tree.names)[node]]: each for node, each in texts.items()}
+class _SetNumbers(dict[tuple[int, ...], int]):
+    """Numbers each distinct set as it is first seen."""
+
+    def of(self, sets: Iterable[tuple[int, ...]]) -> Tensor:
+        return torch.tensor([self.setdefault(nodes, len(self)) for nodes in sets], dtype=torch.long)
+
+
+def _tree_of_labels(cells: list[Labels], data: FileData, columns: Columns, notes: list[str]) -> Hierarchy:
+    """The tree that the labels' paths make, where there is no taxonomy."""
+    members = [members_of(labels, columns)[0] for labels in cells]
+    if columns.label_sep and sum(map(len, members)) <= sum(map(len, cells)):
+        notes.append(f"No row has several labels. Is {columns.label_sep!r} really the mark between them?")
+    if data.skip_invalid:
+        members = [
+            labels.take(np.flatnonzero(~LabelCheck([labels], None).faulty(labels))) for labels in members
+        ]
+    return tree_from_labels(members)
+
+
+def _with_good_labels(rows: Rows, reader: SetReader, data: FileData, notes: list[str]) -> Rows:
+    """A bad label is an error or, with `data.skip_invalid`, costs its row."""
+    assert rows.labels is not None
+    check, faulty = reader.check(rows.labels)
+    if faulty.all() or not data.skip_invalid:
+        check.refuse(
+            "" if faulty.all() else "data.skip_invalid=true trains on the other rows.", can_list=False
+        )
+    elif faulty.any():
+        notes.append(
+            f"{rows.table.file}: rows left out for a label: {faulty.sum():,}, "
+            f"first on line {rows.table.lines[faulty][0]}."
+        )
+    return rows.take(np.flatnonzero(~faulty))
+
+
+def _texts_of(taxonomy: Taxonomy | None, tree: Hierarchy) -> dict[int, Any]:
+    """What the taxonomy says about its nodes, by their ids in `tree`."""
+    if taxonomy is None or not taxonomy.texts:
+        return {}
+    if taxonomy.tree == tree:
+        return taxonomy.texts
+    places = {key: node for node, key in enumerate(tree.codes or tree.names)}
+    keys = taxonomy.tree.codes or taxonomy.tree.names
+    return {places[keys[node]]: each for node, each in taxonomy.texts.items()}

@@ -41,6 +41,8 @@ class RecipeModule(HierarchicalModule):
             A run with folds gives it as an argument, for a module that has no validation rows.
     """
 
+    _patience = 40  # steps without a gain, after which a run that fine-tunes no text encoder has stalled
+
     def __init__(
         self,
         settings: Settings,
@@ -77,7 +79,7 @@ class RecipeModule(HierarchicalModule):
         self._until: UntilStalled | None = None
         if settings.trainer.max_epochs is None and (epochs or data.corpus.has_tuning_rows):
             # An epoch is dear, and must earn more, in fine-tuning and where every fold will repeat it.
-            gain, patience = (0.02, 20) if tunes_text(encoder) else (0.005 if cools else 0.02, 40)
+            gain, patience = (0.02, 20) if tunes_text(encoder) else (0.005 if cools else 0.02, self._patience)
             self._until = UntilStalled(figure, gain, patience, cools=cools)
             self.best.shows_limit = bool(epochs)
         self.warm_start = (

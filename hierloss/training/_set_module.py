@@ -21,9 +21,10 @@ _RANDOM_NORM = 5.0  # of the head's weights on features that start at zero
 
 
 class SetModule(RecipeModule):
-    """Trains a `SetMethod`. Its validations log `val/loss` and `val/set_distance`."""
+    """Trains a `SetMethod`. Its validations log `val/set_distance` and, as for a tree, `val/brier`."""
 
     method: Any
+    _patience = 160  # the linear part levels off before a hidden layer starts to gain
 
     def __init__(self, settings: Settings, data: CorpusDataModule, encoder: Encoder) -> None:
         super().__init__(settings, data, encoder)
@@ -36,7 +37,7 @@ class SetModule(RecipeModule):
         return SetMethod(in_features, corpus.tree, hidden=hidden)
 
     def _figures(self) -> tuple[str, str]:
-        return "val/loss", "val/set_distance"
+        return "val/brier", "val/set_distance"
 
     def calibration(self, data: CorpusDataModule) -> SetCalibration:
         """On `data`'s validation rows."""
@@ -82,10 +83,11 @@ class SetModule(RecipeModule):
                     _best_trust(*map(self.method.label_logits, views.one_at_a_time(features)), truth=truth)
                 )
             features = views.weighted_by_trust(features)
-        logits = self.method.label_logits(features)
-        distance = (((logits > 0) != truth) * self.method.tree.lengths[1:].to(self.device)).sum(1).mean()
-        self.log(f"{split}/loss", self.method.criterion(logits, truth), sync_dist=True)
-        self.log(f"{split}/set_distance", distance, prog_bar=True, sync_dist=True)
+        logits, weights = self.method.label_logits(features), self.method.tree.lengths[1:].to(self.device)
+        errors = {"brier": (logits.sigmoid() - truth).square(), "set_distance": (logits > 0) != truth}
+        for name, each in errors.items():
+            figure = (each * weights).sum(1).mean()
+            self.log(f"{split}/{name}", figure, prog_bar=name == "set_distance", sync_dist=True)
 
 
 def _best_trust(*logits: Tensor, truth: Tensor) -> Tensor:

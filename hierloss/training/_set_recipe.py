@@ -10,7 +10,13 @@ from scipy import sparse
 from hierloss._classifier.sets import SetCalibration
 from hierloss._data.sets import SetCorpus
 from hierloss._data.splits import joined
-from hierloss._settings import ENCODER_DEFAULTS, METHOD_DEFAULTS, LinearEncoderSettings, Settings
+from hierloss._settings import (
+    ENCODER_DEFAULTS,
+    METHOD_DEFAULTS,
+    LinearEncoderSettings,
+    Settings,
+    TextEncoderSettings,
+)
 from hierloss.encoders import Encoder
 from hierloss.encoders._ranks import RankEncoder
 from hierloss.training._callbacks import seed_all
@@ -21,7 +27,7 @@ from hierloss.training._set_module import SetModule
 from hierloss.training._trainer import build_trainer, fit_for
 
 T = TypeVar("T")
-_SMALL = 10_000  # rows, up to which an MLP trains for a fixed number of epochs
+_SMALL = 10_000  # rows, up to which an MLP trains for a fixed number of epochs and text gets its full decay
 _SHORTER = 0.4  # the share of the epochs for which a copy trains that only calibrates
 
 
@@ -43,6 +49,13 @@ def with_set_defaults(corpus: SetCorpus, settings: Settings) -> Settings:
     """Settings that are at their defaults become those that suit sets: few rows with many nodes."""
     if settings.encoder.kind in ("linear", "spelling"):  # the logistic loss has far to go from a node's prior
         return replace(settings, method=_where_default(settings.method, METHOD_DEFAULTS["cascade"], lr=1e-2))
+    if isinstance(settings.encoder, TextEncoderSettings) and settings.encoder.freeze:
+        decay = 0.5 * min(1, _SMALL / corpus.rows["train"])
+        return replace(  # or the hidden layer learns the rows by heart
+            settings,
+            encoder=_where_default(settings.encoder, ENCODER_DEFAULTS["text"], dropout=0.4),
+            method=_where_default(settings.method, METHOD_DEFAULTS["cascade"], weight_decay=decay),
+        )
     if settings.encoder.kind != "mlp" or sparse.issparse(corpus.splits["train"].inputs):
         return settings
     rows, width = corpus.splits["train"].inputs.shape

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,13 @@ from sklearn.metrics import average_precision_score, f1_score
 import hierloss
 from hierloss import Classifier, LabelGraph
 from hierloss._cli import main
+from hierloss._cli.launch import compose_settings
 from hierloss._data.sets import read_set_corpus
 from hierloss._settings import TextData
 from hierloss.io import read_graph, read_hierarchy
 from hierloss.serving import create_app
 from hierloss.training import HierarchicalModule
+from hierloss.training._set_recipe import with_set_defaults
 from tests.toy import WORDS, toy_features, toy_rows
 
 EDGES = [("all", x) for x in ("Animal", "Plant", "Garden")] + [("Animal", x) for x in ("Hen", "Owl", "Dog")]
@@ -164,6 +167,23 @@ def test_a_short_run_already_answers(encoder, make):
         paired(500, 0, make), taxonomy=GRAPH, label_sep="|", encoder=encoder, max_epochs=10, **options
     )
     assert model.evaluate(paired(300, 1, make))["micro_f1"] > 0.88
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "expected"),
+    [
+        (500, [], (0.4, 0.5)),
+        (40_000, [], (0.4, 0.125)),
+        (500, ["encoder.dropout=0.1", "method.weight_decay=0.2"], (0.1, 0.2)),
+        (500, ["encoder.freeze=false"], (0.2, 0.0)),
+    ],
+)
+def test_frozen_text_is_regularised_unless_told_otherwise(folder, rows, given, expected):
+    settings = compose_settings(
+        ["data=text", f"data.train={folder}/train.csv", "encoder.freeze=true", *given]
+    )
+    settings = with_set_defaults(SimpleNamespace(rows={"train": rows}), settings)
+    assert (settings.encoder.dropout, settings.method.weight_decay) == expected
 
 
 @pytest.mark.parametrize("mark", ";,|")
