@@ -9,7 +9,7 @@ from benchmarks.office import latency, trust
 
 def main() -> None:
     sections = {
-        "promise": lambda data: trust.promise(data, args.splits),
+        "promise": lambda data: trust.promise(data, range(10, 10 + args.splits)),  # 0 to 9 chose the design
         "cost": trust.cost,
         "unfamiliar": trust.unfamiliar,
         "suspects": trust.suspects,

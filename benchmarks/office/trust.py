@@ -30,11 +30,11 @@ def trained(folder: Path, rows: pd.DataFrame, **options: Any) -> hierloss.Classi
     return hierloss.fit(rows, taxonomy=folder / "taxonomy.txt", verbose=False, **FROZEN | options)
 
 
-def promise(data: Path, splits: int) -> Iterator[Row]:
+def promise(data: Path, seeds: range) -> Iterator[Row]:
     """Each split trains on 4,000 random naics rows, and codes the same 3,850 others."""
     folder = data / "naics"
     new, features = rows_of(folder, "val", "test"), None
-    for seed in range(splits):
+    for seed in seeds:
         archive, start = rows_of(folder, "train").sample(4000, random_state=seed), time.process_time()
         model = trained(folder, archive, seed=seed)
         found: Row = {"split": seed, "CPU seconds": round(time.process_time() - start)}
