@@ -157,8 +157,8 @@ def _decision_tree(tree: Hierarchy, train: Rows, val: Rows, min_rows_in_leaf: in
 
 
 RIVALS: dict[str, Rival] = {
-    "hiclass": Rival(_hiclass, (1.0, 0.3, 3.0)),
-    "hierarchicalsoftmax": Rival(_hierarchical_softmax, (3e-2, 1e-2, 1e-1), seeded=True),
+    "hiclass": Rival(_hiclass, (0.3, 0.1, 1.0)),
+    "hierarchicalsoftmax": Rival(_hierarchical_softmax, (1e-2, 3e-3, 3e-2), seeded=True),
     "nearest_neighbours": Rival(_nearest_neighbours, (10, 4, 25)),
     "decision_tree": Rival(_decision_tree, (1, 3, 10), seeded=True),
 }

@@ -98,7 +98,7 @@ def _of_all(tree: Hierarchy, labels: Tensor, scores: np.ndarray) -> Tensor:
 
 
 TEXT_RIVALS: dict[str, Rival] = {
-    "tfidf_svm": Rival(_tfidf_svm, (1.0, 0.3, 0.1), needs_text=True),
+    "tfidf_svm": Rival(_tfidf_svm, (1.0, 0.3, 3.0), needs_text=True),
     "fasttext": Rival(_fasttext, (50, 25, 100), needs_text=True),
     "torchtextclassifiers": Rival(_torch_text_classifiers, (1e-2, 3e-3, 3e-2), needs_text=True),
 }
