@@ -6,6 +6,7 @@ from torch import Tensor
 from hierloss._core.wide import is_transformed
 
 _USE_ENCODE = "get node ids from tree.encode(labels); class indices are not node ids"
+_LONGEST_ASSERTION = 249  # bytes; MPS refuses a longer message whatever the condition, and CUDA one of 255
 
 
 def require(ok: Tensor, values: Tensor, problem: str) -> None:
@@ -14,6 +15,7 @@ def require(ok: Tensor, values: Tensor, problem: str) -> None:
         ok = torch.func.debug_unwrap(ok)  # that of all the calls that `vmap` stands for
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
         message = f"a value {problem}".replace('"', "'")  # Inductor pastes it into C++ as it is
+        message = message.encode("ascii", "ignore")[:_LONGEST_ASSERTION].decode()
         torch._assert_async(ok.all(), message)  # noqa: SLF001  (it has no public name)
     elif not ok.all():
         raise ValueError(f"{'a value' if is_transformed() else values[~ok][0].item()} {problem}")

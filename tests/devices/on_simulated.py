@@ -25,6 +25,7 @@ def test_a_tensor_left_behind_fails():
         lambda: torch.ones(2)[away.long()],
         away.numpy,
         away.double,
+        lambda: torch._assert_async(away.all(), "x" * 250),
     ):
         with pytest.raises((RuntimeError, TypeError)):
             mistake()

@@ -67,6 +67,8 @@ def run(operator, *args, **kwargs):
         or (operator._schema.is_mutable and tensors[0].is_cpu and "out" not in kwargs)
     ):
         raise RuntimeError(f"{operator} got tensors on two devices: {[str(t.device) for t in tensors]}")
+    if operator is aten._assert_async.msg and len(args[1].encode()) >= 250:  # CUDA's limit is 255
+        raise RuntimeError("Message length must be smaller than 250")
     stays = (kwargs.get("device") or DEVICE).type == "sim"
     given = {id(getattr(tensor, "held", tensor)): tensor for tensor in tensors}
     args, kwargs = tree_map_only(Away, lambda tensor: tensor.held, (args, kwargs))
