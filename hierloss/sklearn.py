@@ -132,7 +132,8 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         within = self.model_.probabilities(self._checked(X)).astype(float)
         exactly = within.copy()
-        np.subtract.at(exactly.T, self.model_.tree.parents[1:].numpy(), within.T[1:])
+        below_root = self.model_.tree.levels.numpy() > 0
+        np.subtract.at(exactly.T, self.model_.tree.parents.numpy()[below_root], within.T[below_root])
         p = np.nan_to_num(exactly[:, self._class_nodes]).clip(1e-30)  # an empty text leaves all as likely
         return p / p.sum(1, keepdims=True)
 
@@ -173,20 +174,23 @@ def _distances(estimator: HierarchicalClassifier, y: Any, answers: np.ndarray) -
     labels = [given_labels(rows, "y", sep) for rows in (y, answers[answered]) if len(rows)]
     tree = tree_from_labels(labels) if estimator.taxonomy is None else tree
     truth, *found = (encode_labels(rows, tree) for rows in labels)
-    nodes = torch.zeros_like(truth).masked_scatter(torch.from_numpy(answered), found[0] if found else truth)
+    nodes = torch.full_like(truth, tree.root).masked_scatter(
+        torch.from_numpy(answered), found[0] if found else truth
+    )
     return tree.distance(nodes, truth).double().numpy()
 
 
 def _as_written(tree: Hierarchy, class_nodes: Tensor, classes: np.ndarray, sep: str | None) -> np.ndarray:
     """Each node in the form of `y`: by its code if `y` has codes, and as `y` spells it if it is there."""
     by_code = tree.codes and set(classes.astype(str).flat) <= {"", *tree.codes}
-    names = tree.codes if tree.codes and by_code else tree.names
+    names = list(tree.codes if tree.codes and by_code else tree.names)
+    names[tree.root] = ""
     if classes.ndim == 2:
-        steps = np.array(["", *names[1:]], dtype=object)[tree.ancestors[:, 1:].numpy()]
+        steps = np.array(names, dtype=object)[tree.ancestors[:, 1:].numpy()]
         steps[np.arange(tree.height) >= tree.levels.numpy()[:, None]] = ""
         return np.pad(steps, [(0, 0), (0, max(classes.shape[1] - tree.height, 0))], constant_values="")
     paths = [sep.join(path) for path in tree.paths] if sep else tree.decode(list(range(len(tree))))
-    written = np.array(["", *names[1:]] if by_code else paths, dtype=object)
+    written = np.array(names if by_code else paths, dtype=object)
     written[class_nodes.numpy()] = classes
     return written
 

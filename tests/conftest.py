@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from socket import if_nameindex
@@ -33,6 +34,22 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("cache")
         patch.setenv("HIERLOSS_CACHE", str(folder))
+        yield
+
+
+@pytest.fixture(scope="module", params=["cpu", "device"])
+def either_path(request):
+    """Runs a test twice on the CPU: with the CPU's short cuts, and with the operations that a GPU gets."""
+    import hierloss.functional
+    import hierloss.methods  # noqa: F401
+
+    names = (
+        [name for name in sys.modules if name.startswith("hierloss.")] if request.param == "device" else []
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        for name in set(names) - {"hierloss._core.checks"}:  # whose errors stay those of the CPU
+            if "is_eager_cpu" in vars(sys.modules[name]):
+                patch.setattr(sys.modules[name], "is_eager_cpu", lambda values: False)
         yield
 
 

@@ -10,23 +10,25 @@ from hierloss import Hierarchy
 
 
 class Reference:
-    """A tree known only by its paths and the length of the edge above each."""
+    """A tree known only by its paths and the length of the edge above each; `classes` are numbered first."""
 
-    def __init__(self, lengths, internal_labels):
-        self.lengths, self.internal_labels = lengths, internal_labels
-        self.paths = sorted([(), *lengths], key=lambda path: (len(path), path))
-        self.n, self.height = len(self.paths), len(self.paths[-1])
+    def __init__(self, lengths, internal_labels, classes=()):
+        self.lengths, self.internal_labels, self.classes = lengths, internal_labels, classes
+        by_level = sorted([(), *lengths], key=lambda path: (len(path), path))
+        self.paths = [*classes, *(path for path in by_level if path not in classes)]
+        self.n, self.height, self.root = len(self.paths), len(by_level[-1]), self.paths.index(())
+        self.below_root = [v for v in range(self.n) if v != self.root]
         parents = {path[:-1] for path in lengths}
-        self.internal = [v for v in range(1, self.n) if self.paths[v] in parents]
-        self.leaves = [v for v in range(1, self.n) if v not in self.internal]
-        self.labels = list(range(self.n)) if internal_labels else self.leaves
-        self.tree = Hierarchy.from_edges(
-            [(path[-2] if len(path) > 1 else "root", path[-1], length) for path, length in lengths.items()],
-            internal_labels=internal_labels,
+        self.leaves = [v for v in self.below_root if self.paths[v] not in parents]
+        self.labels = list(range(self.n if internal_labels else len(classes))) or self.leaves
+        self.internal = [v for v in self.below_root if v in self.labels and v not in self.leaves]
+        tree = Hierarchy.from_edges(
+            [(path[-2] if len(path) > 1 else "root", path[-1], length) for path, length in lengths.items()]
         )
+        self.tree = (tree.with_classes(classes) if classes else tree).with_internal_labels(internal_labels)
 
     def __repr__(self):
-        return f"Reference({self.lengths}, {self.internal_labels})"
+        return f"Reference({self.lengths}, {self.internal_labels}, {self.classes})"
 
     def level(self, y):
         return len(self.paths[y])
@@ -42,17 +44,16 @@ class Reference:
         return {self.ancestor(y, j) for j in range(1, self.level(y) + 1)}
 
     def is_under(self, y, v):
-        return v == 0 or v in self.closure(y)
+        return v == self.root or v in self.closure(y)
 
     def distance(self, a, b):
         return sum(self.lengths[self.paths[v]] for v in self.closure(a) ^ self.closure(b))
 
     def column_sets(self):
         """The labels that each score column stands for."""
-        subtrees = [[y for y in self.labels if self.is_under(y, v)] for v in range(1, self.n)]
-        if self.internal_labels:
-            return [[0], *subtrees, *([v] for v in self.internal)]
-        return [[], *subtrees]
+        sets = [[y for y in self.labels if self.is_under(y, v)] for v in range(self.n)]
+        sets[self.root] = [self.root] if self.internal_labels else []
+        return [*sets, *([v] for v in self.internal)]
 
     def expand(self, row):
         """One row of scores in the shared layout as a list per level."""
@@ -60,25 +61,25 @@ class Reference:
         def score(v, j):
             if self.level(v) == j or v in self.leaves:
                 return row[v]
-            if not self.internal_labels:
+            if v not in self.labels:
                 return -math.inf
-            return row[self.n + self.internal.index(v)] if v else row[0]
+            return row[v] if v == self.root else row[self.n + self.internal.index(v)]
 
         return [[score(v, j) for v in self.up_to(j)] for j in range(1, self.height + 1)]
 
     def loss(self, levels, y, weights=None):
         total = 0
         for j, scores in enumerate(levels, 1):
-            for v, u in enumerate(scores):
+            for v, u in zip(self.up_to(j), scores, strict=True):
                 hinge = 1 - u if v == self.ancestor(y, j) else 1 + u
                 total = total + (weights[j - 1] if weights else 1) * (hinge if hinge > 0 else 0)
         return total
 
     def decode(self, levels, thresholds):
-        for scores, threshold in reversed(list(zip(levels, thresholds, strict=True))):
+        for j, (scores, threshold) in reversed(list(enumerate(zip(levels, thresholds, strict=True), 1))):
             if max(scores) > threshold:
-                return scores.index(max(scores))
-        return 0
+                return self.up_to(j)[scores.index(max(scores))]
+        return self.root
 
     def thresholds(self):
         found = []
@@ -99,11 +100,17 @@ class Reference:
         return torch.tensor(random.Random(seed).choices(self.labels, k=rows), dtype=torch.long)
 
 
-def reference_tree(parents, lengths, internal_labels):
+def reference_tree(parents, lengths, internal_labels, class_seed=None):
+    """With a `class_seed`, the leaves and some inner nodes are classes, in a random order."""
     paths = [()]
     for node, parent in enumerate(parents):
         paths.append((*paths[parent], f"n{node * 7 % 23}"))
-    return Reference(dict(zip(paths[1:], lengths, strict=True)), internal_labels)
+    classes = []
+    if class_seed is not None:
+        rng = random.Random(class_seed)
+        classes = [path for v, path in enumerate(paths) if v and (v not in parents or rng.random() < 0.25)]
+        rng.shuffle(classes)
+    return Reference(dict(zip(paths[1:], lengths, strict=True)), internal_labels, classes)
 
 
 def random_tree(seed, size=8, internal_labels=False):
@@ -114,11 +121,11 @@ def random_tree(seed, size=8, internal_labels=False):
 
 @st.composite
 def trees(draw, max_nodes=9):
-    """A `Reference`: uneven, with edge lengths, with or without internal labels."""
+    """A `Reference`: uneven, with edge lengths, with or without internal labels and classes."""
     size = draw(st.integers(1, max_nodes))
     parents = [draw(st.integers(0, node)) for node in range(size)]
     lengths = [draw(st.sampled_from([1.0, 0.5, 2.0, 3.0])) for _ in range(size)]
-    return reference_tree(parents, lengths, draw(st.booleans()))
+    return reference_tree(parents, lengths, draw(st.booleans()), draw(st.none() | st.integers(0, 99)))
 
 
 seeds = st.integers(0, 2**16)

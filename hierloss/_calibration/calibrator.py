@@ -1,6 +1,5 @@
 """The one calibrator, for hierloss's methods and for any other model's logits."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -8,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hierloss._calibration.misuse import check_column_order, check_not_probabilities
 from hierloss._calibration.promise import Chains, Evidence, Promises, Refusal, Rule, acceptable_nodes
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss._core.checks import as_long, check_rows, check_width, checked_labels, checked_nodes, require
+from hierloss._core.checks import check_rows, check_width, checked_nodes, require
+from hierloss._core.classes import Classes, checked_classes, checked_target
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.majority import checked_classes, majority_node, subtree_probabilities
+from hierloss._core.majority import majority_node, subtree_probabilities
 from hierloss._core.row_tuples import concatenated
+from hierloss._core.transfers import to_device
 from hierloss._core.tree_module import Constant, TreeModule
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
@@ -29,10 +31,11 @@ class Calibrator(TreeModule):
 
     Args:
         tree: The labels.
-        classes: The node id of each logit, such as `tree.encode(class_names)`; by default `tree.labels`.
+        classes: The node id of each logit, if they are not `tree.labels`. A tree from
+            `Hierarchy.from_classes` needs none.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> calibrator = Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), tree.labels.repeat(40))
+    >>> tree = Hierarchy.from_classes(["a", "b > c", "b > d"])
+    >>> calibrator = Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), torch.arange(3).repeat(40))
     >>> tree.decode(calibrator.predict(torch.tensor([[0.0, 5.0, 0.0], [1.0, 2.0, 2.0]])))
     ['b > c', 'b']
     """
@@ -40,9 +43,9 @@ class Calibrator(TreeModule):
     logit_scale: Tensor
     platt: Tensor
 
-    def __init__(self, tree: Hierarchy, classes: Tensor | None = None) -> None:
+    def __init__(self, tree: Hierarchy, classes: Classes | None = None) -> None:
         super().__init__(tree, fingerprint=True)
-        self._classes = Constant(nodes := checked_classes(classes, tree))
+        self._classes = Constant(nodes := checked_classes(classes, tree, "the logits"))
         if len(nodes.unique()) < len(nodes):
             raise ValueError("classes names a node twice; each logit needs a node of its own")
         self._add_buffer("logit_scale", torch.ones((), device="cpu"))
@@ -55,31 +58,26 @@ class Calibrator(TreeModule):
 
     def fit(self, logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Fit to validation rows that the model was not trained or tuned on. `target` holds node ids."""
-        rows, counted = self._rows(logits), as_long(target, "target").flatten() != ignore_index
+        rows, (nodes, counted) = (
+            self._rows(logits),
+            checked_target(target, self.tree, ignore_index, any_node=True),
+        )
         check_rows(logits, target)
-        rows, nodes = rows[counted.to(rows.device)], target.flatten()[counted].to(rows.device)
+        rows, nodes = rows[counted.flatten().to(rows.device)], nodes[counted].to(rows.device)
         if len(nodes) < 2:
             raise ValueError(
                 f"calibrating needs at least 2 rows, and hundreds to be of use; got {len(nodes)}"
             )
         require(rows.isfinite(), rows, "is among the logits, which must be finite")
-        if rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.01:
-            raise ValueError(
-                "each row sums to 1, as probabilities do; pass logits, or p.clamp_min(1e-12).log()"
-            )
-        classes, tables = self._classes.on(rows.device), self._tables(rows.device)
-        checked_labels(nodes, tables.label_columns.index_fill(0, classes, 0), ignore_index)
-        if len(nodes) >= 100 and (classes[rows.argmax(1)] == nodes).float().mean() < 1 / len(classes):
-            warnings.warn(
-                "the likeliest class is right less often than by chance; if the logits are not in the order "
-                "of tree.labels, pass classes=",
-                stacklevel=2,
-            )
+        check_not_probabilities(rows.cpu())
+        checked_target(nodes[~torch.isin(nodes, self._classes.on(nodes.device))].cpu(), self.tree)
+        check_column_order(self._classes.cpu[rows.argmax(1).cpu()], nodes.cpu(), self.tree)
         order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
         size = max(16, 2**24 // len(self.tree))
         halves = [[(rows[x].detach(), nodes[x]) for x in half.split(size)] for half in order.chunk(2)]
         self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, lambda logits: logits, halves[0]))
-        self.fit_confidence((*self.masses(x), self(x), target) for x, target in halves[0])
+        tables, tuning = self._tables(rows.device), ((*self.masses(x), target) for x, target in halves[0])
+        self.fit_confidence((p, mass, majority_node(mass, tables), target) for p, mass, target in tuning)
         self.evidence = [
             concatenated([self.observe(*self.masses(x), target) for x, target in half]) for half in halves
         ]
@@ -87,7 +85,7 @@ class Calibrator(TreeModule):
 
     def forward(self, logits: Tensor) -> Tensor:
         """`predict` without a precision."""
-        return majority_node(self.probabilities(logits))
+        return majority_node(self.probabilities(logits), self._tables(logits.device))
 
     def predict(
         self,
@@ -105,39 +103,45 @@ class Calibrator(TreeModule):
         and `leaves_only` turn shallower answers into the root, so that the promise is about the others.
         """
         rule, (p, mass) = self.rule(precision, confidence_level, min_level, leaves_only), self.masses(logits)
-        nodes = majority_node(mass) if rule.cut is None else self.chains(p, mass).answer(rule.cut)
-        return (nodes * rule.acceptable.to(nodes.device)[nodes]).view(logits.shape[:-1])
+        check_not_probabilities(logits)
+        if rule.cut is None:
+            nodes = majority_node(mass, self._tables(p.device))
+        else:
+            nodes = self.chains(p, mass).answer(rule.cut, self.tree.root)
+        acceptable = to_device(rule.acceptable, nodes.device)[nodes]
+        return torch.where(acceptable, nodes, self.tree.root).view(logits.shape[:-1])
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """`[..., len(tree)]`: the probability that the truth is in each node's subtree."""
-        return self.masses(logits)[1].view(*logits.shape[:-1], len(self.tree))
+        _, mass = self.masses(logits)
+        check_not_probabilities(logits)
+        return mass.view(*logits.shape[:-1], len(self.tree))
 
     def confidence(self, logits: Tensor, nodes: Tensor) -> Tensor:
         """The chance that each row's answer in `nodes` is the truth or above it; 1 for the root."""
         nodes = checked_nodes(nodes, len(self.tree), "nodes")
         check_rows(logits, nodes)
         stated = self.platt_scaled(self.probabilities(logits).gather(-1, nodes[..., None])[..., 0])
-        return stated.masked_fill(nodes == 0, 1)
+        return stated.masked_fill(nodes == self.tree.root, 1)
 
     def masses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of each class, `[rows, classes]`, and of each node's subtree, `[rows, n]`."""
-        p = (self._rows(logits) * self.logit_scale.to(logits.device)).softmax(1)
+        p = (self._rows(logits) * to_device(self.logit_scale, logits.device)).softmax(1)
         return p, self.summed(p)
 
     def summed(self, p: Tensor) -> Tensor:
         """The probabilities of the classes as those of the subtrees."""
-        return subtree_probabilities(
-            p, self._classes.on(p.device), self._tables(p.device), self.tree.level_starts
-        )
+        return subtree_probabilities(p, self._classes.on(p.device), self._tables(p.device))
 
     def platt_scaled(self, probability: Tensor) -> Tensor:
         """The chance that an answer with this subtree probability is correct."""
-        slope, intercept = self.platt.to(probability.device)
+        slope, intercept = to_device(self.platt, probability.device)
         return torch.sigmoid(slope * _log_odds(probability) + intercept)
 
     def chains(self, p: Tensor, mass: Tensor) -> Chains:
         """Each row's possible answers: the path to the likeliest class under its deepest node above ½."""
-        tables, classes, node = self._tables(p.device), self._classes.on(p.device), majority_node(mass)
+        tables, classes = self._tables(p.device), self._classes.on(p.device)
+        node = majority_node(mass, tables)
         below = tables.ancestors[classes].T[tables.levels[node]] == node[:, None]
         nodes = tables.ancestors[classes[torch.where(below, p, -1).argmax(1)], 1:]
         return Chains(nodes, mass.gather(1, nodes))
@@ -148,8 +152,9 @@ class Calibrator(TreeModule):
         for p, mass, own, target in batches:
             # Beside the model's answer, a class: the likeliest few need the low probabilities right too.
             answers = torch.cat([own[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
-            stated.append(mass.gather(1, answers)[answers > 0])
-            correct.append(is_correct(self.tree, answers, target[:, None])[answers > 0])
+            given = answers != self.tree.root
+            stated.append(mass.gather(1, answers)[given])
+            correct.append(is_correct(self.tree, answers, target[:, None])[given])
         self.platt.copy_(fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
 
     def observe(self, p: Tensor, mass: Tensor, target: Tensor) -> Evidence:
@@ -214,11 +219,12 @@ def brier_score(tree: Hierarchy, logits_of: Callable[[Tensor], Tensor], batches:
 
     For probabilities of 0 and 1 it is the tree distance. It varies less from one sample of rows to the next.
     """
-    calibrator, total = Calibrator(tree), 0.0
-    calibrator.logit_scale.fill_(fit_logit_scale(tree.labels, logits_of, batches))
+    scale, total = fit_logit_scale(tree.labels, logits_of, batches), 0.0
     for inputs, target in batches:
-        errors = calibrator.probabilities(logits_of(inputs))[:, 1:] - tree.multi_hot(target).float()
-        total += float(errors.square().sum(0).cpu() @ tree.lengths[1:].float())
+        tables = tables_of(tree, target.device)
+        mass = subtree_probabilities((scale * logits_of(inputs).float()).softmax(1), tables.labels, tables)
+        errors = mass - torch.zeros_like(mass).scatter_(1, tables.ancestors[target], 1.0)
+        total += float(errors.square().sum(0).cpu() @ tree.lengths)
     return total / sum(len(target) for _, target in batches)
 
 

@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from scipy.special import bdtr
 from torch import Tensor
+from torch.nn import functional as F
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.thresholds import deepest
 from hierloss._settings import check_answer_options, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
@@ -45,9 +47,9 @@ class Chains(NamedTuple):
     nodes: Tensor
     probabilities: Tensor
 
-    def answer(self, cut: float) -> Tensor:
+    def answer(self, cut: float, root: int) -> Tensor:
         """The deepest node that is at least as probable as `cut`, else the root."""
-        return torch.where(self.probabilities >= cut, self.nodes, 0).amax(1)
+        return deepest(self.probabilities >= cut, F.pad(self.nodes, (1, 0), value=root))
 
 
 class Evidence(NamedTuple):
@@ -83,7 +85,7 @@ def acceptable_nodes(tree: Hierarchy, *, min_level: int = 1, leaves_only: bool =
     """`[n]`: the nodes that count as an answer, and need no review."""
     check_min_level(min_level, tree.height)
     acceptable = tables_of(tree).levels >= max(min_level, 1)
-    return acceptable.index_fill(0, tables_of(tree).parents, False) if leaves_only else acceptable
+    return acceptable & ~tables_of(tree).is_inner if leaves_only else acceptable
 
 
 class Promises:

@@ -52,7 +52,11 @@ def as_frame(tree: Hierarchy, answers: Answers, *, reason: bool) -> pd.DataFrame
 
     def code_column(name: str, nodes: Tensor) -> dict[str, Any]:
         codes = tree.codes
-        return {name: texts([codes[node] if node else "" for node in nodes.tolist()])} if codes else {}
+        return (
+            {name: texts(["" if node == tree.root else codes[node] for node in nodes.tolist()])}
+            if codes
+            else {}
+        )
 
     def rounded(confidence: Tensor) -> np.ndarray:
         return confidence.numpy().astype(float).round(4)

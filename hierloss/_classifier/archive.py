@@ -31,7 +31,7 @@ class Archive(NamedTuple):
     agreement: Tensor
 
     @staticmethod
-    def of(texts: Sequence[str], target: Tensor, earlier: "Archive | None" = None) -> "Archive":
+    def of(texts: Sequence[str], target: Tensor, root: int, earlier: "Archive | None" = None) -> "Archive":
         """The archive of these labelled texts, with the entries that an `earlier` one has for others."""
         hashes, groups, sizes = hash_texts(texts).unique(return_inverse=True, return_counts=True)
         order, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
@@ -49,14 +49,14 @@ class Archive(NamedTuple):
         entries = hashes, target[starts], agreement[sizes.clamp_max(_MOST_USES) - 1]
         columns = [column[unanimous == sizes] for column in entries]
         if earlier:
-            others = ~torch.isin(earlier.hashes, hashes) & (earlier.nodes > 0)
+            others = ~torch.isin(earlier.hashes, hashes) & (earlier.nodes != root)
             columns = [torch.cat([new, old[others]]) for new, old in zip(columns, earlier, strict=True)]
         return Archive(*(column[columns[0].argsort()] for column in columns))
 
-    def recall(self, hashes: Tensor) -> tuple[Tensor, Tensor]:
-        """Each hash's node and agreement; 0 and inf for one that is not here."""
+    def recall(self, hashes: Tensor, root: int) -> tuple[Tensor, Tensor]:
+        """Each hash's node and agreement; the root and inf for one that is not here."""
         if not len(self.hashes):
-            return torch.zeros_like(hashes), torch.full(hashes.shape, torch.inf)
+            return torch.full_like(hashes, root), torch.full(hashes.shape, torch.inf)
         last = len(self.hashes) - 1
         if torch.compiler.is_exporting():  # ONNX has no search of its own
             at = torch.zeros_like(hashes)
@@ -65,8 +65,8 @@ class Archive(NamedTuple):
                 at = torch.where(self.hashes[further] <= hashes, further, at)
         else:
             at = torch.searchsorted(self.hashes, hashes).clamp_max(last)
-        found = (self.hashes[at] == hashes) & (self.nodes[at] > 0)
-        return torch.where(found, self.nodes[at], 0), torch.where(found, self.agreement[at], torch.inf)
+        found = (self.hashes[at] == hashes) & (self.nodes[at] != root)
+        return torch.where(found, self.nodes[at], root), torch.where(found, self.agreement[at], torch.inf)
 
 
 def hash_texts(texts: Sequence[str]) -> Tensor:

@@ -13,6 +13,7 @@ from hierloss._classifier.cases import Cases, Reason
 from hierloss._classifier.familiarity import Familiarity, with_lead
 from hierloss._classifier.judge import Judge, in_batches
 from hierloss._classifier.memory import Usual
+from hierloss._core.hierarchy import tables_of
 from hierloss._core.row_tuples import taken
 from hierloss.methods import Method
 
@@ -21,7 +22,8 @@ _USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps
 
 @torch.no_grad()
 def tune(judge: Judge, cases: Cases) -> None:
-    """Fit the method's decision rule and the temperature."""
+    """Fit the method's decision rule and the temperature, to the rows whose target is a label."""
+    cases = taken(cases, torch.isin(cases.target, judge.method.tree.labels))
     method, batches = judge.method, in_batches(judge.method, cases.features, cases.target)
     method.tune(batches)
     judge.calibrator.logit_scale.fill_(fit_logit_scale(method.tree.labels, method.label_logits, batches))
@@ -37,7 +39,7 @@ def familiarity_of(method: Method, cases: Cases, *, of_texts: bool) -> Familiari
 @torch.no_grad()
 def fit_confidence(judge: Judge, cases: Cases) -> None:
     """Fit Platt scaling to the rows that the archive does not answer, once there is evidence."""
-    beliefs = judge.beliefs(taken(cases, cases.recalled == 0))
+    beliefs = judge.beliefs(taken(cases, cases.recalled == judge.root))
     judge.calibrator.fit_confidence((x.p, x.mass, judge.own_answers(x), x.cases.target) for x in beliefs)
 
 
@@ -47,8 +49,8 @@ def usual_of(judge: Judge, cases: Cases) -> Usual:
     answers = judge.answer(cases, judge.calibrator.rule(), branches=True)
     return Usual(
         answers.branches.half(),
-        tree.ancestors[cases.target, 1],
-        answers.nodes * (answers.reason < Reason.UNFAMILIAR),
+        tables_of(tree).ranks[tree.ancestors[cases.target, 1]],
+        answers.nodes.where(answers.reason < Reason.UNFAMILIAR, tree.root),
         answers.sureness,
         answers.reason == Reason.UNFAMILIAR,
     )
@@ -69,7 +71,8 @@ def recalibrated(old: Judge, cases: Cases, *, of_texts: bool, uses_within: bool)
     new = Judge(deepcopy(old.method), deepcopy(old.calibrator), memory)
     if tuning:
         # The archive answers some rows, and the model has learnt those by heart.
-        tune(new, taken(first, first.recalled == 0) if (first.recalled == 0).any() else first)
+        unknown = first.recalled == old.root
+        tune(new, taken(first, unknown) if unknown.any() else first)
         memory.familiarity = memory.familiarity or familiarity_of(new.method, first, of_texts=of_texts)
     new.calibrator.evidence = [new.observe(first) if tuning else evidence[0], new.observe(rest)]
     fit_confidence(new, cases)

@@ -42,26 +42,32 @@ class Cases(NamedTuple):
     features: Tensor
     signs: Tensor  # for `Familiarity`
     doubt: Tensor  # the `Reason` to flag the row for its text alone, or 0
-    recalled: Tensor  # the node that the archive gives it, or 0
+    recalled: Tensor  # the node that the archive gives it, or the root
     agreement: Tensor  # that of this node, or inf
     within: Tensor  # the node that the answer must be at or under
-    target: Tensor  # 0 if it is not known
+    target: Tensor  # the root if it is not known
 
 
 def cases_of(
-    encoder: Encoder, inputs: Any, features: Tensor, columns: Columns, archive: Archive | None = None
+    encoder: Encoder,
+    inputs: Any,
+    features: Tensor,
+    columns: Columns,
+    root: int,
+    archive: Archive | None = None,
 ) -> Cases:
     """The cases of these rows, with the root as their `within` and their `target`."""
     none = torch.zeros(len(features), dtype=torch.long)
     doubt = _doubts(inputs, columns) if columns.kind == "text" else none
-    recalled = archive.recall(hash_texts(inputs)) if archive else (none, none + torch.inf)
-    return Cases(features, signs_of(encoder, inputs, features), doubt, *recalled, none, none)
+    roots = none + root
+    recalled = archive.recall(hash_texts(inputs), root) if archive else (roots, none + torch.inf)
+    return Cases(features, signs_of(encoder, inputs, features), doubt, *recalled, roots, roots)
 
 
 def encode_within(labels: Labels, tree: Hierarchy) -> Tensor:
     """The node that each row's cell names; the root for an empty one."""
     rows = np.flatnonzero(np.array([label not in ("", ()) for label in labels.distinct], bool)[labels.index])
-    nodes = torch.zeros(len(labels), dtype=torch.long)
+    nodes = torch.full((len(labels),), tree.root)
     nodes[rows] = encode_labels(labels.take(rows), tree)
     return nodes
 

@@ -114,7 +114,7 @@ class Classifier:
         chunks, job = [], Job(self)
         for cases in job.cases(given_inputs(texts, self.columns)):
             mass = torch.cat([beliefs.mass.cpu() for beliefs in job.judge.beliefs(cases)])
-            mass[cases.doubt == Reason.NO_TEXT], mass[:, 0] = torch.nan, 1
+            mass[cases.doubt == Reason.NO_TEXT], mass[:, self.tree.root] = torch.nan, 1
             chunks.append(mass.clamp_max(1))
         return torch.cat(chunks).numpy()
 
@@ -178,7 +178,7 @@ class Classifier:
             warnings.warn(f"{int((~is_label).sum()):,} rows have an inner node as their label", stacklevel=2)
         seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
         cases = concatenated(list(job.cases(rows.inputs, nodes)))._replace(target=target)
-        check_unseen(seen | (cases.recalled > 0), rows.table.file)
+        check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file)
         judge = recalibrated(job.judge, cases, of_texts=is_text, uses_within=within is not None)
         model = Classifier(
             self.encoder, judge.method, judge.calibrator, self.columns, self.trained_on, judge.memory

@@ -43,10 +43,15 @@ class _Graph(nn.Module):
         features = self._features(values, characters)
         p = (self.method.label_logits(features) * self.calibrator.logit_scale).softmax(1)
         nodes = judge.methods_answers(features, p)
-        recalled = torch.zeros_like(nodes)
+        recalled = torch.full_like(nodes, judge.root)
         if characters is not None and judge.memory.archive:
-            recalled, agreement = judge.memory.archive.recall(hash_characters(characters, self.lowered))
-            p, nodes = judge.with_archive(p, recalled, agreement), torch.where(recalled > 0, recalled, nodes)
+            recalled, agreement = judge.memory.archive.recall(
+                hash_characters(characters, self.lowered), judge.root
+            )
+            p, nodes = (
+                judge.with_archive(p, recalled, agreement),
+                torch.where(recalled != judge.root, recalled, nodes),
+            )
         top = judge.likeliest(p, recalled, self.acceptable, self.top_k) if self.top_k else ()
         return nodes, judge.confidence(self.calibrator.summed(p), nodes, recalled), *top
 
@@ -80,7 +85,7 @@ def export_onnx(encoder: Encoder, judge: Judge, file: Path, top_k: int) -> list[
     from onnxscript import ir
 
     tree, (inputs, axes) = judge.method.tree, _example_inputs(encoder, bool(judge.memory.archive))
-    top_k = min(top_k, int((tree.labels > 0).sum()))
+    top_k = min(top_k, int((tree.labels != tree.root).sum()))
     graph = deepcopy(_Graph(encoder, judge, list(inputs), top_k)).cpu().eval()
     for head in graph.method.modules():
         if isinstance(head, CascadeHead):

@@ -110,9 +110,8 @@ class Job:
             for start in range(0, max(rows, 1), CHUNK_ROWS):
                 chunk = inputs[start : start + CHUNK_ROWS]
                 features = model.encoder.embed(chunk) if rows else torch.zeros(0, model.method.in_features)
-                cases = cases_of(
-                    model.encoder, chunk, features, self._columns, model.memory.archive if recall else None
-                )
+                archive = model.memory.archive if recall else None
+                cases = cases_of(model.encoder, chunk, features, self._columns, model.tree.root, archive)
                 yield cases if within is None else cases._replace(within=within[start : start + CHUNK_ROWS])
                 advance(len(features))
 

@@ -17,6 +17,7 @@ from hierloss._classifier.memory import Memory
 from hierloss._core.hierarchy import tables_of
 from hierloss._core.majority import majority_node
 from hierloss._core.row_tuples import concatenated
+from hierloss._core.sums import take_columns
 from hierloss.encoders._encoder import device_of
 from hierloss.methods import Method
 
@@ -43,6 +44,10 @@ class Judge:
     calibrator: Calibrator
     memory: Memory
 
+    @property
+    def root(self) -> int:
+        return self.method.tree.root
+
     @torch.no_grad()
     def answer(self, cases: Cases, rule: Rule, top_k: int = 0, *, branches: bool = False) -> Answers:
         """The answers by `rule`, with the `top_k` likeliest labels that are deep enough."""
@@ -50,16 +55,18 @@ class Judge:
         for beliefs in self.beliefs(cases):
             batch, p, mass = beliefs
             acceptable, blank = rule.acceptable.to(p.device), batch.doubt == Reason.NO_TEXT
-            nodes = self.own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut)
-            nodes = torch.where(
-                batch.recalled > 0, batch.recalled, nodes.masked_fill(blank, 0).maximum(batch.within)
+            nodes = (
+                self.own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut, self.root)
             )
+            levels = tables_of(self.method.tree, p.device).levels
+            nodes = torch.where(blank | (levels[nodes] < levels[batch.within]), batch.within, nodes)
+            nodes = torch.where(batch.recalled != self.root, batch.recalled, nodes)
             top_nodes, top_confidence = self.likeliest(
                 p, batch.recalled, rule.deep_enough.to(p.device), top_k
             )
             impossible = blank[:, None] | ~is_correct(self.method.tree, batch.within[:, None], top_nodes)
             reason = torch.where(
-                batch.recalled > 0,
+                batch.recalled != self.root,
                 Reason.ARCHIVE,
                 torch.where(nodes == batch.within, Reason.WITHIN, Reason.MODEL),
             )
@@ -70,7 +77,7 @@ class Judge:
                     nodes,
                     self.confidence(mass, nodes, batch.recalled),
                     reason.maximum(batch.doubt),
-                    top_nodes.masked_fill(impossible, 0),
+                    top_nodes.masked_fill(impossible, self.root),
                     top_confidence.masked_fill(impossible, torch.nan),
                     p.amax(1),
                     self._branches(mass) if branches else mass[:, :0].clone(),
@@ -85,9 +92,9 @@ class Judge:
         for batch in map(Cases._make, in_batches(self.method, *cases)):
             logits = self.method.label_logits(batch.features).float()
             if familiarity := self.memory.familiarity:
-                odd = familiarity.is_exceeded(with_lead(batch.signs, logits)) & (batch.recalled == 0)
+                odd = familiarity.is_exceeded(with_lead(batch.signs, logits)) & (batch.recalled == self.root)
                 batch = batch._replace(doubt=batch.doubt.maximum(odd * Reason.UNFAMILIAR))
-            if batch.within.any():
+            if (batch.within != self.root).any():
                 inside = (
                     tables.ancestors[tables.labels].T[tables.levels[batch.within]] == batch.within[:, None]
                 )
@@ -96,10 +103,12 @@ class Judge:
                     is_correct(tree, batch.within, batch.recalled),
                 )
                 batch = batch._replace(
-                    recalled=batch.recalled * kept, agreement=batch.agreement.where(kept, torch.inf)
+                    recalled=batch.recalled.where(kept, self.root),
+                    agreement=batch.agreement.where(kept, torch.inf),
                 )
             p = (logits * self.calibrator.logit_scale).softmax(1)
-            p = self.with_archive(p, batch.recalled, batch.agreement) if batch.recalled.any() else p
+            if (batch.recalled != self.root).any():
+                p = self.with_archive(p, batch.recalled, batch.agreement)
             yield Beliefs(batch, p, self.calibrator.summed(p))
 
     def with_archive(self, p: Tensor, recalled: Tensor, agreement: Tensor) -> Tensor:
@@ -108,13 +117,15 @@ class Judge:
         others = p.masked_fill(is_recalled, 0)
         others = others / others.sum(1, keepdim=True).clamp_min(1e-30) * (1 - agreement[:, None])
         return torch.where(
-            recalled[:, None] > 0, torch.where(is_recalled, 1 - others.sum(1, keepdim=True), others), p
+            recalled[:, None] != self.root,
+            torch.where(is_recalled, 1 - others.sum(1, keepdim=True), others),
+            p,
         )
 
     def confidence(self, mass: Tensor, nodes: Tensor, recalled: Tensor) -> Tensor:
         """The chance that each row's answer is correct; NaN for the root."""
         stated = self._calibrated(mass.gather(1, nodes[:, None]), recalled)[:, 0]
-        return torch.where(nodes > 0, stated, torch.nan)
+        return torch.where(nodes != self.root, stated, torch.nan)
 
     def likeliest(self, p: Tensor, recalled: Tensor, acceptable: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` likeliest of the labels that are `acceptable`, and their confidences."""
@@ -137,9 +148,9 @@ class Judge:
         parts, tree = [], self.method.tree
         for batch, p, _ in self.beliefs(cases):
             chains, recalled = self._chains(p), batch.recalled[:, None]
-            nodes = torch.where(recalled > 0, recalled, chains.nodes)
+            nodes = torch.where(recalled != self.root, recalled, chains.nodes)
             probabilities = chains.probabilities.masked_fill(
-                (recalled > 0) | (batch.doubt > 0)[:, None], torch.nan
+                (recalled != self.root) | (batch.doubt > 0)[:, None], torch.nan
             )
             agreement = batch.agreement.masked_fill(batch.doubt > 0, torch.inf)
             parts.append(
@@ -155,13 +166,16 @@ class Judge:
     def own_answers(self, beliefs: Beliefs) -> Tensor:
         """The answers without a precision: the method's, or Theorem 1's for a row kept within a node."""
         nodes, within = self.methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
-        if self.calibrator.evidence and within.any():
-            return torch.where(within > 0, majority_node(beliefs.mass), nodes)
+        if self.calibrator.evidence and (within != self.root).any():
+            majority = majority_node(beliefs.mass, tables_of(self.method.tree, nodes.device))
+            return torch.where(within != self.root, majority, nodes)
         return nodes
 
     def _calibrated(self, probabilities: Tensor, recalled: Tensor) -> Tensor:
-        return torch.where(recalled[:, None] > 0, probabilities, self.calibrator.platt_scaled(probabilities))
+        return torch.where(
+            recalled[:, None] != self.root, probabilities, self.calibrator.platt_scaled(probabilities)
+        )
 
     def _branches(self, mass: Tensor) -> Tensor:
-        branches = mass[:, 1 : self.method.tree.level_starts[2]]
+        branches = take_columns(mass, tables_of(self.method.tree, mass.device).at(1))
         return torch.cat([(1 - branches.sum(1, keepdim=True)).clamp_min(0), branches], 1)

@@ -3,22 +3,30 @@
 import torch
 from torch import Tensor
 
-from hierloss._core.wide import is_transformed
+from hierloss._core.wide import is_eager_cpu, is_transformed
 
-_USE_ENCODE = "get node ids from tree.encode(labels); class indices are not node ids"
-_LONGEST_ASSERTION = 249  # bytes; MPS refuses a longer message whatever the condition, and CUDA one of 255
+_USE_ENCODE = "get node ids from tree.encode(labels)"
+_LONGEST_ASSERTION = 249  # bytes, and ours are ASCII. MPS refuses more whatever the condition, and CUDA 255
 
 
 def require(ok: Tensor, values: Tensor, problem: str) -> None:
     """Refuse `values` unless all are `ok`. Only the CPU can quote the culprit without a wait."""
+    if is_eager_cpu(ok):
+        if not ok.all():
+            raise ValueError(f"{values[~ok][0].item()} {problem}")
+    else:
+        refuse_unless(ok, f"a value {problem}")
+
+
+def refuse_unless(ok: Tensor, message: str) -> None:
+    """Raise a `ValueError` unless all of `ok` is true; on an accelerator, have the device assert it."""
     if not torch.compiler.is_compiling() and is_transformed():
         ok = torch.func.debug_unwrap(ok)  # that of all the calls that `vmap` stands for
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
-        message = f"a value {problem}".replace('"', "'")  # Inductor pastes it into C++ as it is
-        message = message.encode("ascii", "ignore")[:_LONGEST_ASSERTION].decode()
-        torch._assert_async(ok.all(), message)  # noqa: SLF001  (it has no public name)
+        message = message.replace('"', "'")  # Inductor pastes it into C++ as it is
+        torch._assert_async(ok.all(), message[:_LONGEST_ASSERTION])  # noqa: SLF001  (it has no public name)
     elif not ok.all():
-        raise ValueError(f"{'a value' if is_transformed() else values[~ok][0].item()} {problem}")
+        raise ValueError(message)
 
 
 def as_long(ids: Tensor, name: str) -> Tensor:
@@ -36,22 +44,6 @@ def checked_nodes(ids: Tensor, num_nodes: int, name: str = "node ids") -> Tensor
     ids = as_long(ids, name)
     require((ids >= 0) & (ids < num_nodes), ids, f"is not a node id: they run from 0 to {num_nodes - 1}")
     return ids
-
-
-def checked_labels(target: Tensor, label_columns: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The target with a valid label in place of `ignore_index`, and the mask of the rows that count."""
-    target = as_long(target, "target")
-    counted, last = target != ignore_index, len(label_columns) - 1
-    labels = torch.where(counted, target, last).clamp(0, last)
-    require(
-        ~counted | ((labels == target) & (label_columns[labels] >= 0)),
-        target,
-        f"in the target is not a label of this tree: {_USE_ENCODE}. "
-        "Only leaves are labels unless the tree is built with internal_labels=True; "
-        'for an inner node that means "somewhere below", give the loss partial_labels=True, '
-        "and elsewhere set that target to -100",
-    )
-    return labels, counted
 
 
 def as_tensor(values: object) -> Tensor:

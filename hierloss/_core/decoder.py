@@ -1,17 +1,19 @@
 """The cascade decoder."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_long, check_rows, check_width
-from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.loss import Scores, columns_last
+from hierloss._core.checks import check_width
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.loss import Scores, columns_last, first_of
+from hierloss._core.sums import take_columns
 from hierloss._core.tables import Tables
-from hierloss._core.thresholds import Proposals, decide, theorem6_thresholds, tune_thresholds
+from hierloss._core.thresholds import Proposals, decide, labelled, theorem6_thresholds, tune_thresholds
+from hierloss._core.transfers import to_device
 from hierloss._core.tree_module import TreeModule
 from hierloss._core.wide import row_max
 
@@ -42,11 +44,11 @@ class CascadeDecoder(TreeModule):
         super().__init__(tree, fingerprint=True)
         values = theorem6_thresholds(tree) if thresholds is None else checked_thresholds(thresholds, tree)
         self._add_buffer("thresholds", values)
-        self._label_starts, self.dim = label_starts(tree), dim
+        self.dim = dim
 
     def forward(self, scores: Scores) -> Tensor:
         proposals = self._propose(scores)
-        return decide(proposals, self.thresholds.to(proposals.nodes.device, non_blocking=True))
+        return decide(proposals, to_device(self.thresholds, proposals.nodes.device), self.tree.root)
 
     def tune(self, scores: Scores, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Set the thresholds to minimise tree distance on these rows, which should be validation rows.
@@ -58,15 +60,15 @@ class CascadeDecoder(TreeModule):
     @torch.no_grad()
     def tune_batches(self, batches: Iterable[tuple[Scores, Tensor]], *, ignore_index: int = -100) -> Self:
         """`tune` on an iterable of `(scores, target)`, in O(rows · h) memory."""
+        return self._fit(labelled(self._propose(x), target, self.tree, ignore_index) for x, target in batches)
 
-        def proposals() -> Iterator[tuple[Proposals, Tensor]]:
-            for scores, target in batches:
-                proposed = self._propose(scores)
-                check_rows(proposed.confidence, as_long(target, "target"))
-                yield proposed, target
+    @torch.no_grad()
+    def imitate(self, batches: Iterable[tuple[Scores, Tensor]]) -> Self:
+        """Set the thresholds that come closest to another rule's answers, from `(scores, answers)`."""
+        return self._fit((self._propose(scores), answers) for scores, answers in batches)
 
-        default = theorem6_thresholds(self.tree)
-        self.thresholds.copy_(tune_thresholds(self.tree, proposals(), default, ignore_index=ignore_index))
+    def _fit(self, batches: Iterable[tuple[Proposals, Tensor]]) -> Self:
+        self.thresholds.copy_(tune_thresholds(self.tree, batches, theorem6_thresholds(self.tree)))
         return self
 
     def _propose(self, scores: Scores) -> Proposals:
@@ -74,44 +76,35 @@ class CascadeDecoder(TreeModule):
             check_width(scores.confidence, self.tree.height, "tree.height")
             return scores
         scores = columns_last(scores, self.dim, self.tree)
+        tables = self._tables(first_of(scores).device)
         if not isinstance(scores, Tensor):
-            return _stacked([row_max(u) for u in scores])
+            levels = enumerate(map(row_max, scores), 1)
+            return _stacked([(score, tables.down_to(j)[index]) for j, (score, index) in levels])
 
         def best_of(columns: Tensor | slice) -> Best:
             return row_max(
-                scores[..., columns] if isinstance(columns, slice) else scores.index_select(-1, columns)
+                scores[..., columns] if isinstance(columns, slice) else take_columns(scores, columns)
             )
 
-        return best_of_levels(
-            best_of, self._tables(scores.device), self.tree.level_starts, self._label_starts
-        )
+        return best_of_levels(best_of, tables)
 
 
-def best_of_levels(
-    best_of: Callable[[Tensor | slice], Best],
-    tables: Tables,
-    starts: Sequence[int],
-    label_starts: Sequence[int],
-) -> Proposals:
+def best_of_levels(best_of: Callable[[Tensor | slice], Best], tables: Tables) -> Proposals:
     """Each level's best score and node, from among its own nodes and the labels on the levels above it.
 
     `best_of(columns)` gives each row's best score among some columns, and its place among them.
     """
     best, carried = [], None
-    for j, (start, end) in enumerate(pairwise(starts[1:])):
-        first, last = label_starts[j : j + 2]
+    for j, (start, end) in enumerate(pairwise(tables.starts[1:])):
+        first, last = tables.label_starts[j : j + 2]
         if first < last:
-            labels = tables.labels[first:last]
+            labels = tables.labels_by_level[first:last]
             score, index = best_of(tables.label_columns[labels])
             carried = better_of(carried, (score, labels[index]))
-        score, index = best_of(slice(start, end))
-        best.append(better_of(carried, (score, index + start)))
+        nodes = tables.by_level[start:end]
+        score, index = best_of(slice(start, end) if tables.root == 0 else nodes)  # a slice needs no copy
+        best.append(better_of(carried, (score, nodes[index])))
     return _stacked(best)
-
-
-def label_starts(tree: Hierarchy) -> list[int]:
-    """Where each level begins in `tree.labels`."""
-    return torch.searchsorted(tables_of(tree).labels, torch.tensor(tree.level_starts, device="cpu")).tolist()
 
 
 def _stacked(levels: list[Best]) -> Proposals:
@@ -121,7 +114,8 @@ def _stacked(levels: list[Best]) -> Proposals:
 def better_of(first: Best | None, second: Best) -> Best:
     if first is None:
         return second
-    return torch.maximum(first[0], second[0]), torch.where(second[0] > first[0], second[1], first[1])
+    wins = (second[0] > first[0]) | ((second[0] == first[0]) & (second[1] < first[1]))
+    return torch.maximum(first[0], second[0]), torch.where(wins, second[1], first[1])
 
 
 def checked_thresholds(thresholds: float | Sequence[float] | Tensor, tree: Hierarchy) -> Tensor:

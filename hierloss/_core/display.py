@@ -12,7 +12,7 @@ _DRAWN = 20  # the most children of one node in a picture
 
 def size_of(tree: "Hierarchy") -> str:
     """The numbers of nodes, leaves and levels, in a line."""
-    weighted = bool((tree.lengths[1:] != 1).any())
+    weighted = bool((tree.lengths[tree.levels > 0] != 1).any())
     extras = ", with codes" * bool(tree.codes) + ", with edge lengths" * weighted
     return f"{len(tree):,} nodes with the root, {len(tree.leaves):,} leaves, height {tree.height}{extras}"
 
@@ -35,7 +35,7 @@ def outline(tree: "Hierarchy", *, whole: bool = False) -> str:
             lines += [indent + _caption(tree, child, 100), *branches(child, level + 1)]
         return lines + [f"{indent}… and {len(below) - len(shown):,} more"] * (len(below) > len(shown))
 
-    return "\n".join([f"{_caption(tree, 0, 100)} (root)".strip(), *branches(0, 0)])
+    return "\n".join([f"{_caption(tree, tree.root, 100)} (root)".strip(), *branches(tree.root, 0)])
 
 
 def plot(tree: "Hierarchy", top: int, depth: int, ax: Any) -> Any:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.checks import as_long, check_rows, check_width, checked_labels
+from hierloss._core.checks import as_long, check_rows, check_width
+from hierloss._core.classes import checked_target
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.log_odds import LogOdds
 from hierloss._core.path_sums import PathSums
 from hierloss._core.sums import sum_upward_
-from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
 _ENOUGH_ROWS = 9  # to a leaf, on average; with one or two, the labels' frequencies are mostly noise
@@ -77,10 +77,13 @@ class CascadeHead(TreeModule):
 
     def forward(self, features: Tensor) -> Tensor:
         outputs = self._affine(features)
-        if self._log_odds is None:
-            return outputs
-        scores = self._log_odds(outputs.reshape(-1, outputs.shape[-1]))
-        return scores.view(*features.shape[:-1], self.tree.num_scores)
+        return outputs if self._log_odds is None else self._log_odds(outputs)
+
+    def logits_and_scores(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """A coupled head's `label_logits` and its scores, from one pass over the weights."""
+        assert self._log_odds is not None
+        logits = self._affine(features)
+        return logits, self._log_odds(logits)
 
     def label_logits(self, features: Tensor) -> Tensor:
         """One logit for each of `tree.labels`; for an independent head, the label's own score."""
@@ -100,11 +103,13 @@ class CascadeHead(TreeModule):
         make that body's first steps unstable.
         """
         tables, n = self._tables(self.weight.device), len(self.tree)
-        rows, labels, length = center_rows_(self.center, features, target, tables, ignore_index)
+        rows, labels, length = center_rows_(self.center, features, target, self.tree, ignore_index)
         sums = rows.new_zeros(self.tree.num_scores, self.in_features + 1)  # the last feature counts the rows
         sums.index_add_(0, labels, F.pad(rows, (0, 1), value=1))
         sums[n:] = sums[tables.column_nodes[n:]]
-        sum_upward_(sums.T, tables.parents, self.tree.level_starts[1:])
+        of_root = sums[self.tree.root].clone()  # its column stands for the root alone
+        sum_upward_(sums[:n].T, tables)
+        sums[self.tree.root] = of_root
         norms = (rows + self.center).norm(dim=1)
         if length < _SHORT and norms.max() > 1.01 * norms.min():
             length = _SHORT**2 / length
@@ -161,7 +166,7 @@ class CascadeHead(TreeModule):
         """The inverse of `_vectors`."""
         if self.path_sums:
             above = self._tables(vectors.device).homes
-            vectors = vectors - vectors[above] * (above > 0)[:, None]
+            vectors = vectors - vectors[above] * (above != self.tree.root)[:, None]
         self.weight.copy_(vectors[self._weight_columns])
 
     def _affine(self, features: Tensor) -> Tensor:
@@ -175,16 +180,14 @@ class CascadeHead(TreeModule):
 
 
 def center_rows_(
-    center: Tensor, features: Tensor, target: Tensor, tables: Tables, ignore_index: int = -100
+    center: Tensor, features: Tensor, target: Tensor, tree: Hierarchy, ignore_index: int = -100
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Set `center` to the mean of the rows that count.
 
     Returns those rows less their mean, their labels, and their root-mean-square length.
     """
     check_width(features, len(center), "in_features")
-    labels, counted = checked_labels(
-        as_long(target, "target").to(center.device), tables.label_columns, ignore_index
-    )
+    labels, counted = checked_target(as_long(target, "target").to(center.device), tree, ignore_index)
     check_rows(features, target)
     rows = features.to(center.device)[counted].float()
     if not len(rows) or not rows.isfinite().all():

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,55 +15,95 @@ from hierloss._core import display
 from hierloss._core.checks import check_width, checked_nodes
 from hierloss._core.graphs.sets import filled, with_ancestors
 from hierloss._core.lookup import Lookup
-from hierloss._core.nodes import Nodes, checked_order, nodes_from_edges, nodes_from_paths
+from hierloss._core.nodes import (
+    Nodes,
+    checked_order,
+    nodes_from_edges,
+    nodes_from_paths,
+    places_in,
+    renumbered,
+)
 from hierloss._core.paths import Path, join_path
-from hierloss._core.tables import Tables, build_tables, level_starts, path_length
+from hierloss._core.sums import take_columns
+from hierloss._core.tables import Tables, build_tables, path_length
+
+Names = Iterable[str | Sequence[str]]  # of nodes, each a string or a tuple
+
+
+class Origin(NamedTuple):
+    """The list that a tree was built from, as the nodes' ids in the canonical order."""
+
+    classes: list[int] | None  # from `from_classes` or `with_classes`
+    listed: list[int] | None  # from `from_paths`, if it names no node twice
+    possible_classes: int  # the length of `listed` if it holds only labels, and so may be of classes; else 0
+    is_shuffled: bool  # whether those are in another order than their ids
 
 
 class Hierarchy:
-    """An immutable rooted tree of labels. Build one with `from_paths` or `from_edges`.
+    """An immutable rooted tree of labels. Build one with `from_classes`, `from_paths` or `from_edges`.
 
-    Node ids run level by level from the root, 0. Within a level they follow the parent's id, then the
-    name (the code, where there are codes), so the order of the input never matters.
+    With `from_classes`, class i is node i, and the root and the other broader nodes follow. In other trees
+    the ids run level by level from the root, 0. Within a level they follow the parent's id, then the name
+    (the code, where there are codes), so the order of the input does not matter.
 
-    >>> tree = Hierarchy.from_paths(["Animal > Dog", "Animal > Cat", "Plant > Oak"])
+    >>> tree = Hierarchy.from_classes(["Plant > Oak", "Animal > Dog", "Animal > Cat"])
     >>> tree.encode(["Animal > Dog", "Oak"])
-    tensor([4, 5])
-    >>> tree.decode([4, 1, 0])
+    tensor([1, 0])
+    >>> tree.decode([1, 4, tree.root])
     ['Animal > Dog', 'Animal', '']
     >>> print(tree)
     6 nodes with the root, 3 leaves, height 2
     (root)
       Animal
-        Cat
         Dog
+        Cat
       Plant
         Oak
     """
 
-    def __init__(self, _nodes: Nodes, *, internal_labels: bool = False, _sep: str = ">") -> None:
+    def __init__(
+        self,
+        _nodes: Nodes,
+        *,
+        internal_labels: bool = False,
+        _sep: str = ">",
+        _classes: list[int] | None = None,
+        _listed: list[int] | None = None,
+    ) -> None:
         if not isinstance(_nodes, Nodes):
-            raise TypeError("build a Hierarchy with Hierarchy.from_paths or Hierarchy.from_edges")
-        self._nodes, self._internal_labels = _nodes, bool(internal_labels)
-        self._lookup = Lookup(_nodes, _sep)
-        self._starts = level_starts(_nodes.parents)
-        self._tables = build_tables(
-            _nodes.parents, _nodes.lengths, self._starts, internal_labels=self._internal_labels
-        )
+            raise TypeError("build a Hierarchy with Hierarchy.from_classes, from_paths or from_edges")
+        self._canonical, self._internal_labels = _nodes, bool(internal_labels)
+        self._nodes = _nodes if _classes is None else _with_classes_first(_nodes, _classes)
+        root = len(_classes or ())
+        self._lookup = Lookup(self._nodes, root, _sep)
+        inner_labels = range(len(_nodes.parents) if internal_labels else root)
+        self._tables = build_tables(self._nodes.parents, self._nodes.lengths, root, inner_labels)
         self._moved_tables: dict[torch.device, Tables] = {}
+        self._origin = _origin(_classes, _listed, self._tables.labels.tolist())
 
     @classmethod
-    def from_paths(
-        cls, paths: Iterable[str | Sequence[str]], *, sep: str = ">", internal_labels: bool = False
-    ) -> Self:
-        """The tree that holds every path. A node is its path, so names may repeat.
+    def from_classes(cls, classes: Names, *, sep: str = ">") -> Self:
+        """The tree of a model's classes, in which class i is node i. A class may lie above another.
+
+        Args:
+            classes: Each class's path, in the order of their indices: `"A > B"`, or a tuple of names.
+            sep: What separates the names in a string.
+        """
+        nodes, ends = nodes_from_paths(_in_order(classes), sep)
+        return cls(nodes, _sep=sep, _classes=ends)
+
+    @classmethod
+    def from_paths(cls, paths: Names, *, sep: str = ">", internal_labels: bool = False) -> Self:
+        """The tree that holds every path, with ids of its own. A node is its path, so names may repeat.
 
         Args:
             paths: Strings such as `"A > B"`, or tuples of names. The root is the empty path.
             sep: What separates the names in a string.
             internal_labels: Whether any node may be a label, or only the leaves.
         """
-        return cls(nodes_from_paths(paths, sep), internal_labels=internal_labels, _sep=sep)
+        nodes, ends = nodes_from_paths(paths, sep)
+        may_be_classes = not isinstance(paths, set | frozenset) and len(set(ends)) == len(ends)
+        return cls(nodes, internal_labels=internal_labels, _sep=sep, _listed=ends if may_be_classes else None)
 
     @classmethod
     def from_edges(cls, edges: Iterable[Sequence[Any]], *, internal_labels: bool = False) -> Self:
@@ -81,30 +121,63 @@ class Hierarchy:
         if missing := [key for key in (*Nodes._fields, "internal_labels") if key not in saved]:
             raise ValueError(f"this is no result of Hierarchy.to_dict: it lacks {missing[0]!r}")
         nodes = checked_order(Nodes(*(copy(saved[field]) for field in Nodes._fields)))
-        return cls(nodes, internal_labels=saved["internal_labels"], _sep=saved.get("sep", ">"))
+        options = {"_sep": saved.get("sep", ">"), "_classes": copy(saved.get("classes"))}
+        return cls(nodes, internal_labels=saved["internal_labels"], **options)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole tree as plain values, for JSON or a checkpoint."""
-        nodes = {field: copy(values) for field, values in self._nodes._asdict().items()}
-        return nodes | {"internal_labels": self.internal_labels, "sep": self._lookup.sep}
+        saved = {field: copy(values) for field, values in self._canonical._asdict().items()}
+        if self._origin.classes is not None:
+            saved["classes"] = copy(self._origin.classes)
+        return saved | {"internal_labels": self.internal_labels, "sep": self._lookup.sep}
+
+    def with_classes(self, classes: Names) -> "Hierarchy":
+        """The part of this tree that holds these classes, in which class i is node i.
+
+        Args:
+            classes: Each class's path, code or name, in the order of their indices.
+
+        >>> taxonomy = Hierarchy.from_edges([("all", "Pet"), ("Pet", "Dog"), ("Pet", "Cat"), ("all", "Oak")])
+        >>> taxonomy.with_classes(["Oak", "Dog"]).decode(range(4))
+        ['Oak', 'Pet > Dog', '', 'Pet']
+        """
+        if isinstance(classes, str):
+            raise TypeError(f"expected a list of classes, got one string; write [{classes!r}]")
+        canonical = Lookup(self._canonical, 0, self._lookup.sep)
+        ends = [canonical.find(name) for name in _in_order(classes)]
+        kept = [0, *with_ancestors(lambda node: [self._canonical.parents[node]], ends)]
+        new_ids = places_in(kept)
+        nodes = renumbered(self._canonical, kept)
+        return Hierarchy(nodes, _sep=self._lookup.sep, _classes=[new_ids[node] for node in ends])
 
     def with_internal_labels(self, internal_labels: bool = True) -> "Hierarchy":
-        """The same nodes, of which any may be a label or, with `False`, only the leaves."""
+        """The same nodes and ids. Any node may be a label or, with `False`, only the leaves and classes."""
         if internal_labels == self.internal_labels:
             return self
-        return Hierarchy(self._nodes, internal_labels=internal_labels, _sep=self._lookup.sep)
+        return Hierarchy(
+            self._canonical,
+            internal_labels=internal_labels,
+            _sep=self._lookup.sep,
+            _classes=self._origin.classes,
+            _listed=self._origin.listed,
+        )
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._tables.starts[-1]
+
+    @property
+    def root(self) -> int:
+        """The root's id, which as an answer means "no answer": the number of classes, or else 0."""
+        return self._tables.root
 
     @property
     def height(self) -> int:
         """The level of the deepest node."""
-        return len(self._starts) - 2
+        return len(self._tables.starts) - 2
 
     @property
     def internal_labels(self) -> bool:
-        """Whether any node may be a label, or only the leaves."""
+        """Whether any node may be a label, or only the leaves and classes."""
         return self._internal_labels
 
     @property
@@ -114,8 +187,8 @@ class Hierarchy:
 
     @property
     def level_starts(self) -> tuple[int, ...]:
-        """The first node id of each level from 0 to h, and then the number of nodes."""
-        return self._starts
+        """The number of nodes above each level from 0 to h + 1; where the root is 0, the level's first id."""
+        return self._tables.starts
 
     @property
     def fingerprint(self) -> bytes:
@@ -165,16 +238,15 @@ class Hierarchy:
     @property
     def leaves(self) -> Tensor:
         """The ids of the nodes without children, ascending."""
-        return (self._tables.parents.bincount(minlength=len(self)) == 0).nonzero()[:, 0]
+        return (~self._tables.is_inner).nonzero()[:, 0]
 
     def children(self, node: int | str | Sequence[str]) -> Tensor:
         """The ids of the children of a node, which is given by its id or as for `encode`."""
-        parent, parents = self._id(node), self._nodes.parents
-        return torch.arange(
-            bisect_left(parents, parent, 1), bisect_left(parents, parent + 1, 1), device="cpu"
-        )
+        parent = self._id(node)
+        nodes = (self._tables.parents == parent).nonzero()[:, 0]
+        return nodes[nodes != parent]
 
-    def encode(self, labels: Iterable[str | Sequence[str]]) -> Tensor:
+    def encode(self, labels: Names) -> Tensor:
         """The node id of each label: a path, else a code, else a name that only one node has."""
         if isinstance(labels, str):
             raise TypeError(f"expected a list of labels, got one string; write [{labels!r}]")
@@ -197,7 +269,7 @@ class Hierarchy:
         return path_length(tables.ancestors, tables.levels, tables.lengths, a, b)
 
     def multi_hot(self, ids: Tensor) -> Tensor:
-        """Floats `[..., n - 1]` whose column i - 1 is 1 where node i is the given node or above it.
+        """Floats `[..., n - 1]`: for each node but the root, 1 if it is the given node or above it.
 
         >>> Hierarchy.from_paths(["a", "b > c"]).multi_hot(torch.tensor([3, 0]))
         tensor([[0., 1., 1.],
@@ -205,29 +277,29 @@ class Hierarchy:
         """
         ids = checked_nodes(ids, len(self))
         hot = torch.zeros(*ids.shape, len(self), device=ids.device)
-        return hot.scatter(-1, tables_of(self, ids.device).ancestors[ids], 1.0)[..., 1:].contiguous()
+        hot = hot.scatter(-1, tables_of(self, ids.device).ancestors[ids], 1.0)
+        return torch.cat([hot[..., : self.root], hot[..., self.root + 1 :]], -1)
 
-    def encode_sets(self, sets: Iterable[Iterable[str | Sequence[str]]]) -> Tensor:
+    def encode_sets(self, sets: Iterable[Names]) -> Tensor:
         """`multi_hot` for a set of labels in each row, as a `LabelGraph` gives it."""
-        parents, rows = self._nodes.parents, (self.encode(labels).tolist() for labels in sets)
-        return filled([with_ancestors(lambda node: [parents[node]], nodes) for nodes in rows], len(self))
+        above = (self._tables.ancestors[self.encode(labels).cpu()].unique() for labels in sets)
+        return filled([graph_ids(nodes[nodes != self.root], self).tolist() for nodes in above], len(self))
 
     def split_levels(self, scores: Tensor) -> list[Tensor]:
-        """Scores in the shared layout as h tensors `[..., n_j]` over the nodes of level j or less.
+        """Scores in the shared layout as h tensors `[..., n_j]` over the nodes of level j or less, by id.
 
         A node that cannot be level j's target scores −∞ there.
         """
         check_width(scores, self.num_scores, "tree.num_scores")
-        tables = tables_of(self, scores.device)
-        columns = tables.label_columns[: self._starts[-2]]
-        exactly = scores[..., columns.clamp_min(0)].masked_fill(columns < 0, -torch.inf)
-        return [
-            torch.cat([exactly[..., :start], scores[..., start:end]], -1)
-            for start, end in zip(self._starts[1:-1], self._starts[2:], strict=True)
-        ]
+        tables, levels = tables_of(self, scores.device), []
+        for j in range(1, self.height + 1):
+            nodes = tables.down_to(j)
+            columns = torch.where(tables.levels[nodes] == j, nodes, tables.label_columns[nodes])
+            levels.append(take_columns(scores, columns.clamp_min(0)).masked_fill(columns < 0, -torch.inf))
+        return levels
 
-    def plot(self, node: int | str | Sequence[str] = 0, *, depth: int = 2, ax: Any = None) -> Any:
-        """Draw a node and `depth` levels below it with matplotlib. Returns the figure and the axes."""
+    def plot(self, node: int | str | Sequence[str] = (), *, depth: int = 2, ax: Any = None) -> Any:
+        """Draw a node, by default the root, and `depth` levels below it. Returns the figure and the axes."""
         if depth < 0:
             raise ValueError(f"depth must not be negative, got {depth}")
         return display.plot(self, self._id(node), depth, ax)
@@ -252,7 +324,10 @@ class Hierarchy:
 
     @cached_property
     def _fingerprint(self) -> bytes:
-        identity = [self._nodes.parents, self._nodes.keys[1:], self._nodes.lengths, self.internal_labels]
+        nodes, classes = self._canonical, self._origin.classes
+        identity: list[object] = [nodes.parents, nodes.keys[1:], nodes.lengths, self.internal_labels]
+        if classes is not None:
+            identity.append(classes)
         return hashlib.sha256(json.dumps(identity).encode()).digest()
 
     @cached_property
@@ -261,9 +336,9 @@ class Hierarchy:
 
     @cached_property
     def _paths(self) -> tuple[Path, ...]:
-        paths: list[Path] = [()]
-        for parent, name in zip(self._nodes.parents[1:], self._lookup.names[1:], strict=True):
-            paths.append((*paths[parent], name))
+        paths: list[Path] = [()] * len(self)
+        for node in self._tables.by_level[1:].tolist():
+            paths[node] = (*paths[self._nodes.parents[node]], self._lookup.names[node])
         return tuple(paths)
 
     @cached_property
@@ -285,8 +360,53 @@ def tables_of(tree: Hierarchy, device: torch.device | None = None) -> Tables:
     if device is None or device.type == "cpu":
         return tables
     if torch.compiler.is_compiling():
-        return moved.get(device) or Tables(*(table.to(device) for table in tables))
+        return moved.get(device) or tables.to(device)
     if device not in moved:
         with torch.inference_mode(False):
-            moved[device] = Tables(*(table.to(device, non_blocking=True) for table in tables))
+            moved[device] = tables.to(device)
     return moved[device]
+
+
+def origin_of(tree: Hierarchy) -> Origin:
+    return tree._origin  # noqa: SLF001
+
+
+def graph_ids(nodes: Tensor, tree: Hierarchy) -> Tensor:
+    """The ids that nodes have in the tree as a `LabelGraph`, where the root comes first."""
+    return torch.where(nodes == tree.root, 0, nodes + (nodes < tree.root))
+
+
+def _in_order(classes: Names) -> Names:
+    if isinstance(classes, Mapping | set | frozenset):
+        raise TypeError(
+            f"a {type(classes).__name__} does not say which class has which index; "
+            "give a list whose entry i is class i"
+        )
+    return classes
+
+
+def _with_classes_first(nodes: Nodes, classes: list[int]) -> Nodes:
+    """The canonical `nodes`, numbered so that class i is node i."""
+    uses, path = Counter(classes), Lookup(nodes, 0, ">").path
+    if not classes:
+        raise ValueError("a tree needs at least one class")
+    if 0 in uses:
+        raise ValueError(
+            f"class {classes.index(0)} is the root, which means no answer; give it a name below it"
+        )
+    if len(uses) < len(classes):
+        node = uses.most_common(1)[0][0]
+        first, second, *_ = (index for index, other in enumerate(classes) if other == node)
+        raise ValueError(
+            f"classes {first} and {second} are both {join_path(path(node))!r}; list each class once"
+        )
+    ids = set(range(len(nodes.parents)))
+    if not ids - set(nodes.parents) <= uses.keys() <= ids:
+        raise ValueError("these classes are not this tree's; build it again with Hierarchy.from_classes")
+    return renumbered(nodes, [*classes, *sorted(ids - uses.keys())])
+
+
+def _origin(classes: list[int] | None, listed: list[int] | None, labels: list[int]) -> Origin:
+    if listed is None or not set(listed) <= set(labels):
+        return Origin(classes, listed, 0, is_shuffled=False)
+    return Origin(classes, listed, len(listed), is_shuffled=listed != sorted(listed))

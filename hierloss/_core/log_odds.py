@@ -1,12 +1,10 @@
 """Label logits into the log-odds of every score column's set of labels under their softmax.
 
 The labels outside a set weigh the total less the set's own weight. That difference cancels badly only
-for the sets that hold the top label, one per level. For these it is instead the sum over the level's
-other columns, which partition the remaining labels.
+for the sets that hold the top label, one per level. For these it is instead a sum over the other labels.
 """
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,9 +13,8 @@ from torch.nn import functional as F
 
 from hierloss._core.checks import at_least_float32
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.sums import sum_downward_, sum_upward_
+from hierloss._core.sums import sum_downward_, sum_upward_, take_columns
 from hierloss._core.tables import Tables
-from hierloss._core.targets import Labels, Shares
 from hierloss._core.tree_module import Constant, TreeModule
 from hierloss._core.wide import is_eager_cpu, row_blocks, row_max
 
@@ -28,94 +25,127 @@ _LOG2_E = 1 / math.log(2)  # exp2 takes half the time of exp
 
 
 class LogOdds(TreeModule):
-    """Maps logits `[rows, labels]` to log-odds divided by `margin`, `[rows, tree.num_scores]`."""
+    """Maps logits `[..., labels]` to log-odds divided by `margin`, `[..., tree.num_scores]`."""
 
     def __init__(self, tree: Hierarchy, margin: float) -> None:
         super().__init__(tree)
         self.margin = margin
         tables = tables_of(tree)
+        self.label_columns = tables.label_columns[tables.labels]
         ones = torch.ones(1, len(tables.labels), dtype=torch.float64, device="cpu")
-        sizes = _set_sums(ones, tables, tree.level_starts)[0]
-        certain = ((sizes == 0) | (sizes == len(tables.labels))).nonzero()[:, 0]
-        self.certain_columns = Constant(certain)  # those of the sets that hold every label or none
-        self._certain_scores = Constant((2.0 * (sizes[certain] > 0) - 1) * _CERTAIN)
-        self._level_columns = Constant(tables.membership.T.nonzero()[:, 1])
-        self.level_masks = tables.membership.T.float().contiguous()  # [h, columns], for the CPU
-        self._label_columns = tables.label_columns[tables.labels]
-        above, starts = tables.homes, tree.level_starts
-        spans = [(len(tree), tree.num_scores), *reversed(list(pairwise(starts[2:])))]
-        self._levels_upward = [(above[start:end], slice(start, end)) for start, end in spans if start < end]
-        self._level_sizes = tables.membership.sum(0).tolist()
+        sizes = _set_sums(ones, tables)[0]
+        is_certain = (sizes == 0) | (sizes == len(tables.labels))  # a set that holds every label or none
+        self.certain_columns = is_certain.nonzero()[:, 0]
+        self.certain_scores = (2.0 * (sizes[is_certain] > 0) - 1) * _CERTAIN
+        self.level_masks = tables.membership.T.float().contiguous()  # [h, columns]
+        self.in_log_space = _LogSpace(tree, margin, self.certain_columns, self.certain_scores)
 
     def forward(self, logits: Tensor) -> Tensor:
-        tables = self._tables(logits.device)
-        if (
-            is_eager_cpu(logits)
-            and len(logits) == 1
-            and not logits.requires_grad
-            and (found := self._of_one_row(logits)) is not None
-        ):
-            return found
+        rows = logits.reshape(-1, logits.shape[-1]).to(at_least_float32(logits.dtype))
         with torch.autocast("cpu", enabled=False):
-            logits = logits.to(at_least_float32(logits.dtype))
-            peak, top = row_max(logits)
-            path = tables.target_columns[tables.labels[top]]
-            if is_eager_cpu(logits) and (peak - logits.detach().amin(1) < _LINEAR_RANGE).all():
-                return _LinearSpace.apply(logits, peak, path, tables, self)
-            return self.in_log_space(logits, path)
+            scores = self._in_linear_space(rows) if is_eager_cpu(rows) else None
+            scores = self.in_log_space(rows) if scores is None else scores
+        return scores.reshape(*logits.shape[:-1], self.tree.num_scores)
+
+    def _in_linear_space(self, logits: Tensor) -> Tensor | None:
+        """The scores by the CPU's quicker ways; None if the logits lie too far apart for them."""
+        tables = tables_of(self.tree)
+        if len(logits) == 1 and not logits.requires_grad and (found := self._of_one_row(logits)) is not None:
+            return found
+        peak, top = row_max(logits)
+        if not (peak - logits.detach().amin(1) < _LINEAR_RANGE).all():
+            return None
+        return _LinearSpace.apply(logits, peak, tables.target_columns[tables.labels[top]], tables, self)
 
     def _of_one_row(self, logits: Tensor) -> Tensor | None:
         """The scores in few operations, as those are what one row costs. None if float64 is too coarse."""
-        p, columns = logits[0].softmax(0, dtype=torch.float64), self.certain_columns.cpu
-        inside = p.new_zeros(self.tree.num_scores).index_copy_(0, self._label_columns, p)
-        for parents, level in self._levels_upward:
-            inside.scatter_add_(0, parents, inside[level].clone())
-        odds = inside.index_fill_(0, columns, 0.5).div_(1 - inside).to(at_least_float32(logits.dtype))
+        inside = _set_sums(logits.softmax(1, dtype=torch.float64), tables_of(self.tree))
+        odds = inside.index_fill_(1, self.certain_columns, 0.5).div_(1 - inside).to(logits.dtype)
         least, most = map(float, odds.aminmax())
         if not 1e-35 < least <= most < 1e8:
             return None
-        return (
-            odds.log_()
-            .div_(self.margin)
-            .index_copy_(0, columns, self._certain_scores.cpu.to(odds.dtype))[None]
-        )
+        return self.make_certain_(odds.log_().div_(self.margin))
 
-    def in_log_space(self, logits: Tensor, path: Tensor) -> Tensor:
-        """The scores by sums in log space, which suit any range of logits, any device and a compiler."""
-        scores = self._log_odds(logits.log_softmax(1), path, self._tables(logits.device)) / self.margin
-        return scores.index_copy(1, self.certain_columns.on(logits.device), self.certain(scores))
-
-    def certain(self, scores: Tensor) -> Tensor:
-        """The fixed scores of the sets that hold every label or none, for each row of `scores`."""
-        return self._certain_scores.on(scores.device).to(scores.dtype).expand(scores.shape[0], -1)
-
-    def _log_odds(self, log_p: Tensor, path: Tensor, tables: Tables) -> Tensor:
-        rows, n, starts = log_p.shape[0], len(self.tree), self.tree.level_starts
-        own = log_p.new_full((rows, n), _NOTHING).index_copy(1, tables.labels, log_p)
-        levels = list(own.split([end - start for start, end in pairwise(starts)], 1))
-        for j in range(self.tree.height, 1, -1):
-            parents = (tables.parents[starts[j] : starts[j + 1]] - starts[j - 1]).expand(rows, -1)
-            peak = levels[j - 1].detach().scatter_reduce(1, parents, levels[j].detach(), "amax")
-            children = (levels[j] - peak.gather(1, parents)).exp()
-            levels[j - 1] = peak + (levels[j - 1] - peak).exp().scatter_add(1, parents, children).log()
-        inside = torch.cat([*levels, own.index_select(1, tables.column_nodes[n:])], 1)
-
-        others = inside.scatter(1, path, torch.full_like(path, _NOTHING, dtype=inside.dtype))
-        outside = (1 - others.exp()).clamp_min(0.5 / log_p.shape[1]).log()
-        by_level = others.index_select(1, self._level_columns.on(log_p.device)).split(self._level_sizes, 1)
-        outside_path = torch.stack([level.logsumexp(1) for level in by_level], 1)
-        return inside - outside.scatter_add(1, path, outside_path * _is_new(path))
+    def make_certain_(self, scores: Tensor) -> Tensor:
+        """Give the sets that hold every label or none their fixed scores."""
+        fixed = self.certain_scores.to(scores.dtype).expand(len(scores), -1)
+        return scores.index_copy_(1, self.certain_columns, fixed)
 
 
-def cross_entropy_of(scores: Tensor, margin: float, truth: Labels | Shares, tree: Hierarchy) -> Tensor:
-    """Each row's weighted −log P(target), from a coupled head's scores. A partial label is its subtree."""
-    tables = tables_of(tree, scores.device)
-    if isinstance(truth, Labels):
-        own = scores.gather(1, tables.label_columns[truth.nodes][:, None])[:, 0]
-        return torch.where(truth.weights > 0, -F.logsigmoid(margin * own), 0) * truth.weights
-    surprise = -F.logsigmoid(margin * scores)
-    exactly = truth.exactly[:, tables.labels] * surprise[:, tables.label_columns[tables.labels]]
-    return exactly.sum(1) + (truth.within[:, 1:] * surprise[:, 1 : len(tree)]).sum(1)
+class _LogSpace(TreeModule):
+    """The scores by sums in log space, which suit any range of logits, any device and a compiler.
+
+    It takes as many operations whatever the tree's height, in two rounds. The first sums the labels into
+    *groups*: one for those right under each inner node, and one for the top label alone. The second sums the
+    groups into *slots*: one for each inner node's subtree, one for what lies outside each of the h sets that
+    hold the top label, and a spare one for what is not needed.
+    """
+
+    def __init__(self, tree: Hierarchy, margin: float, certain: Tensor, certain_scores: Tensor) -> None:
+        super().__init__(tree)
+        tables, inner, height = tables_of(tree), len(tables_of(tree).inner), tree.height
+        places, columns = tables.inner_places(), tables.label_columns[tables.labels]
+        self._top_group, self._spare_slot = inner, inner + height
+        with torch.device("cpu"):
+            self._homes = Constant(places[tables.homes[columns]])
+
+            # The second round's terms. First each group for each node above it, then the top label for each
+            # node above it, and then each group for each level, where it may lie outside the top label's set.
+            below, above = places[tables.lineage[:, tables.lineage[1] != tree.root]]
+            self._terms = Constant(
+                torch.cat([below, torch.full([height], inner), torch.arange(inner).repeat(height)])
+            )
+            self._above, self._outside_slots = (
+                Constant(above),
+                Constant(inner + torch.arange(height)[:, None]),
+            )
+
+            # [h, inner]: the column of the subtree that holds a group on each level; -1 below the group.
+            is_below = torch.arange(1, height + 1)[:, None] > tables.levels[tables.inner]
+            self._holders = Constant(tables.ancestors[tables.inner, 1:].T.masked_fill(is_below, -1))
+
+            # Each column's place among the slots followed by the labels. A spare column pads short paths.
+            sets = F.pad(places, (0, tree.num_scores + 1 - len(tree)), value=self._spare_slot)
+            sets[columns] = self._spare_slot + 1 + torch.arange(len(columns))
+            self._sets = Constant(torch.cat([sets, inner + torch.arange(height)]))
+
+            # [labels, 2, h]: the columns that hold a label, and the slots of those that are subtrees.
+            paths = tables.target_columns[tables.labels]
+            paths = paths.masked_fill(~_is_new(paths), tree.num_scores)
+            self._paths = Constant(torch.stack([paths, sets[paths].clamp_max(self._spare_slot)], 1))
+
+            self._factors = Constant(torch.full([tree.num_scores], 1 / margin).index_fill(0, certain, 0))
+            self._offsets = Constant(torch.zeros(tree.num_scores).index_copy(0, certain, certain_scores))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        rows, device, height = logits.shape[0], logits.device, self.tree.height
+        log_p = logits.log_softmax(1)
+        top = log_p.argmax(1)
+        path, slots_of_top = self._paths.on(device)[top].unbind(1)
+        starts = [log_p.new_full((rows, self._spare_slot + 1), value) for value in (_NOTHING, 1e-30)]
+
+        homes = self._homes.on(device).expand(rows, -1).scatter(1, top[:, None], self._top_group)
+        groups = _logsumexp_into(starts, homes, log_p)
+
+        is_inside = self._holders.on(device) == path[:, :, None]
+        outside_slots = self._outside_slots.on(device).masked_fill(is_inside, self._spare_slot).flatten(1)
+        slots = torch.cat([self._above.on(device).expand(rows, -1), slots_of_top, outside_slots], 1)
+        sums = _logsumexp_into(starts, slots, take_columns(groups, self._terms.on(device)))
+
+        masses = take_columns(torch.cat([sums, log_p], 1), self._sets.on(device))
+        inside, outside_path = masses.split([self.tree.num_scores + 1, height], 1)
+        least = 0.5 / log_p.shape[1]  # less than the top label has
+        outside = F.threshold(1 - inside.exp(), least, least).log().scatter(1, path, outside_path)
+        return (inside - outside)[:, :-1] * self._factors.on(device) + self._offsets.on(device)
+
+
+def _logsumexp_into(starts: list[Tensor], index: Tensor, values: Tensor) -> Tensor:
+    """For each row and place, the `logsumexp` of the `values` whose `index` is that place.
+
+    `starts` have the result's shape. They are what the maxima and the sums start from.
+    """
+    peaks = starts[0].scatter_reduce(1, index, values.detach(), "amax")
+    return peaks + starts[1].scatter_add(1, index, (values - peaks.gather(1, index)).exp()).log()
 
 
 def _is_new(path: Tensor) -> Tensor:
@@ -123,15 +153,15 @@ def _is_new(path: Tensor) -> Tensor:
     return path != F.pad(path[:, :-1], (1, 0), value=-1)
 
 
-def _set_sums(weights: Tensor, tables: Tables, starts: tuple[int, ...]) -> Tensor:
+def _set_sums(weights: Tensor, tables: Tables) -> Tensor:
     """Each column's sum of the `weights` `[rows, labels]` of its labels."""
-    n, deepest = starts[-1], starts[-1] - starts[-2]
-    sums = weights.new_empty(len(weights), len(tables.column_nodes))
-    sums[:, : n - deepest] = 0
-    sums[:, n - deepest : n] = weights[:, -deepest:]  # the deepest level is all labels, so it needs no index
-    sums.scatter_(1, tables.labels[:-deepest].expand(len(weights), -1), weights[:, :-deepest])
-    sums[:, n:] = sums[:, tables.column_nodes[n:]]
-    sum_upward_(sums, tables.parents, starts[1:])
+    n, rows = tables.starts[-1], len(weights)
+    sums = weights.new_zeros(rows, len(tables.column_nodes))
+    sums.scatter_(1, tables.labels.expand(rows, -1), weights)
+    sums[:, n:] = take_columns(sums, tables.column_nodes[n:])
+    of_root = sums[:, tables.root].clone()  # its column stands for the root alone
+    sum_upward_(sums[:, :n], tables)
+    sums[:, tables.root] = of_root
     return sums
 
 
@@ -149,13 +179,13 @@ class _LinearSpace(torch.autograd.Function):
         levels = odds.level_masks.to(logits.dtype)
         for out, block, peak, path in row_blocks(scores, logits, peaks, paths):
             weights = (block - peak[:, None]).mul_(_LOG2_E).exp2_()
-            inside = _set_sums(weights, tables, odds.tree.level_starts)
+            inside = _set_sums(weights, tables)
             inside_path = inside.gather(1, path)
             outside_path = (levels @ inside.scatter_(1, path, 0.0).T).T
             outside = torch.sub(weights.sum(1, keepdim=True), inside, out=out).clamp_min_(1)
             torch.div(inside, outside, out=out).scatter_(1, path, inside_path / outside_path)
-            out.index_fill_(1, odds.certain_columns.cpu, 1).log_().mul_(1 / odds.margin)
-        ctx.save_for_backward(scores.index_copy_(1, odds.certain_columns.cpu, odds.certain(scores)), paths)
+            out.index_fill_(1, odds.certain_columns, 1).log_().mul_(1 / odds.margin)
+        ctx.save_for_backward(odds.make_certain_(scores), paths)
         ctx.tables, ctx.odds = tables, odds
         return scores
 
@@ -166,24 +196,23 @@ class _LinearSpace(torch.autograd.Function):
         scores, paths = ctx.saved_tensors
         tables, odds, n = ctx.tables, ctx.odds, len(ctx.odds.tree)
         if torch.is_grad_enabled():  # this is to be differentiated again
-            logits = F.logsigmoid(odds.margin * scores[:, tables.label_columns[tables.labels]])
-            again = torch.autograd.grad(
-                odds.in_log_space(logits, paths), logits, grad_scores, create_graph=True
-            )
+            logits = F.logsigmoid(odds.margin * scores[:, odds.label_columns])
+            again = torch.autograd.grad(odds.in_log_space(logits), logits, grad_scores, create_graph=True)
             return again[0], None, None, None, None
         grad_logits = scores.new_empty(len(scores), len(tables.labels))
-        levels, deepest = odds.level_masks.to(scores.dtype), n - odds.tree.level_starts[-2]
-        above = tables.label_columns[tables.labels[:-deepest]]
+        levels = odds.level_masks.to(scores.dtype)
         for block, grad, path, out in row_blocks(scores, grad_scores, paths, grad_logits):
-            ratio = (block * (odds.margin * _LOG2_E)).index_fill_(1, odds.certain_columns.cpu, 0).exp2_()
-            grad = (grad * (1 / odds.margin)).index_fill_(1, odds.certain_columns.cpu, 0)
+            ratio = (block * (odds.margin * _LOG2_E)).index_fill_(1, odds.certain_columns, 0).exp2_()
+            grad = (grad * (1 / odds.margin)).index_fill_(1, odds.certain_columns, 0)
             sets = torch.addcmul(grad, grad, ratio)  # grad / (1 − p)
             on_path = sets.gather(1, path) * _is_new(path)
             total = sets.scatter_(1, path, 0.0).sum(1, keepdim=True)
             sets.addmm_(on_path, levels, alpha=-1).scatter_(1, path, 0.0)
             inverse_p = ratio.reciprocal_().add_(1)
-            sum_downward_(sets.addcmul_(grad, inverse_p), tables.parents, odds.tree.level_starts[1:])
-            sets[:, n:] += sets[:, tables.column_nodes[n:]]
-            sets.sub_(total).div_(inverse_p)
-            torch.cat([sets.gather(1, above.expand(len(sets), -1)), sets[:, n - deepest : n]], 1, out=out)
+            of_root = sets.addcmul_(grad, inverse_p)[:, tables.root].clone()  # it is above no other column
+            sets[:, tables.root] = 0
+            sum_downward_(sets[:, :n], tables)
+            sets[:, tables.root] = of_root
+            sets[:, n:] += take_columns(sets, tables.column_nodes[n:])
+            torch.gather(sets.sub_(total).div_(inverse_p), 1, odds.label_columns.expand_as(out), out=out)
         return grad_logits, None, None, None, None

@@ -11,13 +11,13 @@ from hierloss._core.paths import Path, join_path, split_path
 class Lookup:
     """Finds a node by its path, then by its code, then by a name that only it has."""
 
-    def __init__(self, nodes: Nodes, sep: str) -> None:
-        self.nodes, self.sep = nodes, sep
+    def __init__(self, nodes: Nodes, root: int, sep: str) -> None:
+        self.nodes, self.root, self.sep = nodes, root, sep
         self.names = nodes.titles or nodes.keys
 
     def path(self, node: int) -> Path:
         names = []
-        while node:
+        while node != self.root:
             names.append(self.names[node])
             node = self.nodes.parents[node]
         return tuple(reversed(names))
@@ -47,7 +47,7 @@ class Lookup:
                 )
 
     def _walk(self, names: Sequence[str]) -> int | None:
-        node = 0
+        node = self.root
         for name in names:
             if (node, name) not in self._children:
                 return None
@@ -64,7 +64,8 @@ class Lookup:
 
     @cached_property
     def _children(self) -> dict[tuple[int, str], int]:
-        return {(self.nodes.parents[node], self.names[node]): node for node in range(1, len(self.names))}
+        places = enumerate(zip(self.nodes.parents, self.names, strict=True))
+        return {place: node for node, place in places if node != self.root}
 
     @cached_property
     def _by_code(self) -> dict[str, int]:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from hierloss._core.checks import as_tensor, at_least_float32, check_width
+from hierloss._core.classes import Classes
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.sums import sum_downward_, sum_upward_
-from hierloss._core.targets import Labels, Shares, Targets, is_soft
+from hierloss._core.targets import Beliefs, Labels, Shares, Targets, is_soft
+from hierloss._core.transfers import to_device
 from hierloss._core.tree_module import Constant, TreeModule
 from hierloss._core.wide import is_eager_cpu, is_transformed, row_blocks
 
@@ -30,6 +30,7 @@ def cascade_hinge_loss(
     weight: Sequence[float] | Tensor | None = None,
     label_smoothing: float = 0.0,
     partial_labels: bool = False,
+    classes: Classes | None = None,
     dim: int = -1,
 ) -> Tensor:
     """The functional form of `CascadeHingeLoss`, which describes the arguments."""
@@ -40,9 +41,10 @@ def cascade_hinge_loss(
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         partial_labels=partial_labels,
+        classes=classes,
     )
     scores = columns_last(scores, dim, tree)
-    λ = checked_level_weights(level_weights, tree).to(first_of(scores).device, non_blocking=True)
+    λ = to_device(checked_level_weights(level_weights, tree), first_of(scores).device)
     return _cascade_hinge(scores, target, targets, λ, reduction, dim)
 
 
@@ -50,8 +52,9 @@ class CascadeHingeLoss(TreeModule):
     """ψ_cas(y, u) = Σ_j λ_j ψ_OvA(anc_j(y), u_j), with ψ_OvA(t, u) = (1 − u_t)₊ + Σ_{i≠t} (1 + u_i)₊.
 
     It takes scores `[..., tree.num_scores]`, or a list of h tensors `[..., n_j]`. The target is node ids
-    `[...]` from `tree.encode`, or a distribution `[..., labels]` or `[..., nodes]`, which gives the expected
-    loss. Half-precision scores are added up, and give a loss, in float32.
+    `[...]`, which in a tree from `Hierarchy.from_classes` are the class indices; or a distribution
+    `[..., labels]` or `[..., nodes]`, which gives the expected loss. Half-precision scores are added up, and
+    give a loss, in float32.
 
     Args:
         tree: The labels.
@@ -63,6 +66,8 @@ class CascadeHingeLoss(TreeModule):
         label_smoothing: The share of the target that is spread evenly over all labels.
         partial_labels: Whether an inner node as a target means "somewhere below this node". The columns
             below it then have no loss and no gradient.
+        classes: The node id of each entry of `weight` and of a soft target, if they are not in the order of
+            `tree.labels`. A tree from `Hierarchy.from_classes` needs none.
         dim: The dimension of the columns; 1 for scores `[batch, columns, height, width]`.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
@@ -80,6 +85,7 @@ class CascadeHingeLoss(TreeModule):
         weight: Sequence[float] | Tensor | None = None,
         label_smoothing: float = 0.0,
         partial_labels: bool = False,
+        classes: Classes | None = None,
         dim: int = -1,
     ) -> None:
         super().__init__(tree)
@@ -91,9 +97,11 @@ class CascadeHingeLoss(TreeModule):
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             partial_labels=partial_labels,
+            classes=classes,
         )
         self._level_weights = Constant(checked_level_weights(level_weights, tree))
-        self._weight = self.targets.weight  # so that it moves with the module
+        # As attributes of the module, the targets' constants move with it.
+        self._weight, self._order = self.targets.weight, self.targets.order
 
     @property
     def ignore_index(self) -> int:
@@ -131,7 +139,7 @@ def _cascade_hinge(
     losses = row_losses(rows, truth, targets.tree, λ.to(dtype))
     if reduction == "none":
         return losses.view(first.shape[:-1])
-    return losses.sum() if reduction == "sum" else weighted_mean(losses, truth.weights)
+    return losses.sum() if reduction == "sum" else weighted_mean(losses.sum(), truth.weights)
 
 
 def row_losses(scores: Scores, truth: Labels | Shares, tree: Hierarchy, λ: Tensor) -> Tensor:
@@ -141,55 +149,44 @@ def row_losses(scores: Scores, truth: Labels | Shares, tree: Hierarchy, λ: Tens
         return _expected_losses(scores, truth, tree, λ)
     if isinstance(scores, Tensor):
         weights, positives = (tables.membership * λ).sum(1), tables.target_columns[truth.nodes]
-        losses = _hinge(scores, weights, positives, λ, not tree.internal_labels)
+        losses = _hinge(scores, weights, positives, λ, None if tree.internal_labels else tree.root)
     else:
-        ancestors = tables.ancestors[truth.nodes]
-        losses = (torch.stack([ova_hinge(u, ancestors[:, j]) for j, u in enumerate(scores, 1)], 1) * λ).sum(1)
-    return torch.where(truth.weights > 0, losses, 0) * truth.weights
+        levels = [ova_hinge(u, tables.classes_at(j, truth.nodes)) for j, u in enumerate(scores, 1)]
+        losses = (torch.stack(levels, 1) * λ).sum(1)
+    return weighted_rows(losses, truth.weights)
 
 
 def _expected_losses(scores: Scores, truth: Shares, tree: Hierarchy, λ: Tensor) -> Tensor:
-    """Each column has its hinge as a positive and as a negative, weighted by the belief that it is one.
+    tables = tables_of(tree, λ.device)
+    beliefs = Beliefs(truth, tables)
 
-    The belief in a partial label above a column counts for neither.
-    """
-    tables, n, starts = tables_of(tree, λ.device), len(tree), tree.level_starts
-    exactly, within, _ = truth
-    in_subtree = sum_upward_(exactly + within, tables.parents, starts)
-    at_or_above = sum_downward_(within.clone(), tables.parents, starts)
-    total, above = in_subtree[:, :1], at_or_above - within
-
-    def hinges(u: Tensor, positive: Tensor, unknown: Tensor) -> Tensor:
-        u = torch.where(total > 0, u.to(λ.dtype), 0).clamp(-1e30, 1e30)  # 0 × ∞ is to be 0
-        return positive * (1 - u).relu() + (total - positive - unknown).clamp_min(0) * (1 + u).relu()
+    def finite(u: Tensor, counted: Tensor) -> Tensor:
+        return torch.where(counted, u.to(λ.dtype), 0).clamp(-1e30, 1e30)  # 0 × ∞ is to be 0
 
     if isinstance(scores, Tensor):
-        inner, first = tables.column_nodes[n:], 0 if tree.internal_labels else 1
-        positive = torch.cat([exactly[:, :1], in_subtree[:, 1:], exactly[:, inner]], 1)
-        unknown = torch.cat([at_or_above[:, :1], above[:, 1:], at_or_above[:, inner]], 1)
-        terms = hinges(scores[:, first:], positive[:, first:], unknown[:, first:])
-        return (terms * (tables.membership[first:] * λ).sum(1)).sum(1)
-    levels = []
-    for u, (start, end) in zip(scores, pairwise(starts[1:]), strict=True):
-        positive = torch.cat([exactly[:, :start], in_subtree[:, start:end]], 1)
-        levels.append(hinges(u, positive, torch.cat([at_or_above[:, :start], above[:, start:end]], 1)).sum(1))
+        weights = (tables.membership * λ).sum(1)
+        return (beliefs.hinges(finite(scores, (beliefs.total > 0) & (weights > 0))) * weights).sum(1)
+    levels = [beliefs.hinges(finite(u, beliefs.total > 0), j).sum(1) for j, u in enumerate(scores, 1)]
     return (torch.stack(levels, 1) * λ).sum(1)
 
 
 def ova_hinge(scores: Tensor, target: Tensor) -> Tensor:
     """ψ_OvA of each row of `scores` `[rows, classes]`, for class indices `[rows]`."""
     ones = scores.new_ones(scores.shape[1], dtype=at_least_float32(scores.dtype))
-    return _hinge(scores, ones, target[:, None], ones.new_ones(1), False)
+    return _hinge(scores, ones, target[:, None], ones.new_ones(1), None)
 
 
-def _hinge(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skip_root: bool) -> Tensor:
-    """`_Hinge`; under `torch.func`, the same sum in plain operations."""
+def plain_hinge(u: Tensor, w: Tensor, positives: Tensor) -> Tensor:
+    """Each row's Σ w_i (1 ± u_i)₊, with a minus at the columns `positives`, in few and plain operations."""
+    signs = torch.ones_like(u).scatter(1, positives, -1.0)
+    return ((1 + signs * u).relu() * w).sum(1)
+
+
+def _hinge(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skipped: int | None) -> Tensor:
+    """`_Hinge`, unless this is within `torch.func`. The column `skipped` may hold anything."""
     if not is_transformed():
-        return _Hinge.apply(u, w, positives, λ, skip_root)
-    negative = (u.to(w.dtype) + 1).relu().scatter(1, positives, 0.0)[:, int(skip_root) :]
-    return ((1 - u.gather(1, positives).to(w.dtype)).relu() * λ).sum(1) + (
-        negative * w[int(skip_root) :]
-    ).sum(1)
+        return _Hinge.apply(u, w, positives, λ, skipped)
+    return plain_hinge(torch.where(w > 0, u.to(w.dtype), 0), w, positives)
 
 
 class _Hinge(torch.autograd.Function):
@@ -199,12 +196,12 @@ class _Hinge(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skip_root: bool) -> Tensor:
+    def forward(u: Tensor, w: Tensor, positives: Tensor, λ: Tensor, skipped: int | None) -> Tensor:
         losses = ((1 - u.gather(1, positives).to(w.dtype)).relu_() * λ).sum(1)
         for scores, own, loss in row_blocks(u, positives, losses):
             negative = (scores.to(w.dtype) + 1).relu_().scatter_(1, own, 0.0)
-            if skip_root:
-                negative[:, 0] = 0
+            if skipped is not None:
+                negative[:, skipped].zero_()
             loss.addmv_(negative, w)
         return losses
 
@@ -232,10 +229,15 @@ def reduce_rows(losses: Tensor, counted: Tensor, reduction: Reduction) -> Tensor
     return losses.sum() if reduction == "sum" else losses.sum() / counted.sum().clamp_min(1)
 
 
-def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
-    """The sum of losses that are weighted already, over that of their weights. The mean of none is 0."""
+def weighted_rows(losses: Tensor, weights: Tensor) -> Tensor:
+    """Each row's loss times its weight; 0 for a row without weight, whatever its loss."""
+    return losses.masked_fill(weights == 0, 0) * weights
+
+
+def weighted_mean(summed: Tensor, weights: Tensor) -> Tensor:
+    """A sum of losses that are weighted already, over that of their weights. The mean of none is 0."""
     total = weights.sum()
-    return losses.sum() / torch.where(total > 0, total, 1)
+    return summed / (total + (total == 0))
 
 
 def first_of(scores: Scores) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import at_least_float32, check_width, checked_nodes, require
+from hierloss._core.checks import at_least_float32, check_width, require
+from hierloss._core.classes import Classes, checked_classes
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.sums import sum_upward_
 from hierloss._core.tables import Tables
@@ -17,17 +18,17 @@ class MajorityDecoder(TreeModule):
 
     Args:
         tree: The labels.
-        classes: The node id of each column, such as `tree.encode(class_names)`; by default `tree.labels`.
+        classes: The node id of each column, if they are not `tree.labels`. A tree from
+            `Hierarchy.from_classes` needs none.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> decoder = MajorityDecoder(tree, classes=tree.encode(["c", "d", "a"]))
-    >>> tree.decode(decoder(torch.tensor([[0.3, 0.3, 0.4]])))
+    >>> tree = Hierarchy.from_classes(["b > c", "b > d", "a"])
+    >>> tree.decode(MajorityDecoder(tree)(torch.tensor([[0.3, 0.3, 0.4]])))
     ['b']
     """
 
-    def __init__(self, tree: Hierarchy, *, classes: Tensor | None = None) -> None:
+    def __init__(self, tree: Hierarchy, *, classes: Classes | None = None) -> None:
         super().__init__(tree)
-        self._classes = Constant(checked_classes(classes, tree))
+        self._classes = Constant(checked_classes(classes, tree, "the probabilities"))
 
     def forward(self, probabilities: Tensor) -> Tensor:
         check_width(probabilities, len(self._classes.cpu), "one probability per class")
@@ -36,29 +37,18 @@ class MajorityDecoder(TreeModule):
             require(~(rows < 0), rows, "is no probability; apply softmax to logits first")
             totals = rows.sum(1, dtype=at_least_float32(rows.dtype))
             require(~(totals > 1.02), totals, "is the sum of a row of probabilities, which must not exceed 1")
-        classes = self._classes.on(rows.device)
-        mass = subtree_probabilities(rows, classes, self._tables(rows.device), self.tree.level_starts)
-        return majority_node(mass).view(probabilities.shape[:-1])
+        tables = self._tables(rows.device)
+        mass = subtree_probabilities(rows, self._classes.on(rows.device), tables)
+        return majority_node(mass, tables).view(probabilities.shape[:-1])
 
 
-def checked_classes(classes: Tensor | None, tree: Hierarchy) -> Tensor:
-    """The node id of each column of a model's logits or probabilities; by default `tree.labels`."""
-    nodes = tree.labels if classes is None else checked_nodes(classes, len(tree), "classes")
-    if nodes.ndim != 1 or nodes.is_meta:
-        raise ValueError(
-            f"classes must be one dimension of node ids, such as tree.encode(names); got {nodes!r}"
-        )
-    return nodes
-
-
-def subtree_probabilities(rows: Tensor, classes: Tensor, tables: Tables, starts: tuple[int, ...]) -> Tensor:
+def subtree_probabilities(rows: Tensor, classes: Tensor, tables: Tables) -> Tensor:
     """`[rows, n]`: each node's sum of the probabilities of the `classes` in its subtree."""
     rows = rows.to(at_least_float32(rows.dtype))
-    mass = rows.new_zeros(rows.shape[0], starts[-1]).scatter_add(1, classes.expand_as(rows), rows)
-    return sum_upward_(mass, tables.parents, starts)
+    mass = rows.new_zeros(rows.shape[0], tables.starts[-1]).scatter_add(1, classes.expand_as(rows), rows)
+    return sum_upward_(mass, tables)
 
 
-def majority_node(mass: Tensor) -> Tensor:
-    """Each row's deepest node with a probability above ½. Those lie on one path, so it has the largest id."""
-    ids = torch.arange(mass.shape[-1], device=mass.device, dtype=torch.int32)
-    return torch.where(mass > 0.5, ids, 0).amax(-1).long()
+def majority_node(mass: Tensor, tables: Tables) -> Tensor:
+    """Each row's deepest node with a probability above ½. Those lie on one path: it is the last by level."""
+    return tables.by_level[torch.where(mass > 0.5, tables.ranks.int(), 0).amax(-1).long()]

@@ -9,7 +9,7 @@ from hierloss._core.paths import clean_name, parse_path
 
 
 class Nodes(NamedTuple):
-    """A tree as parallel lists. Node 0 is the root; its key is `""` unless it has a name."""
+    """A tree as parallel lists. The root is its own parent, and its key is `""` unless it has a name."""
 
     parents: list[int]
     keys: list[str]  # what tells siblings apart: the code where there are codes, else the name
@@ -17,19 +17,24 @@ class Nodes(NamedTuple):
     titles: list[str] | None = None
 
 
-def nodes_from_paths(paths: Iterable[str | Sequence[str]], sep: str) -> Nodes:
-    """One node for each distinct prefix of a path."""
+def nodes_from_paths(paths: Iterable[str | Sequence[str]], sep: str) -> tuple[Nodes, list[int]]:
+    """One node for each distinct prefix of a path, and the node at which each path ends."""
     if isinstance(paths, str):
         raise TypeError(f"expected a list of paths, got the one string {paths!r}")
     if not sep:
         raise ValueError("sep must not be empty")
     ids: dict[tuple[int, str], int] = {}
+    ends = []
     for path in paths:
         node = 0
         for name in parse_path(path, sep):
             node = ids.setdefault((node, name), len(ids) + 1)
+        ends.append(node)
     parents, keys = [0, *(parent for parent, _ in ids)], ["", *(name for _, name in ids)]
-    return in_level_order(Nodes(parents, keys, [0.0] + [1.0] * len(ids)))
+    nodes = Nodes(parents, keys, [0.0] + [1.0] * len(ids))
+    order = _level_order(nodes)
+    new_ids = places_in(order)
+    return renumbered(nodes, order), [new_ids[node] for node in ends]
 
 
 def nodes_from_edges(edges: Iterable[Sequence[Any]]) -> Nodes:
@@ -70,14 +75,34 @@ def nodes_from_parents(
         if parent not in ids:
             raise ValueError(f"the parent of {child!r}, {parent!r}, is not in the tree")
     given = lengths or {}
-    return in_level_order(
-        Nodes(
-            [0, *(ids[parent] for parent in parents.values())],
-            keys,
-            [0.0, *(_checked_length(given.get(key, 1.0), parent, key) for key, parent in parents.items())],
-            None if titles is None else [titles.get(key, "").strip() or key for key in keys],
-        )
+    nodes = Nodes(
+        [0, *(ids[parent] for parent in parents.values())],
+        keys,
+        [0.0, *(_checked_length(given.get(key, 1.0), parent, key) for key, parent in parents.items())],
+        None if titles is None else [titles.get(key, "").strip() or key for key in keys],
     )
+    return in_level_order(nodes)
+
+
+def in_level_order(nodes: Nodes) -> Nodes:
+    """`nodes` in the canonical order, with titles that tell siblings apart."""
+    nodes = renumbered(nodes, _level_order(nodes))
+    return nodes._replace(titles=nodes.titles and _distinct(nodes.titles, nodes.keys, nodes.parents))
+
+
+def renumbered(nodes: Nodes, order: Sequence[int]) -> Nodes:
+    """The tree whose node i is `order[i]`. Nodes may be left out, but not the parent of one that stays."""
+    new_ids = places_in(order)
+    return Nodes(
+        [new_ids[nodes.parents[node]] for node in order],
+        [nodes.keys[node] for node in order],
+        [nodes.lengths[node] for node in order],
+        nodes.titles and [nodes.titles[node] for node in order],
+    )
+
+
+def places_in(order: Sequence[int]) -> dict[int, int]:
+    return dict(zip(order, range(len(order)), strict=True))
 
 
 def checked_order(nodes: Nodes) -> Nodes:
@@ -101,23 +126,20 @@ def _checked_length(length: object, parent: str | None, child: str) -> float:
     raise ValueError(f"the edge {parent!r} → {child!r} has length {length!r}; it must be a positive number")
 
 
-def in_level_order(nodes: Nodes) -> Nodes:
-    """Renumber level by level, then by parent, then by key."""
+def _level_order(nodes: Nodes) -> list[int]:
+    """The canonical order of nodes whose root is 0: level by level, then by parent, then by key."""
     if len(nodes.keys) == 1:
         raise ValueError("a hierarchy needs at least one node below the root")
     children: dict[int, list[int]] = {}
     for node in range(1, len(nodes.keys)):
         children.setdefault(nodes.parents[node], []).append(node)
-    order, parents = [0], [0]
-    for new_id, node in enumerate(order):  # the list grows as it is walked
+    order = [0]
+    for node in order:  # the list grows as it is walked
         if node in children:
             order += sorted(children[node], key=nodes.keys.__getitem__)
-            parents += [new_id] * len(children[node])
     if len(order) < len(nodes.keys):
         raise ValueError(f"these nodes form a cycle: {_cycle(nodes, set(order))}")
-    keys = [nodes.keys[node] for node in order]
-    titles = nodes.titles and _distinct([nodes.titles[node] for node in order], keys, parents)
-    return Nodes(parents, keys, [nodes.lengths[node] for node in order], titles)
+    return order
 
 
 def _cycle(nodes: Nodes, reached: set[int]) -> str:

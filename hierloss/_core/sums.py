@@ -1,21 +1,49 @@
-"""Sums of the columns of a tensor over a tree's subtrees and along its paths."""
+"""Sums of the columns of a tensor over a tree's subtrees and along its paths.
 
-from collections.abc import Sequence
-from itertools import pairwise
+The CPU goes level by level, which is the least arithmetic. An accelerator pays for each operation instead, so
+it goes through `Tables.lineage`, in as many operations whatever the height.
+"""
 
+import torch
 from torch import Tensor
 
-
-def sum_upward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
-    """Add to each node's column of `values` `[rows, ≥ n]` those of its descendants, in place."""
-    for start, end in reversed(list(pairwise(starts[1:]))):
-        children = values[:, start:end]
-        values[:, :start].scatter_add_(1, parents[start:end].expand_as(children), children)
-    return values
+from hierloss._core.tables import Tables
+from hierloss._core.wide import is_eager_cpu
 
 
-def sum_downward_(values: Tensor, parents: Tensor, starts: Sequence[int]) -> Tensor:
-    """Add to each node's column of `values` `[rows, ≥ n]` those of its ancestors, in place."""
-    for start, end in pairwise(starts[1:]):
-        values[:, start:end].add_(values.gather(1, parents[start:end].expand(len(values), -1)))
-    return values
+def sum_upward_(values: Tensor, tables: Tables) -> Tensor:
+    """Add to each node's column of `values` `[rows, n]` those of its descendants, in place."""
+    if is_eager_cpu(values):
+        for level in range(len(tables.starts) - 2, 0, -1):
+            nodes = tables.at(level)
+            values.scatter_add_(1, _in_each_row(tables.parents[nodes], values), take_columns(values, nodes))
+        return values
+    below, above = tables.lineage
+    parents = _in_each_row(tables.parents, values)
+    of_children = torch.zeros_like(values).scatter_add(1, parents, _without_root(values, tables))
+    return values.scatter_add_(1, _in_each_row(above, values), take_columns(of_children, below))
+
+
+def sum_downward_(values: Tensor, tables: Tables) -> Tensor:
+    """Add to each node's column of `values` `[rows, n]` those of its ancestors, in place."""
+    if is_eager_cpu(values):
+        for level in range(1, len(tables.starts) - 1):
+            nodes = tables.at(level)
+            values.scatter_add_(1, _in_each_row(nodes, values), take_columns(values, tables.parents[nodes]))
+        return values
+    below, above = tables.lineage
+    paths = torch.zeros_like(values).scatter_add(1, _in_each_row(below, values), take_columns(values, above))
+    return values.add_(_without_root(take_columns(paths, tables.parents), tables))
+
+
+def take_columns(values: Tensor, columns: Tensor) -> Tensor:
+    """`values[..., columns]`, in a fraction of its time on the CPU."""
+    return values.gather(-1, _in_each_row(columns, values))
+
+
+def _in_each_row(columns: Tensor, values: Tensor) -> Tensor:
+    return columns.expand(*values.shape[:-1], -1)
+
+
+def _without_root(values: Tensor, tables: Tables) -> Tensor:
+    return values.masked_fill(tables.levels == 0, 0)

@@ -7,72 +7,130 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hierloss._core.transfers import to_device
+
 
 class Tables(NamedTuple):
     """The tensors of a tree of n nodes and height h, whose scores have c columns.
 
-    Column i < n stands for the subtree of node i, but column 0 for the root alone. With internal labels,
-    one more column for each internal node below the root stands for exactly that node.
+    Column i < n stands for the subtree of node i, but the root's column for the root alone. Each other
+    inner node that is a label has one more column, which stands for exactly that node.
+
+    Ids need not run by level, nor the root be 0. Whatever walks the levels goes through `by_level`.
     """
 
+    root: int
     parents: Tensor  # [n]; the root is its own parent
     levels: Tensor  # [n]
     lengths: Tensor  # [n] of the edge above each node; 0 for the root
     ancestors: Tensor  # [n, h + 1]: anc_j(y)
     labels: Tensor  # the nodes that are labels, ascending
+    as_label: Tensor  # [n]: the node itself if it is a label, and else some label
     label_columns: Tensor  # [n]: the column for "exactly this node", or -1 where it is no label
     target_columns: Tensor  # [n, h]: the column that is positive at level j + 1 when the label is y
     column_nodes: Tensor  # [c]: the node that a column answers with
+    is_subtree: Tensor  # [c]: whether it stands for that node's subtree, or for the node alone
     membership: Tensor  # [c, h]: whether a column takes part in level j + 1
+    by_level: Tensor  # [n]: the nodes by level, and within a level by id
+    starts: tuple[int, ...]  # where each level begins in `by_level`, and then n
+    ranks: Tensor  # [n]: each node's place in `by_level`
+    labels_by_level: Tensor  # the labels in that order
+    label_starts: tuple[int, ...]
+    is_inner: Tensor  # [n]: whether a node has children
+    inner: Tensor  # those that do, by level
+    lineage: Tensor  # [2, pairs]: each inner node, beside itself and beside each of its ancestors
 
     @property
     def homes(self) -> Tensor:
         """`[c]`: the last node above each column: a node's parent, or the node that it means exactly."""
         return torch.cat([self.parents, self.column_nodes[self.parents.shape[0] :]])
 
+    def at(self, level: int) -> Tensor:
+        """The nodes of a level, ascending."""
+        return self.by_level[self.starts[level] : self.starts[level + 1]]
 
-def level_starts(parents: Sequence[int]) -> tuple[int, ...]:
-    """The first node id of each level, and then n, for nodes in level order."""
-    ordered = torch.tensor(parents[1:], device="cpu")
-    starts = [0, 1]
-    while starts[-1] < len(parents):
-        starts.append(1 + int(torch.searchsorted(ordered, starts[-1])))
-    return tuple(starts)
+    def down_to(self, level: int) -> Tensor:
+        """The nodes of this level or less, ascending. They are the classes of that level's problem."""
+        nodes = self.by_level[: self.starts[level + 1]]
+        return nodes if self.root == 0 else nodes.sort().values
+
+    def classes_at(self, level: int, nodes: Tensor) -> Tensor:
+        """The place of each node's anc_j in `down_to(level)`."""
+        above = self.ancestors[nodes, level]
+        return above if self.root == 0 else torch.searchsorted(self.down_to(level), above)
+
+    def inner_places(self) -> Tensor:
+        """`[n]`: each node's place in `inner`; -1 for a leaf."""
+        places = torch.arange(len(self.inner), device=self.inner.device)
+        return torch.full_like(self.parents, -1).index_copy(0, self.inner, places)
+
+    def to(self, device: torch.device) -> "Tables":
+        return Tables._make(to_device(x, device) if isinstance(x, Tensor) else x for x in self)
 
 
 def build_tables(
-    parent_ids: Sequence[int], lengths: Sequence[float], starts: Sequence[int], *, internal_labels: bool
+    parent_ids: Sequence[int], lengths: Sequence[float], root: int, inner_labels: Sequence[int]
 ) -> Tables:
-    """The tables of a tree in level order, on the CPU whatever the default device."""
+    """The tables of a tree whose labels are its leaves and `inner_labels`, on the CPU."""
     with torch.device("cpu"), torch.inference_mode(False):
-        n, height = len(parent_ids), len(starts) - 2
-        nodes, parents = torch.arange(n), torch.tensor(parent_ids)
-        levels = torch.repeat_interleave(torch.tensor(starts).diff())
+        n, parents = len(parent_ids), torch.tensor(parent_ids)
+        nodes, levels = torch.arange(n), _levels(parents, root)
+        by_level, starts = levels.argsort(stable=True), _starts(levels)
+        height = len(starts) - 2
         ancestors = nodes[:, None].repeat(1, height + 1)
         for level, (start, end) in enumerate(pairwise(starts)):
-            ancestors[start:end, :level] = ancestors[parents[start:end], :level]
+            own = by_level[start:end]
+            ancestors[own, :level] = ancestors[parents[own], :level]
 
         is_leaf = torch.ones(n, dtype=torch.bool).index_fill(0, parents, False)
-        label_columns = torch.where(is_leaf, nodes, -1)
-        exact = nodes[~is_leaf][1:] if internal_labels else nodes[:0]
+        is_label = is_leaf.index_fill(0, torch.tensor(inner_labels, dtype=torch.long), True)
+        exact = nodes[is_label & ~is_leaf & (nodes != root)]
+        label_columns = torch.where(is_label, nodes, -1)
         label_columns[exact] = n + torch.arange(len(exact))
-        label_columns[0] = 0 if internal_labels else -1
 
         j = torch.arange(1, height + 1)
         below = j > levels[:, None]
         membership = torch.cat([(j == levels[:, None]) | (below & is_leaf[:, None]), below[exact]])
-        membership[0] = internal_labels
+        membership[root] = is_label[root]
+
+        inner = by_level[~is_leaf[by_level]]
+        pairs = torch.stack([inner[:, None].expand(-1, height + 1), ancestors[inner]])
+        own_columns = torch.where(is_label, label_columns, root)
         return Tables(
+            root=root,
             parents=parents,
             levels=levels,
             lengths=torch.tensor(lengths, dtype=torch.float32),
             ancestors=ancestors,
-            labels=nodes[label_columns >= 0],
+            labels=nodes[is_label],
+            as_label=torch.where(is_label, nodes, nodes[is_label][-1]),
             label_columns=label_columns,
-            target_columns=torch.where(below, label_columns[:, None].clamp_min(0), ancestors[:, 1:]),
+            target_columns=torch.where(below, own_columns[:, None], ancestors[:, 1:]),
             column_nodes=torch.cat([nodes, exact]),
+            is_subtree=torch.cat([nodes != root, torch.zeros_like(exact, dtype=torch.bool)]),
             membership=membership,
+            by_level=by_level,
+            starts=starts,
+            ranks=torch.empty_like(nodes).index_copy(0, by_level, nodes),
+            labels_by_level=by_level[is_label[by_level]],
+            label_starts=_starts(levels[is_label]),
+            is_inner=~is_leaf,
+            inner=inner,
+            lineage=pairs[:, torch.arange(height + 1) <= levels[inner, None]],
         )
+
+
+def _levels(parents: Tensor, root: int) -> Tensor:
+    """Each round doubles how far up `above` has looked."""
+    above, levels = parents, torch.ones_like(parents)
+    levels[root] = 0
+    while (above != root).any():
+        above, levels = above[above], levels + levels[above]
+    return levels
+
+
+def _starts(levels: Tensor) -> tuple[int, ...]:
+    return (0, *levels.bincount().cumsum(0).tolist())
 
 
 def common_level(ancestors: Tensor, levels: Tensor, a: Tensor, b: Tensor) -> Tensor:

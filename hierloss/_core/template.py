@@ -1,25 +1,28 @@
 """The paper's template: a cascade from any multiclass loss and predictor that can abstain."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_long, at_least_float32, check_rows, checked_labels
+from hierloss._core.checks import at_least_float32, check_rows
+from hierloss._core.classes import checked_target
 from hierloss._core.decoder import checked_thresholds
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import Reduction, check_reduction, reduce_rows
-from hierloss._core.thresholds import Proposals, decide, tune_thresholds
+from hierloss._core.thresholds import Proposals, decide, labelled, tune_thresholds
+from hierloss._core.transfers import to_device
 from hierloss._core.tree_module import TreeModule
 
 
 class CascadeTemplate(TreeModule):
     """The loss Σ_j ψ(anc_j(y), u_j), and the answer of the deepest level that does not abstain.
 
-    Level j is a multiclass problem whose classes are the node ids below `level_sizes[j - 1]`. Scores are
-    a list of h tensors `[..., d_j]`, of whatever widths `loss` and `predictor` expect. Both are given one
-    level at a time as `[rows, d_j]`, in float32 or better. Calling the module gives node ids.
+    Level j is a multiclass problem whose classes, from 0 to `level_sizes[j - 1] - 1`, are the nodes of
+    level j or less in the order of their ids. Scores are a list of h tensors `[..., d_j]`, of whatever widths
+    `loss` and `predictor` expect. Both are given one level at a time as `[rows, d_j]`, in float32 or better.
+    Calling the module gives node ids.
 
     Args:
         tree: The labels.
@@ -73,15 +76,17 @@ class CascadeTemplate(TreeModule):
         check_reduction(reduction)
         levels = self._as_rows(scores)
         tables = self._tables(levels[0].device)
-        labels, counted = checked_labels(target, tables.label_columns, ignore_index)
+        labels, counted = checked_target(target, self.tree, ignore_index)
         check_rows(scores[0], target)
-        ancestors = tables.ancestors[labels.reshape(-1)]
-        losses = [_per_row(self._loss(u, ancestors[:, j]), u, "loss") for j, u in enumerate(levels, 1)]
+        losses = [
+            _per_row(self._loss(u, tables.classes_at(j, labels.reshape(-1))), u, "loss")
+            for j, u in enumerate(levels, 1)
+        ]
         return reduce_rows(torch.stack(losses).sum(0).view(target.shape), counted, reduction)
 
     def forward(self, scores: Sequence[Tensor]) -> Tensor:
         proposals = self._propose(scores)
-        return decide(proposals, self.thresholds.to(proposals.nodes.device, non_blocking=True))
+        return decide(proposals, to_device(self.thresholds, proposals.nodes.device), self.tree.root)
 
     def tune(self, scores: Sequence[Tensor], target: Tensor, *, ignore_index: int = -100) -> Self:
         """Set the thresholds to minimise tree distance on these rows, which should be validation rows.
@@ -95,27 +100,21 @@ class CascadeTemplate(TreeModule):
         self, batches: Iterable[tuple[Sequence[Tensor], Tensor]], *, ignore_index: int = -100
     ) -> Self:
         """`tune` on an iterable of `(scores, target)`, in O(rows · h) memory."""
-
-        def proposals() -> Iterator[tuple[Proposals, Tensor]]:
-            for scores, target in batches:
-                proposed = self._propose(scores)
-                check_rows(scores[0], as_long(target, "target"))
-                yield proposed, target
-
-        tuned = tune_thresholds(self.tree, proposals(), self._untuned, ignore_index=ignore_index)
-        self.thresholds.copy_(tuned)
+        rows = (labelled(self._propose(x), target, self.tree, ignore_index) for x, target in batches)
+        self.thresholds.copy_(tune_thresholds(self.tree, rows, self._untuned))
         return self
 
     @torch.no_grad()
     def _propose(self, scores: Sequence[Tensor]) -> Proposals:
         confidences, nodes = [], []
-        for u, size in zip(self._as_rows(scores), self.level_sizes, strict=True):
+        for j, u in enumerate(self._as_rows(scores), 1):
+            choices = self._tables(u.device).down_to(j)
             confidence, classes = (_per_row(values, u, "predictor") for values in self._predictor(u))
             if classes.is_floating_point():
                 raise TypeError(f"predictor must give (confidence, integer classes), got {classes.dtype}")
-            known = (classes >= 0) & (classes < size)
+            known = (classes >= 0) & (classes < choices.shape[0])
             confidences.append(torch.where(known, confidence, -torch.inf))
-            nodes.append(torch.where(known, classes.long(), 0))
+            nodes.append(choices[torch.where(known, classes.long(), 0)])
         shape = (*scores[0].shape[:-1], self.tree.height)
         return Proposals(torch.stack(confidences, 1).view(shape), torch.stack(nodes, 1).view(shape))
 

@@ -1,14 +1,17 @@
 """The cascade's decision rule, and the thresholds for it: Theorem 6's, or tuned on labelled rows."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from hierloss._core.checks import checked_nodes
+from hierloss._core.checks import check_rows
+from hierloss._core.classes import checked_target
 from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.sums import sum_downward_
+from hierloss._core.tables import common_level
 
 
 class Proposals(NamedTuple):
@@ -18,15 +21,15 @@ class Proposals(NamedTuple):
     nodes: Tensor
 
 
-def decide(proposals: Proposals, thresholds: Tensor) -> Tensor:
+def decide(proposals: Proposals, thresholds: Tensor, root: int) -> Tensor:
     """The node of the deepest level whose confidence is above its threshold, else the root."""
-    return _deepest(proposals.confidence > thresholds, torch.nn.functional.pad(proposals.nodes, (1, 0)))
+    return deepest(proposals.confidence > thresholds, F.pad(proposals.nodes, (1, 0), value=root))
 
 
-def _deepest(confident: Tensor, values: Tensor) -> Tensor:
+def deepest(confident: Tensor, values: Tensor) -> Tensor:
     """Each row's value at its deepest confident level. `values` has one more, for the root."""
     levels = torch.arange(values.shape[-1], device=values.device)
-    chosen = (torch.nn.functional.pad(confident.long(), (1, 0)) * levels).amax(-1, keepdim=True)
+    chosen = (F.pad(confident.long(), (1, 0)) * levels).amax(-1, keepdim=True)
     return values.gather(-1, chosen).squeeze(-1)
 
 
@@ -36,24 +39,29 @@ def theorem6_thresholds(tree: Hierarchy) -> Tensor:
     α_j is the diameter of the tree cut at level j, and β_j the longest edge into level j. The paper
     takes α_j over the nodes at level j alone, which breaks its bound on uneven trees.
     """
-    parents, lengths = tables_of(tree).parents, tables_of(tree).lengths.double()
-    spans = list(pairwise(tree.level_starts))
-    depths = torch.zeros_like(lengths)
-    thresholds = []
-    for start, end in spans[1:]:
-        depths[start:end] = depths[parents[start:end]] + lengths[start:end]
-        # The node farthest from the root is one end of a longest path.
-        above = tables_of(tree).ancestors[:end]
-        shared = torch.where(above == above[depths[:end].argmax()], above, 0).amax(1)
-        α = (depths[:end].max() + depths[:end] - 2 * depths[shared]).max()
-        β = lengths[start:end].max()
+    tables, thresholds = tables_of(tree), []
+    lengths = tables.lengths.double()
+    depths = sum_downward_(lengths[None].clone(), tables)[0]
+    for level in range(1, tree.height + 1):
+        nodes = tables.down_to(level)
+        farthest = nodes[depths[nodes].argmax()]  # from the root, and so one end of a longest path
+        forks = tables.ancestors[nodes, common_level(tables.ancestors, tables.levels, nodes, farthest)]
+        α = (depths[farthest] + depths[nodes] - 2 * depths[forks]).max()
+        β = lengths[tables.at(level)].max()
         thresholds.append(float((α - β) / (α + β)))
     return torch.tensor(thresholds, dtype=torch.float32, device="cpu")
 
 
-def tune_thresholds(
-    tree: Hierarchy, batches: Iterable[tuple[Proposals, Tensor]], default: Tensor, *, ignore_index: int = -100
-) -> Tensor:
+def labelled(
+    proposals: Proposals, target: Tensor, tree: Hierarchy, ignore_index: int
+) -> tuple[Proposals, Tensor]:
+    """The rows that count, with their checked targets."""
+    nodes, counted = checked_target(target, tree, ignore_index, any_node=True)
+    check_rows(proposals.confidence, target)
+    return Proposals(proposals.confidence[counted], proposals.nodes[counted]), nodes[counted]
+
+
+def tune_thresholds(tree: Hierarchy, batches: Iterable[tuple[Proposals, Tensor]], default: Tensor) -> Tensor:
     """Thresholds with a low tree distance on `(proposals, target)` batches, never above `default`'s.
 
     Only a confidence and a cost per row and level are kept. The search starts from the best threshold
@@ -61,20 +69,16 @@ def tune_thresholds(
     """
     confidences, costs = [], []
     for (confidence, nodes), target in batches:
-        counted = target != ignore_index
-        truth = checked_nodes(target[counted], len(tree), "target")
-        answers = torch.nn.functional.pad(nodes[counted], (1, 0))
-        confidences.append(
-            confidence[counted].detach().float().nan_to_num(-torch.inf, 1e30, -torch.inf).cpu()
-        )
-        costs.append(tree.distance(answers, truth[:, None]).cpu().double())
+        answers = F.pad(nodes, (1, 0), value=tree.root)
+        confidences.append(confidence.detach().float().nan_to_num(-torch.inf, 1e30, -torch.inf).cpu())
+        costs.append(tree.distance(answers, target[:, None]).cpu().double())
     if not sum(map(len, costs)):
         raise ValueError("there are no rows to tune the thresholds on")
     confidence, cost = torch.cat(confidences), torch.cat(costs)
     default = default.float().cpu()
     starts = [_best_shared(confidence, cost, default), default]
     found = [_descend(confidence, cost, start) for start in starts]
-    return min(found, key=lambda thresholds: float(_deepest(confidence > thresholds, cost).sum()))
+    return min(found, key=lambda thresholds: float(deepest(confidence > thresholds, cost).sum()))
 
 
 def _best_shared(confidence: Tensor, cost: Tensor, default: Tensor) -> Tensor:
@@ -91,7 +95,7 @@ def _descend(confidence: Tensor, cost: Tensor, thresholds: Tensor) -> Tensor:
         for j in reversed(range(len(thresholds))):
             confident = confidence > thresholds
             rows = ~confident[:, j + 1 :].any(1)
-            otherwise = _deepest(confident[rows, :j], cost[rows, : j + 1])
+            otherwise = deepest(confident[rows, :j], cost[rows, : j + 1])
             thresholds[j] = _best_cut(confidence[rows, j], cost[rows, j + 1] - otherwise, thresholds[j])
         if torch.equal(before, thresholds):
             return thresholds

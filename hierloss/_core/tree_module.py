@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import Tables
+from hierloss._core.transfers import to_device
 
 
 class Constant:
@@ -28,7 +29,7 @@ class Constant:
             if torch.compiler.is_compiling():
                 return self.cpu.to(device)
             with torch.inference_mode(False):
-                self._copies[device] = self.cpu.to(device, non_blocking=True)
+                self._copies[device] = to_device(self.cpu, device)
         return self._copies[device]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def described_rows(
 ) -> Split:
     """A row for each sentence or listed item about one of the `labels` and, with `names`, for its name."""
     wanted = set(labels)
-    pairs = [(node, name_as_text(tree, node)) for node in labels if node and names]
+    pairs = [(node, name_as_text(tree, node)) for node in labels if names and node != tree.root]
     pairs += [(node, item) for node, text in texts if node in wanted for item in _items(text)]
     distinct: dict[tuple[int, str], str] = {}
     for node, text in pairs:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import cached_property
@@ -107,14 +108,16 @@ class _Index:
     """The nodes by path, code and name, with every text passed through `key` first."""
 
     def __init__(self, tree: Hierarchy, key: Callable[[str], str]) -> None:
-        self.key, self.parents = key, tree.parents.tolist()
+        self.key, self.parents, self.root = key, tree.parents.tolist(), tree.root
         self.titles = list(map(key, tree.names))
         codes = list(map(key, tree.codes)) if tree.codes else self.titles
-        self.root = {self.titles[0], codes[0]} - {""}
+        self.root_names = {self.titles[tree.root], codes[tree.root]} - {""}
         self.names: dict[str, list[int]] = {}
         self.codes: dict[str, list[int]] = {}
         self.children: dict[tuple[int, str], list[int]] = {}
-        for node in range(1, len(self.titles)):
+        below_root = [node for node in range(len(tree)) if node != tree.root]
+        self.child_counts = Counter(self.parents[node] for node in below_root)
+        for node in below_root:
             title, code = self.titles[node], codes[node]
             plain = title.removesuffix(f" ({code})") if tree.codes else title  # as siblings share it
             for name in {title, plain}:
@@ -125,7 +128,7 @@ class _Index:
 
     def find(self, label: Label) -> list[int]:
         steps = [self.key(step) for step in (split_path(label) if isinstance(label, str) else label)]
-        if nodes := self._walk(steps) or (steps[0] in self.root and self._walk(steps[1:])):
+        if nodes := self._walk(steps) or (steps[0] in self.root_names and self._walk(steps[1:])):
             return nodes
         if not isinstance(label, str):
             return []
@@ -139,16 +142,11 @@ class _Index:
     def _by_name(self, text: str) -> list[int]:
         """The nodes of this name. An only child that repeats its parent's name stands for both."""
         nodes = self.names.get(text, [])
-        repeated = {self.parents[node] for node in nodes if self._is_only_child(node)}
+        repeated = {self.parents[node] for node in nodes if self.child_counts[self.parents[node]] == 1}
         return [node for node in nodes if node not in repeated]
 
-    def _is_only_child(self, node: int) -> bool:
-        return (
-            self.parents[max(node - 1, 1) : node + 2].count(self.parents[node]) == 1
-        )  # siblings' ids adjoin
-
     def _walk(self, steps: Sequence[str]) -> list[int]:
-        nodes = [0]
+        nodes = [self.root]
         for step in steps:
             named = [child for node in nodes for child in self.children.get((node, step), ())]
             coded = self.codes.get(step) or self._by_code_and_title(step)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hierloss._core.display import coded_name
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.concordance import Concordance
 
 
@@ -21,7 +21,7 @@ class Revision:
         self._old, self._new, self.sources = old, new, match_nodes(old, new)
         self._became = {source: [node] for node, source in enumerate(self.sources) if source >= 0}
         if concordance and (old.codes or old.paths) != (new.codes or new.paths):
-            for source in reversed(range(1, len(old))):
+            for source in reversed(_below_root(old)):
                 for node in (
                     found := concordance.successors(old.codes[source] if old.codes else old.paths[source])
                 ):
@@ -29,10 +29,11 @@ class Revision:
 
     def carry(self, nodes: Tensor) -> Tensor:
         """Old nodes as new ones. A split one becomes what its parts share, and a dropped one its parent."""
-        ancestors, carried = self._new.ancestors, [0]
-        for source, parent in enumerate(self._old.parents.tolist()[1:], 1):
-            paths = ancestors[self._became.get(source, [carried[parent]])]
-            carried.append(int(paths[0, (paths == paths[0]).all(0)][-1]))
+        ancestors, parents = self._new.ancestors, self._old.parents.tolist()
+        carried = [self._new.root] * len(self._old)
+        for source in _below_root(self._old):
+            paths = ancestors[self._became.get(source, [carried[parents[source]]])]
+            carried[source] = int(paths[0, (paths == paths[0]).all(0)][-1])
         return torch.tensor(carried)[nodes]
 
     def changes(self) -> dict[str, list[str]]:
@@ -40,7 +41,7 @@ class Revision:
         old, new, sources = self._old, self._new, self.sources
         parents, old_parents = new.parents.tolist(), old.parents.tolist()
         moved = [
-            v for v, source in enumerate(sources) if source > 0 and sources[parents[v]] != old_parents[source]
+            v for v in _below_root(new) if sources[v] >= 0 and sources[parents[v]] != old_parents[sources[v]]
         ]
         return {
             "added": [coded_name(new, node) for node, source in enumerate(sources) if source < 0],
@@ -66,17 +67,23 @@ def match_nodes(old: Hierarchy, new: Hierarchy) -> list[int]:
     Nodes match by code if both trees have codes. Otherwise they match by name: under matching parents, or
     anywhere if the name is unique in both trees.
     """
+    sources = [old.root] * len(new)
     if old.codes and new.codes:
         by_code = {code: node for node, code in enumerate(old.codes)}
-        return [0, *(by_code.get(code, -1) for code in new.codes[1:])]
-    children = {
-        place: node for node, place in enumerate(zip(old.parents.tolist(), old.names, strict=True)) if node
-    }
+        for node in _below_root(new):
+            sources[node] = by_code.get(new.codes[node], -1)
+        return sources
+    old_parents, parents = old.parents.tolist(), new.parents.tolist()
     old_uses, new_uses = Counter(old.names), Counter(new.names)
-    unique = {
-        name: node for node, name in enumerate(old.names) if node and old_uses[name] == new_uses[name] == 1
-    }
-    sources = [0]
-    for parent, name in zip(new.parents.tolist()[1:], new.names[1:], strict=True):
-        sources.append(children.get((sources[parent], name), unique.get(name, -1)))
+    named = [(node, old.names[node]) for node in _below_root(old)]
+    children = {(old_parents[node], name): node for node, name in named}
+    unique = {name: node for node, name in named if old_uses[name] == new_uses[name] == 1}
+    for node in _below_root(new):
+        name = new.names[node]
+        sources[node] = children.get((sources[parents[node]], name), unique.get(name, -1))
     return sources
+
+
+def _below_root(tree: Hierarchy) -> list[int]:
+    """The other nodes, each after its parent."""
+    return tables_of(tree).by_level[1:].tolist()

@@ -46,7 +46,7 @@ class SetReader:
     def __init__(self, graph: LabelGraph, columns: Columns) -> None:
         self._graph, self._columns = graph, columns
         if isinstance(graph, TreeGraph):
-            self.tree, self.ids = graph.tree, torch.arange(len(graph))
+            self.tree, self.ids = graph.tree, graph.ids
             return
         keys = graph.codes or graph.names
         parents = {keys[child]: keys[parent] for parent, child in graph.edges.tolist()}
@@ -121,7 +121,9 @@ class SetCorpus(Corpus):
 
     def training_classes(self) -> tuple[Tensor, Tensor]:
         """A set's deepest node stands for it."""
-        deepest = torch.tensor([max(nodes, default=0) for nodes in self.sets])[self.splits["train"].target]
+        levels = self.tree.levels.tolist()
+        of_sets = [max(nodes, key=lambda node: (levels[node], node), default=0) for nodes in self.sets]
+        deepest = torch.tensor(of_sets)[self.splits["train"].target]
         return deepest, deepest >= 0
 
     def describe_labels(self) -> str:
@@ -174,7 +176,7 @@ def read_set_corpus(data: FileData, kind: Kind) -> SetCorpus:
     if kind == "text":
         texts = texts_about(data, reader.tree, columns, notes, _texts_of(taxonomy, reader.tree))
         has_names = getattr(data, "label_names", False) and 2 * sum(map(is_code, graph.names)) < len(graph)
-        described = described_rows(reader.tree, list(range(1, len(graph))), texts, has_names)
+        described = described_rows(reader.tree, reader.ids.nonzero()[:, 0].tolist(), texts, has_names)
         sets = (graph.with_ancestors([node]) for node in reader.ids[described.target].tolist())
         splits["train"] = joined([splits["train"], described._replace(target=numbers.of(sets))])
     names = [str(rows.table.file) for _, rows in files]

@@ -40,7 +40,8 @@ def tree_from_labels(files: Sequence[Labels]) -> Hierarchy:
         raise ValueError(f"{_names(files)}: there are no rows to take labels from")
     names = {key: commonest(uses) for key, uses in spellings.items()}
     spelt = ([names[key[:level]] for level in range(1, len(key) + 1)] for key in ends)
-    return _checked(nodes_from_paths(spelt, ">"), files, any(key[:-1] in ends for key in spellings))
+    nodes, _ = nodes_from_paths(spelt, ">")
+    return _checked(nodes, files, any(key[:-1] in ends for key in spellings))
 
 
 def tree_from_codes(files: Sequence[Labels], lengths: Sequence[int] | None) -> Hierarchy:

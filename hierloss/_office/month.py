@@ -17,7 +17,7 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import Job, expected_share
 from hierloss._classifier.memory import Usual
 from hierloss._core.display import coded_name
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.rows import read_unlabelled
 from hierloss._report.summary import Count, Month, write_summary
 from hierloss._tables.writers import check_output
@@ -65,7 +65,11 @@ def summarize_month(
     if file is not None:
         write_summary(Path(file).expanduser(), month)
     branches = {
-        model.tree.names[x.node] if x.node else "": {"estimate": x.estimate, "low": x.low, "high": x.high}
+        "" if x.node == model.tree.root else model.tree.names[x.node]: {
+            "estimate": x.estimate,
+            "low": x.low,
+            "high": x.high,
+        }
         for x in month.counts
     }
     shares = {"coded": month.coded / max(month.rows, 1), "expected": month.expected}
@@ -76,7 +80,8 @@ def month_of(job: Job, answers: Answers, file: object) -> Month:
     """`answers` must have their branches. Rows without a text are counted, and left out of all else."""
     tree, usual, has_text = job.model.tree, job.model.memory.usual, answers.reason != Reason.NO_TEXT
     q = answers.branches[has_text].double()
-    coded = tree.ancestors[answers.nodes[~answers.flagged], 1].bincount(minlength=q.shape[1]).tolist()
+    coded = tree.ancestors[answers.nodes[~answers.flagged], 1].bincount(minlength=len(tree)).tolist()
+    nodes = tables_of(tree).by_level[: q.shape[1]].tolist()  # of the branches
     estimate, error, shares, warnings = q.sum(0), None, None, []
     if usual and len(q):
         estimate, error = estimate_counts(q, usual)
@@ -87,15 +92,15 @@ def month_of(job: Job, answers: Answers, file: object) -> Month:
         warnings += _unlike_mix(tree, len(q), estimate, error, shares, len(usual.truth))
     counts = [
         Count(
-            node,
-            coded[node],
-            float(estimate[node]),
-            None if error is None else float((estimate - 1.96 * error)[node].clamp_min(0).floor()),
-            None if error is None else float((estimate + 1.96 * error)[node].clamp_max(len(q)).ceil()),
-            None if shares is None else float(shares[node]),
+            nodes[at],
+            coded[nodes[at]],
+            float(estimate[at]),
+            None if error is None else float((estimate - 1.96 * error)[at].clamp_min(0).floor()),
+            None if error is None else float((estimate + 1.96 * error)[at].clamp_max(len(q)).ceil()),
+            None if shares is None else float(shares[at]),
         )
-        for node in estimate.argsort(descending=True, stable=True).tolist()
-        if node or estimate[0] >= 0.5
+        for at in estimate.argsort(descending=True, stable=True).tolist()
+        if at or estimate[0] >= 0.5
     ]
     reasons = Counter(str(Reason(code)) for code in answers.reason[answers.flagged].tolist())
     return Month(
@@ -179,9 +184,10 @@ def _unlike_mix(
     spread = ((error / rows) ** 2 + pooled * (1 - pooled) * (1 / rows + 1 / usual_rows)).sqrt()
     change = ((now - shares).abs() - 1 / rows) / spread
     changed = (change > -ndtri(_FALSE_ALARM / 2 / len(now))) & ((now - shares).abs() > _NOTABLE / 2)
+    nodes = tables_of(tree).by_level[: len(now)].tolist()
     named = [
-        f"{coded_name(tree, node) or 'the root'} has {now[node]:.0%} of the rows, against {shares[node]:.0%}"
-        for node in change.argsort(descending=True)[:3].tolist()
-        if changed[node]
+        f"{coded_name(tree, nodes[at]) or 'the root'} has {now[at]:.0%} of the rows, against {shares[at]:.0%}"
+        for at in change.argsort(descending=True)[:3].tolist()
+        if changed[at]
     ]
     return [f"The mix of branches is not the usual one: {'; '.join(named)}."] if named else []

@@ -122,9 +122,9 @@ def _suggestions(tree: Hierarchy, top: torch.Tensor) -> dict[str, list[str]]:
     whole = list(tree.codes or tree.decode(torch.arange(len(tree))))
     for longer in (lambda v: _cut(" > ".join(tree.paths[v][-2:])), lambda v: coded_name(tree, v)):
         uses = Counter(map(fold, short))
-        short = [longer(v) if v and uses[fold(name)] > 1 else name for v, name in enumerate(short)]
-    short[0] = whole[0] = ""
-    columns = F.pad(top, (0, len(SUGGESTIONS) - top.shape[1])).T.tolist()
+        short = [longer(v) if uses[fold(name)] > 1 else name for v, name in enumerate(short)]
+    short[tree.root] = whole[tree.root] = ""
+    columns = F.pad(top, (0, len(SUGGESTIONS) - top.shape[1]), value=tree.root).T.tolist()
     return {
         header: [names[node] for node in nodes]
         for headers, names in ((SUGGESTIONS, short), (MEANINGS, whole))

@@ -124,11 +124,11 @@ class Outcomes:
         self._shared = common_level(self._tables.ancestors, self._tables.levels, self._answer, self._target)
         self._true_level, answer_level = self._tables.levels[self._target], self._tables.levels[self._answer]
         self._wrong = answer_level > self._shared
-        self._confidence = findings.confidence.detach().cpu().masked_fill(self._answer == 0, torch.nan)
+        self._confidence = findings.confidence.detach().cpu().masked_fill(answer_level == 0, torch.nan)
 
-        self.rows, self.answered = len(self._target), int((self._answer > 0).sum())
+        self.rows, self.answered = len(self._target), int((answer_level > 0).sum())
         self.wrong, self.unanswered = int(self._wrong.sum()), self.rows - self.answered
-        self.exact = int(((self._answer == self._target) & (self._answer > 0)).sum())
+        self.exact = int(((self._answer == self._target) & (answer_level > 0)).sum())
         self.correct = self.answered - self.wrong
         self.broader = self.correct - self.exact
         self.mean_level, self.mean_true_level, self.distance, self.root_distance = (
@@ -137,7 +137,7 @@ class Outcomes:
                 answer_level,
                 self._true_level,
                 self._distance,
-                self._tree.distance(torch.tensor(0), self._target),
+                self._tree.distance(torch.tensor(self._tree.root), self._target),
             )
         )
         self.calibration_error = calibration_error(self._confidence, ~self._wrong)
@@ -155,7 +155,7 @@ class Outcomes:
     def branches(self) -> list[Branch]:
         """The branches with the most rows."""
         tops, found = self._tables.ancestors[self._target, 1], []
-        for node, rows in Counter(tops[tops > 0].tolist()).most_common(_BRANCHES):
+        for node, rows in Counter(tops[tops != self._tree.root].tolist()).most_common(_BRANCHES):
             own = tops == node
             exact, wrong = int((self._answer == self._target)[own].sum()), int(self._wrong[own].sum())
             found.append(

@@ -54,10 +54,11 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share in (0, 1) else f"{share:.1%}"
 
 
-def _steps(tree: Hierarchy, node: int, below: int = 0) -> list[tuple[str | None, str]]:
-    """The code and the name of each node on the way down from `below` to `node`."""
+def _steps(tree: Hierarchy, node: int, below: int | None = None) -> list[tuple[str | None, str]]:
+    """The code and the name of each node on the way down from `below`, or the root, to `node`."""
     levels, names = tables_of(tree).levels, tree.names
-    path = tables_of(tree).ancestors[node, levels[below] + 1 : levels[node] + 1].tolist()
+    first = 1 if below is None else levels[below] + 1
+    path = tables_of(tree).ancestors[node, first : levels[node] + 1].tolist()
     return [(tree.codes[v] if tree.codes and tree.codes[v] != names[v] else None, names[v]) for v in path]
 
 

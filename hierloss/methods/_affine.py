@@ -38,7 +38,7 @@ class Affine(nn.Module):
     def center_on(self, features: Tensor, target: Tensor, tree: Hierarchy) -> tuple[Tensor, Tensor, Tensor]:
         """Centre on these rows; give their sum and count per label, and their root-mean-square length."""
         tables = tables_of(tree, self.center.device)
-        rows, labels, length = center_rows_(self.center, features, target, tables)
+        rows, labels, length = center_rows_(self.center, features, target, tree)
         truth, size = torch.searchsorted(tables.labels, labels), len(tables.labels)
         sums = rows.new_zeros(size, rows.shape[1]).index_add_(0, truth, rows)
         return sums, truth.bincount(minlength=size), length

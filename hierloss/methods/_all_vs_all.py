@@ -8,7 +8,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
 from hierloss._core.tree_module import Constant
 from hierloss.methods._affine import Affine
-from hierloss.methods._method import Method, checked_target
+from hierloss.methods._method import Method
 
 MAX_LABELS = 256
 _SCALE = 4.0  # the starting score of a typical row that lies along its weight vector
@@ -47,7 +47,7 @@ class AllVsAll(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_target(features, target, tables)
+        labels, counted = self._labels(features, target)
         size = len(tables.labels)
         truth = torch.searchsorted(tables.labels, labels)[:, None]
         others = torch.arange(size - 1, device=features.device)

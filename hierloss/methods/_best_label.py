@@ -9,7 +9,7 @@ from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import ova_hinge, reduce_rows
 from hierloss._core.sums import sum_downward_
-from hierloss.methods._method import Method, checked_target
+from hierloss.methods._method import Method
 
 
 class BestLabel(Method):
@@ -31,7 +31,7 @@ class BestLabel(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_target(features, target, tables)
+        labels, counted = self._labels(features, target)
         losses = self._losses(self.label_logits(features), torch.searchsorted(tables.labels, labels))
         return reduce_rows(losses, counted, "mean")
 
@@ -52,9 +52,7 @@ class BestLabel(Method):
         path = tables.ancestors[tables.labels[truth]]
         steps = tables.lengths.float().repeat(len(truth), 1)
         steps = steps.scatter(1, path, -steps.gather(1, path))
-        beyond_root = sum_downward_(steps, tables.parents, self.tree.level_starts).index_select(
-            1, tables.labels
-        )
+        beyond_root = sum_downward_(steps, tables).index_select(1, tables.labels)
         return beyond_root - beyond_root.gather(1, truth[:, None])
 
 

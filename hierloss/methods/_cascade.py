@@ -1,30 +1,39 @@
 """The cascade hinge loss and its decoder, on either kind of head."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._core.checks import at_least_float32, check_rows, check_width
+from hierloss._core.classes import Classes
 from hierloss._core.decoder import CascadeDecoder
 from hierloss._core.fused import blocked_proposals, fused_cascade_loss
 from hierloss._core.fused.coupled import CoupledStep
 from hierloss._core.head import CascadeHead
-from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.log_odds import cross_entropy_of
-from hierloss._core.loss import CascadeHingeLoss, Scores, row_losses, weighted_mean
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.loss import CascadeHingeLoss, Scores, plain_hinge, weighted_mean, weighted_rows
 from hierloss._core.majority import MajorityDecoder
-from hierloss._core.targets import Labels, Shares, is_soft
+from hierloss._core.targets import Beliefs, Labels, Shares, is_soft
+from hierloss._core.tree_module import Constant
 from hierloss._core.wide import is_eager_cpu, is_transformed
 from hierloss.methods._headed import Headed
 from hierloss.methods._method import Batches
 
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
+
+
+class Outputs(NamedTuple):
+    """What `Cascade.loss`, `label_logits` and `predict` give."""
+
+    loss: Tensor | None
+    logits: Tensor
+    nodes: Tensor
 
 
 class _HingeCascade(Headed):
@@ -38,13 +47,7 @@ class _HingeCascade(Headed):
 
     @torch.no_grad()
     def tune(self, batches: Batches) -> None:
-        self.decoder.tune_batches((self._to_decode(x), self._checked(target)) for x, target in batches)
-
-    def _checked(self, target: Tensor) -> Tensor:
-        target = self._exact(target)
-        if not torch.isin(target[target != -100], self._tables(target.device).labels).all():
-            warnings.warn("tune got targets that are no labels; are they class indices?", stacklevel=2)
-        return target
+        self.decoder.tune_batches((self._to_decode(x), self._exact(target)) for x, target in batches)
 
     def _to_decode(self, features: Tensor) -> Scores:
         return self.head(self.hidden(features))
@@ -66,9 +69,9 @@ class Cascade(_HingeCascade):
         cross_entropy: Cross-entropy's share of the loss; 0 leaves the hinge alone.
         weight: As for `CascadeHingeLoss`, and so are the others and soft targets.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> tree = Hierarchy.from_classes(["b > c", "a", "b > d"])
     >>> head, features = Cascade(8, tree), torch.zeros(2, 8)
-    >>> head.loss(features, tree.encode(["a", "c"])).backward()
+    >>> head.loss(features, torch.tensor([0, 2])).backward()
     >>> tree.decode(head.predict(features))
     ['b', 'b']
     """
@@ -85,6 +88,7 @@ class Cascade(_HingeCascade):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         partial_labels: bool = False,
+        classes: Classes | None = None,
     ) -> None:
         if not 0 <= cross_entropy <= 1:
             raise ValueError(f"cross_entropy is a share from 0 to 1, got {cross_entropy!r}")
@@ -98,14 +102,15 @@ class Cascade(_HingeCascade):
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
             partial_labels=partial_labels,
+            classes=classes,
         )
         self._margin, self._ce_share = margin, cross_entropy
         self._step = CoupledStep(tree, margin, cross_entropy)
+        levels = tables_of(tree).membership.sum(1)  # in which each column takes part
+        self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        check_width(features, self.in_features, "in_features")
-        self._tables(features.device)
-        truth = self.criterion.targets.read(target, features, at_least_float32(features.dtype))
+        truth = self._truth(features, target)
         rows, weight = self.hidden(features).reshape(-1, self.in_features), self.head.weight
         quick = (
             is_eager_cpu(rows)
@@ -124,6 +129,16 @@ class Cascade(_HingeCascade):
             summed = self._summed_loss(self.head(rows), truth)
         return weighted_mean(summed, truth.weights)
 
+    def outputs(self, features: Tensor, target: Tensor | None = None) -> Outputs:
+        """The loss if there is a target, the logits and the answers, for one pass through the head."""
+        logits, scores = self.head.logits_and_scores(self.hidden(features))
+        loss = None
+        if target is not None:
+            truth = self._truth(features, target)
+            summed = self._summed_loss(scores.reshape(-1, scores.shape[-1]), truth)
+            loss = weighted_mean(summed, truth.weights)
+        return Outputs(loss, logits, self.decoder(scores.detach()))
+
     @torch.no_grad()
     def tune(self, batches: Batches) -> None:
         """Fit a temperature, and set the thresholds that come closest to Theorem 1's answers under it.
@@ -133,21 +148,36 @@ class Cascade(_HingeCascade):
         rows = []
         for features, target in batches:
             check_rows(features, target)
-            rows.append((features.reshape(-1, features.shape[-1]), self._checked(target).flatten()))
-        scale, majority = (
-            fit_logit_scale(self.tree.labels, self.label_logits, rows),
-            MajorityDecoder(self.tree),
-        )
+            rows.append((features.reshape(-1, features.shape[-1]), self._exact(target).flatten()))
+        scale = fit_logit_scale(self.tree.labels, self.label_logits, rows)
+        majority = MajorityDecoder(self.tree, classes=self.tree.labels)
         counted = (features[target != -100] for features, target in rows)
-        self.decoder.tune_batches(
+        self.decoder.imitate(
             (self._to_decode(x), majority((scale * self.label_logits(x).float()).softmax(-1)))
             for x in counted
         )
 
+    def _truth(self, features: Tensor, target: Tensor) -> Labels | Shares:
+        check_width(features, self.in_features, "in_features")
+        self._check_filled()
+        return self.criterion.targets.read(target, features, at_least_float32(features.dtype))
+
     def _summed_loss(self, scores: Tensor, truth: Labels | Shares) -> Tensor:
-        λ = truth.weights.new_full([self.tree.height], (1 - self._ce_share) / self.tree.height)
-        entropy = cross_entropy_of(scores.to(λ.dtype), self._margin, truth, self.tree)
-        return row_losses(scores, truth, self.tree, λ).sum() + self._ce_share * entropy.sum()
+        """The rows' weighted losses, added up."""
+        tables, weights = self._tables(scores.device), self._column_weights.on(scores.device)
+        if isinstance(truth, Labels):
+            positives = tables.target_columns[truth.nodes]
+            hinge = plain_hinge(scores, weights, positives)
+            entropy = self._surprise(scores.gather(1, positives[:, -1:])).squeeze(1)
+            return weighted_rows(hinge.add(entropy, alpha=self._ce_share), truth.weights).sum()
+        beliefs = Beliefs(truth, tables)
+        entropy = beliefs.as_target() * self._surprise(scores)
+        losses = (beliefs.hinges(scores) * weights).add(entropy, alpha=self._ce_share).sum(1)
+        return losses.masked_fill(truth.weights == 0, 0).sum()
+
+    def _surprise(self, scores: Tensor) -> Tensor:
+        """−log of the probability of each column's labels, whose log-odds are its score times the margin."""
+        return F.softplus(scores * -self._margin)
 
 
 class OvaCascade(_HingeCascade):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.checks import as_long
+from hierloss._core.classes import Classes, checked_target
 from hierloss._core.head import CascadeHead
 from hierloss.methods._method import Method
 
-_TARGET_DEFAULTS = {"weight": None, "ignore_index": -100, "label_smoothing": 0, "partial_labels": False}
+_TARGET_DEFAULTS = {"ignore_index": -100, "label_smoothing": 0, "partial_labels": False}  # or else None
 _SLOWER = 3  # the hidden weights are stored this much too large, so Adam moves them slower than the head's
 
 
@@ -49,6 +49,7 @@ class Headed(Method):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         partial_labels: bool = False,
+        classes: Classes | None = None,
         **options: Any,
     ) -> None:
         given = {  # as plain values, which can be saved
@@ -56,8 +57,11 @@ class Headed(Method):
             "ignore_index": ignore_index,
             "label_smoothing": label_smoothing,
             "partial_labels": partial_labels,
+            "classes": None if classes is None else torch.as_tensor(classes, device="cpu").tolist(),
         }
-        self._target_options: dict[str, Any] = {k: v for k, v in given.items() if v != _TARGET_DEFAULTS[k]}
+        self._target_options: dict[str, Any] = {
+            k: v for k, v in given.items() if v != _TARGET_DEFAULTS.get(k)
+        }
         super().__init__(head.in_features, head.tree, hidden=hidden, **options, **self._target_options)
         if not isinstance(hidden, int) or hidden < 0:
             raise ValueError(f"hidden must be a whole number from 0 up, got {hidden!r}")
@@ -71,9 +75,10 @@ class Headed(Method):
         return self.head.label_logits(self.hidden(features))
 
     def _exact(self, target: Tensor) -> Tensor:
-        """`target` with -100 for the rows that are ignored, and for those whose label is only partial."""
-        target = as_long(target, "target")
-        skipped = target == self._target_options.get("ignore_index", -100)
-        if self._target_options.get("partial_labels"):
-            skipped |= torch.isin(target, self._tables(target.device).parents)
-        return target.masked_fill(skipped, -100)
+        """`target`, checked, with -100 for the rows that are ignored or whose label is only partial."""
+        is_partial = self._target_options.get("partial_labels", False)
+        ignored = self._target_options.get("ignore_index", -100)
+        nodes, counted = checked_target(target, self.tree, ignored, any_node=is_partial)
+        if is_partial:
+            counted = counted & ~self._tables(nodes.device).is_inner[nodes]
+        return torch.where(counted, nodes, -100)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import check_rows, checked_labels
+from hierloss._core.checks import check_rows
+from hierloss._core.classes import checked_target
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.tables import Tables
 from hierloss._core.tree_module import TreeModule
 
 Batches = Iterable[tuple[Tensor, ...]]  # of features and their target
@@ -52,17 +52,16 @@ class Method(TreeModule, ABC):
     def forward(self, features: Tensor) -> Tensor:
         return self.predict(features)
 
+    def _labels(self, features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """A label for every row of `features`, and the mask of the rows that are not ignored."""
+        labels, counted = checked_target(target, self.tree)
+        check_rows(features, target)
+        return labels, counted
+
 
 def tuned_state(method: Method) -> dict[str, Tensor]:
     """The buffers that `tune` sets in a built-in method."""
     return {name: x for name, x in method.named_buffers() if name.endswith(("thresholds", "logit_scale"))}
-
-
-def checked_target(features: Tensor, target: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
-    """A label for every row of `features`, and the mask of the rows that are not ignored."""
-    labels, counted = checked_labels(target, tables.label_columns, -100)
-    check_rows(features, target)
-    return labels, counted
 
 
 class Root(Method):
@@ -72,11 +71,11 @@ class Root(Method):
         super().__init__(in_features, tree)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        checked_target(features, target, self._tables(features.device))
+        self._labels(features, target)
         return features[:, :0].float().sum()  # 0, through which an encoder can still be differentiated
 
     def predict(self, features: Tensor) -> Tensor:
-        return torch.zeros(features.shape[0], dtype=torch.long, device=features.device)
+        return torch.full(features.shape[:1], self.tree.root, device=features.device)
 
     def label_logits(self, features: Tensor) -> Tensor:
         labels = self._tables(features.device).labels

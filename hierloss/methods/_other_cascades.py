@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._core.head import CascadeHead
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.template import CascadeTemplate
 from hierloss._core.tree_module import Constant
 from hierloss.methods._affine import Affine
@@ -52,7 +52,7 @@ def _lead_of_best(u: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class BepCascade(Method):
-    """Per level (1 + max_k −B_k(t) · u_k)₊, where B(t) is the node id t in binary, as ±1.
+    """Per level (1 + max_k −B_k(t) · u_k)₊, where B(t) is the level's class t in binary, as ±1.
 
     A level answers with the node that the signs of its scores spell, if every |u_k| is above τ.
     """
@@ -62,8 +62,8 @@ class BepCascade(Method):
         self.cascade = CascadeTemplate(tree, loss=_bep_hinge, predictor=_spell, thresholds=0.5)
         self._widths = [(size - 1).bit_length() for size in self.cascade.level_sizes]
         self.bits = Affine(in_features, sum(self._widths))
-        ancestors = tree.ancestors[tree.labels]
-        codes = [_code(ancestors[:, j], width) for j, width in enumerate(self._widths, 1)]
+        tables = tables_of(tree)
+        codes = [_code(tables.classes_at(j, tables.labels), width) for j, width in enumerate(self._widths, 1)]
         self._codes = Constant(torch.cat(codes, 1).float())
 
     @torch.no_grad()

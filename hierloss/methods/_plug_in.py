@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import reduce_rows
-from hierloss.methods._method import Method, checked_target
+from hierloss.methods._method import Method
 
 _SCALE = 2.0  # the head starts with scores for a hinge; log-odds are larger
 
@@ -28,11 +28,11 @@ class PlugIn(Method):
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         tables = self._tables(features.device)
-        labels, counted = checked_target(features, target, tables)
+        labels, counted = self._labels(features, target)
         u, positives = self._log_odds(features), tables.target_columns[labels]
         inside = torch.zeros_like(u).scatter_(1, positives, 1.0)
         losses = F.binary_cross_entropy_with_logits(u, inside, reduction="none")
-        return reduce_rows(losses[:, 0 if self.tree.internal_labels else 1 :].sum(1), counted, "mean")
+        return reduce_rows((losses * tables.membership.any(1)).sum(1), counted, "mean")
 
     def predict(self, features: Tensor) -> Tensor:
         u, levels = self._log_odds(features)[:, : len(self.tree)], self._tables(features.device).levels

@@ -8,7 +8,7 @@ from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import reduce_rows
 from hierloss._core.tree_module import Constant
-from hierloss.methods._method import Method, checked_target
+from hierloss.methods._method import Method
 
 _SCALE = 2.5  # the head starts with scores for a hinge; a softmax's logits are larger
 
@@ -25,7 +25,8 @@ class TopDown(Method):
         self.head = CascadeHead(in_features, tree)
         tables, n = tables_of(tree), len(tree)
         choosers = tables.homes
-        choosers[0] = 0 if tree.internal_labels else n  # stopping at the root is then no node's choice
+        if not tree.internal_labels:
+            choosers[tree.root] = n  # stopping at the root is then no node's choice
         columns = tables.target_columns
         choices = columns.masked_fill(columns == F.pad(columns[:, :-1], (1, 0), value=-1), tree.num_scores)
         self._choosers = Constant(choosers)  # [columns]: the node at which a column is one of the choices
@@ -35,14 +36,14 @@ class TopDown(Method):
         self.head.initialize(features, target)
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        labels, counted = checked_target(features, target, self._tables(features.device))
+        labels, counted = self._labels(features, target)
         return reduce_rows(
             -self._log_p(features).gather(1, self._choices.on(labels.device)[labels]).sum(1), counted, "mean"
         )
 
     def predict(self, features: Tensor) -> Tensor:
         u, destinations = self.head(features), self._tables(features.device).column_nodes
-        nodes = torch.zeros(u.shape[0], dtype=torch.long, device=u.device)
+        nodes = torch.full(u.shape[:1], self.tree.root, device=u.device)
         for _ in range(self.tree.height):
             best, column = u.masked_fill(self._choosers.on(u.device) != nodes[:, None], -torch.inf).max(1)
             nodes = torch.where(best > -torch.inf, destinations[column], nodes)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss.metrics._metric import TreeMetric, checked_count
 
 MAX_NODES = 5_000
@@ -16,7 +16,7 @@ _MAX_NAME = 32
 class ConfusionMatrix(TreeMetric):
     """Counts `[n_j, n_j]` of rows by truth, then answer, once both are cut at `level`.
 
-    Both axes are indexed by node id and hold every node of that level or less, so an answer that stops
+    Both axes hold every node of that level or less, in the order of their ids, so an answer that stops
     early has a column too. There may be 5,000 such nodes at most.
 
     Args:
@@ -45,8 +45,8 @@ class ConfusionMatrix(TreeMetric):
         self._add_counts(size, size, option=self.level)
 
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
-        cut = self._tables.ancestors[:, self.level]
-        self._counts.view(-1).index_add_(0, cut[target] * len(self._counts) + cut[preds], counted)
+        truths, answers = (self._tables.classes_at(self.level, nodes) for nodes in (target, preds))
+        self._counts.view(-1).index_add_(0, truths * len(self._counts) + answers, counted)
 
     def compute(self) -> Tensor:
         return self._counts
@@ -69,7 +69,8 @@ class ConfusionMatrix(TreeMetric):
         ax.figure.colorbar(image, ax=ax, shrink=0.7, label="Share of the truth's rows")
         ax.set(xlabel="Answer", ylabel="Truth", title=f"Level {self.level}", xticks=[], yticks=[])
         if len(shown) <= _MAX_NAMED:
-            names = [_tail(path) or "(root)" for path in self.tree.decode(shown)]
+            paths = self.tree.decode(tables_of(self.tree).down_to(self.level)[shown])
+            names = [_tail(path) or "(root)" for path in paths]
             ax.set_xticks(range(len(names)), names, rotation=90, fontsize=8, parse_math=False)
             ax.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
         if len(shown) <= _MAX_NAMED // 2:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hierloss._core.classes import Classes
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tree_module import Constant
-from hierloss.metrics._metric import TreeMetric, checked_count
+from hierloss.metrics._metric import LogitMetric, TreeMetric, checked_count
 
 
 class _Distance(TreeMetric):
@@ -51,7 +52,7 @@ class TreeDistance(_Distance):
         self._add_edge_counts()
 
 
-class TreeDistanceAtK(_Distance):
+class TreeDistanceAtK(LogitMetric, _Distance):
     """The mean tree distance between the truth and each of the `k` labels with the highest logits.
 
     `preds` is `[..., labels]`, in the order of `tree.labels`. A tie goes to the smaller id; NaN is −∞.
@@ -60,16 +61,23 @@ class TreeDistanceAtK(_Distance):
         tree: The labels.
         k: From 1 to the number of labels.
         ignore_index: A target whose rows do not count.
+        classes: The node id of each logit, if they are not in the order of `tree.labels`.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
     >>> TreeDistanceAtK(tree, k=2)(torch.tensor([[0.0, 2.0, 1.0]]), tree.encode(["c"]))
     tensor(1.)
     """
 
-    _takes_logits = True
-
-    def __init__(self, tree: Hierarchy, *, k: int, ignore_index: int | None = -100, **kwargs: Any) -> None:
-        super().__init__(tree, ignore_index=ignore_index, **kwargs)
+    def __init__(
+        self,
+        tree: Hierarchy,
+        *,
+        k: int,
+        ignore_index: int | None = -100,
+        classes: Classes | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tree, ignore_index=ignore_index, classes=classes, **kwargs)
         self.k = checked_count(k, "k", len(tables_of(tree).labels), "the number of labels")
         self._add_edge_counts(self.k)
 

@@ -11,9 +11,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from hierloss._core.checks import as_long, check_rows, check_width, checked_nodes
+from hierloss._core.classes import Classes, check_one_order, checked_target, label_order
 from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.sums import take_columns
 from hierloss._core.tables import Tables
-from hierloss._core.tree_module import check_tree
+from hierloss._core.tree_module import Constant, check_tree
 
 
 class TreeMetric(Metric):
@@ -22,7 +24,6 @@ class TreeMetric(Metric):
     is_differentiable = False
     full_state_update = False
     plot_lower_bound = 0.0
-    _takes_logits = False
 
     def __init__(self, tree: Hierarchy, *, ignore_index: int | None = -100, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -46,26 +47,17 @@ class TreeMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Count a batch. `target` holds node ids, in any number of dimensions."""
-        target = as_long(target, "target")
-        counted = (
-            torch.ones_like(target, dtype=torch.bool)
-            if self.ignore_index is None
-            else target != self.ignore_index
-        )
-        # Ignored rows stay, as the root with a weight of 0: dropping them would wait for the device.
-        target = checked_nodes(target * counted, len(self.tree), "target")
-        if self._takes_logits:
-            check_width(preds, len(self._tables.labels), "one logit for each of tree.labels")
-            check_rows(preds, target)
-            preds = preds.detach().reshape(-1, preds.shape[-1])
-            preds = preds.masked_fill(preds.isnan(), -torch.inf)
-        else:
-            if as_long(preds, "preds").shape != target.shape:
-                raise ValueError(
-                    f"preds and target must have one shape, got {list(preds.shape)} and {list(target.shape)}"
-                )
-            preds = checked_nodes(preds.long() * counted, len(self.tree), "preds").flatten()
-        self._count(preds, target.flatten(), counted.flatten().long())
+        # Ignored rows stay, with a weight of 0: dropping them would wait for the device.
+        target, counted = checked_target(target, self.tree, self.ignore_index, any_node=True)
+        self._count(self._rows(preds, target, counted), target.flatten(), counted.flatten().long())
+
+    def _rows(self, preds: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+        """`preds`, checked, with one dimension of rows."""
+        if as_long(preds, "preds").shape != target.shape:
+            raise ValueError(
+                f"preds and target must have one shape, got {list(preds.shape)} and {list(target.shape)}"
+            )
+        return checked_nodes(preds.long() * counted, len(self.tree), "preds").flatten()
 
     @abstractmethod
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
@@ -74,6 +66,27 @@ class TreeMetric(Metric):
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot a value or a sequence of them, by default `compute()`. Returns the figure and the axes."""
         return self._plot(val, ax)
+
+
+class LogitMetric(TreeMetric):
+    """A metric of logits `[..., labels]`, which `_count` gets in the order of `tree.labels`; NaN is −∞."""
+
+    def __init__(self, tree: Hierarchy, *, classes: Classes | None, **kwargs: Any) -> None:
+        super().__init__(tree, **kwargs)
+        if classes is None:
+            check_one_order(tree, "the logits")
+        self._order = None if classes is None else Constant(label_order(classes, tree))
+
+    def _add_counts(self, *shape: int, option: object = None) -> None:
+        super()._add_counts(*shape, option=(option, self._order and self._order.cpu.tolist()))
+
+    def _rows(self, preds: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+        check_width(preds, len(self._tables.labels), "one logit for each of tree.labels")
+        check_rows(preds, target)
+        rows = preds.detach().reshape(-1, preds.shape[-1])
+        if self._order:
+            rows = take_columns(rows, self._order.on(rows.device))
+        return rows.masked_fill(rows.isnan(), -torch.inf)
 
 
 def mean(total: Tensor, rows: Tensor) -> Tensor:

@@ -46,8 +46,8 @@ class _Overlap(TreeMetric):
     def compute(self) -> Tensor:
         α, β = self._weights
         if self.average == "nodes":
-            counts = sum_upward_(self._counts.clone(), self._tables.parents, self.tree.level_starts)
-            shared, answered, true = counts[:, 1:]
+            counts = sum_upward_(self._counts.clone(), self._tables)
+            shared, answered, true = counts[:, self._tables.by_level[1:]]
             scores = mean((α + β) * shared, α * answered + β * true)
             return _ratio(scores.sum(), (answered + true > 0).sum())
         numerators, rows = self._counts

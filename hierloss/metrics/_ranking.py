@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hierloss._core.classes import Classes
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.sums import sum_downward_
-from hierloss.metrics._metric import TreeMetric, mean
+from hierloss.metrics._metric import LogitMetric, mean
 
 _ONE = 2**30  # a row's error is counted in steps of 1 / _ONE
 
 
-class RankingError(TreeMetric):
+class RankingError(LogitMetric):
     """The weighted share of label pairs in which the label farther from the truth has the higher logit.
 
     With truth y, the pair a, b weighs |d(y, a) − d(y, b)|, and a tie counts half. The result is the mean
@@ -22,6 +23,7 @@ class RankingError(TreeMetric):
     Args:
         tree: The labels.
         ignore_index: A target whose rows do not count.
+        classes: The node id of each logit, if they are not in the order of `tree.labels`.
 
     >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
     >>> RankingError(tree)(torch.tensor([[1.0, 2.0, 0.0]]), tree.encode(["c"]))
@@ -30,10 +32,16 @@ class RankingError(TreeMetric):
 
     higher_is_better = False
     plot_upper_bound = 1.0
-    _takes_logits = True
 
-    def __init__(self, tree: Hierarchy, *, ignore_index: int | None = -100, **kwargs: Any) -> None:
-        super().__init__(tree, ignore_index=ignore_index, **kwargs)
+    def __init__(
+        self,
+        tree: Hierarchy,
+        *,
+        ignore_index: int | None = -100,
+        classes: Classes | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tree, ignore_index=ignore_index, classes=classes, **kwargs)
         self._add_counts(2)
 
     def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
@@ -51,7 +59,7 @@ class RankingError(TreeMetric):
         lengths = tables.lengths.double() if target.is_cpu or target.is_cuda else tables.lengths
         path = tables.ancestors[target]
         gains = (-lengths).repeat(len(target), 1).scatter_(1, path, lengths[path])
-        closeness = sum_downward_(gains, tables.parents, self.tree.level_starts)[:, tables.labels]
+        closeness = sum_downward_(gains, tables)[:, tables.labels]
         return closeness - closeness.amin(1, keepdim=True)
 
     def compute(self) -> Tensor:

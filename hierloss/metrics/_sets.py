@@ -11,7 +11,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from hierloss._core.checks import as_tensor, checked_nodes, require
 from hierloss._core.graphs.graph import LabelGraph, as_graph
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, graph_ids
 from hierloss._core.tree_module import Constant
 from hierloss.metrics._distance import top_columns
 from hierloss.metrics._metric import checked_choice, checked_count, mean
@@ -30,6 +30,7 @@ class _SetMetric(Metric):
         super().__init__(**kwargs)
         self.graph = as_graph(graph)
         ignored = checked_nodes(torch.as_tensor(ignore_nodes, dtype=torch.long, device="cpu"), len(graph))
+        ignored = graph_ids(ignored, graph) if isinstance(graph, Hierarchy) else ignored
         counted = torch.ones(len(graph), dtype=torch.bool, device="cpu").index_fill(0, ignored, False)
         self._columns = Constant(counted[1:].nonzero()[:, 0])
         # As for the metrics of trees, the name of the state keeps a MetricCollection from merging it.

@@ -39,9 +39,10 @@ def cases_in(encoder: Encoder, data: CorpusDataModule, split: str, archive: Arch
     """The archive holds the rows that were split off too, so it answers only the user's own splits."""
     corpus, (inputs, target, *_) = data.corpus, data.corpus.splits[split]
     archive = archive if corpus.was_given(split) else None
-    return cases_of(encoder, inputs, data.features(encoder, split), corpus.columns, archive)._replace(
-        target=target
+    cases = cases_of(
+        encoder, inputs, data.features(encoder, split), corpus.columns, corpus.tree.root, archive
     )
+    return cases._replace(target=target)
 
 
 @torch.no_grad()
@@ -54,7 +55,7 @@ def calibrated(
     earlier: Archive | None = None,
 ) -> Classifier:
     """Tuned and calibrated on `data`'s validation rows, or on its training rows `out_of_fold`."""
-    corpus, calibrator = data.corpus, Calibrator(method.tree).to(device_of(method))
+    corpus, calibrator = data.corpus, Calibrator(method.tree, method.tree.labels).to(device_of(method))
     memory = Memory(_archive(corpus, earlier), softness=_SOFTNESS, trained_on_all=out_of_fold is not None)
     model = Classifier(encoder, method, calibrator, corpus.columns, corpus.trained_on, memory)
     if not (out_of_fold or corpus.has_tuning_rows):
@@ -100,4 +101,4 @@ def _archive(corpus: Corpus, earlier: Archive | None) -> Archive | None:
         return None
     rows = splits.joined(coded)
     rows = rows.where(torch.isin(rows.target, corpus.tree.labels))
-    return Archive.of(rows.inputs, rows.target, earlier)
+    return Archive.of(rows.inputs, rows.target, corpus.tree.root, earlier)

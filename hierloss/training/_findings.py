@@ -19,14 +19,15 @@ def findings_of(results: Results, settings: Settings, start: Start | None) -> Fi
     chains = Chains(evidence.nodes, evidence.probabilities.masked_fill(recalled[:, None], 1))
 
     def point(nodes: Tensor) -> OperatingPoint:
-        correct = is_correct(tree, nodes, results.target)[nodes > 0]
-        return OperatingPoint(*(float(x.double().mean()) for x in (nodes > 0, correct, tree.levels[nodes])))
+        answered = nodes != tree.root
+        correct = is_correct(tree, nodes, results.target)[answered]
+        return OperatingPoint(*(float(x.double().mean()) for x in (answered, correct, tree.levels[nodes])))
 
     def promised(precision: float) -> OperatingPoint | None:
         if (rule := results.rule_for(precision)) is None:
             return None
         answers = results.judge.answer(results.cases, rule)
-        return point(answers.nodes.masked_fill(answers.flagged, 0))
+        return point(answers.nodes.masked_fill(answers.flagged, tree.root))
 
     changes = {"carried over": source.concordance.changes()} if source.concordance else {}
     changes |= start.revision.changes() if start else {}
@@ -49,7 +50,7 @@ def findings_of(results: Results, settings: Settings, start: Start | None) -> Fi
         history=results.history,
         folds=corpus.fold_count > 0,
         best_epoch=results.best.epoch,
-        tradeoff=[point(chains.answer(cut)) for cut in CUTS[::4].tolist()],
+        tradeoff=[point(chains.answer(cut, tree.root)) for cut in CUTS[::4].tolist()],
         promises={precision: promised(precision) for precision in _PRECISIONS},
         coded={level: {p: results.coded(p, level) for p in FULL_CODE_PRECISIONS} for level in depths},
         constant=results.constant,

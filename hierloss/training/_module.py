@@ -110,10 +110,7 @@ class HierarchicalModule(L.LightningModule):
         """Refuse data on another tree, and have it split as for the checkpoint that was loaded, if any."""
         if not isinstance(self.method.tree, Hierarchy):
             raise ValueError("this is a module for sets of labels, which only a run can train or calibrate")
-        ours, theirs = (
-            (tree.parents.tolist(), (tree.codes or tree.names)[1:]) for tree in (self.method.tree, data.tree)
-        )
-        if ours != theirs:
+        if _numbering(self.method.tree) != _numbering(data.tree):
             raise ValueError(
                 f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
                 "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
@@ -302,3 +299,10 @@ class HierarchicalModule(L.LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state)
         return module.to(map_location)
+
+
+def _numbering(tree: Hierarchy) -> tuple[list[int], list[str]]:
+    """What each id of a tree stands for."""
+    keys = list(tree.codes or tree.names)
+    keys[tree.root] = ""
+    return tree.parents.tolist(), keys

@@ -46,7 +46,7 @@ def best_constant(tree: Hierarchy, target: Tensor) -> Constant:
     nodes = uses.mode(1).values
     node = nodes[(uses == nodes[:, None]).float().mean(1) > 0.5][-1]
     distance = tree.distance(node.expand_as(target), target).double().mean()
-    return Constant(quote(tree.names[int(node)]) if node else "the root", float(distance))
+    return Constant(quote(tree.names[int(node)]) if node != tree.root else "the root", float(distance))
 
 
 class Results:
@@ -137,7 +137,9 @@ class Results:
             and self.judge.method is self.model.method
         ):
             bare = self.cases._replace(features=views.without_spelling(self.cases.features))
-            bare = bare._replace(recalled=bare.recalled * 0, agreement=bare.agreement + torch.inf)
+            bare = bare._replace(
+                recalled=torch.full_like(bare.recalled, self.tree.root), agreement=bare.agreement + torch.inf
+            )
             scores["_without_spelling"] = self._scores(self.judge, bare)
         figures = {
             f"{self.split}{kind}/{name}": x for kind, each in scores.items() for name, x in each.items()
@@ -166,14 +168,16 @@ class Results:
         if self.texts:
             for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
                 node, truth = int(self.answers.nodes[row]), int(self.target[row])
-                sure = f" ({self.answers.confidence[row]:.0%} sure)" if node else ""
+                sure = f" ({self.answers.confidence[row]:.0%} sure)" if node != self.tree.root else ""
                 lines += [
                     "",
                     shorten(self.texts[row], 100, placeholder="…"),
                     f"  answer: {self._brief(node)}{sure}",
                 ]
                 if node != truth:
-                    within = node and is_correct(self.model.tree, *torch.tensor([node, truth]))
+                    within = node != self.tree.root and is_correct(
+                        self.model.tree, *torch.tensor([node, truth])
+                    )
                     lines.append(f"  {'within it' if within else 'truth'}: {self._brief(truth)}")
         return "\n".join(lines)
 

@@ -55,7 +55,7 @@ class Start:
         stayed = torch.isin(nodes, corpus.tree.labels) & (
             torch.tensor(self.revision.sources)[nodes] == archive.nodes
         )
-        return archive._replace(nodes=nodes * stayed)
+        return archive._replace(nodes=nodes.where(stayed, corpus.tree.root))
 
     def scores(self, corpus: Corpus, trainer: TrainerSettings) -> dict[str, float]:
         """The earlier model's metrics on this run's test rows. Ask before training changes it."""

@@ -49,8 +49,8 @@ def rank_suspects(settings: Settings, say: Callable[[str], None]) -> pd.DataFram
     own, best, column = map(torch.cat, zip(*parts, strict=True))
     order = (own / best).argsort(stable=True)
     order = order[((own < _DOUBTFUL) & (own < best / 2))[order]]
-    nodes = tree.labels[column[order]] * (best[order] >= _WORTH_SUGGESTING)
-    suggested = [coded_name(tree, node) if node else "" for node in nodes.tolist()]
+    nodes = tree.labels[column[order]].where(best[order] >= _WORTH_SUGGESTING, tree.root)
+    suggested = ["" if node == tree.root else coded_name(tree, node) for node in nodes.tolist()]
     reasons = [f"from the other rows, a model gives {x:.0%} to another label" for x in best[order].tolist()]
     return pd.DataFrame(
         {

@@ -65,6 +65,9 @@ def test_ignored_rows_and_gradients_change_nothing():
         (lambda c, logits, target: c.fit(logits[:, 1:], target), "one logit for each class"),
         (lambda c, logits, target: c.fit(logits * torch.nan, target), "finite"),
         (lambda c, logits, target: c.fit(logits.softmax(1), target), "probabilities"),
+        (lambda c, logits, target: c.predict(logits.softmax(1)), "probabilities"),
+        (lambda c, logits, target: c.predict(logits[0].softmax(0)), "probabilities"),
+        (lambda c, logits, target: c.confidence(logits.softmax(1).half(), target), "probabilities"),
         (lambda c, logits, target: c.fit(logits, torch.searchsorted(TREE.labels, target)), "class indices"),
     ],
 )
@@ -73,7 +76,25 @@ def test_mistakes_are_named(call, message):
         call(Calibrator(TREE), *rows(100))
 
 
-def test_logits_in_another_order_warn():
-    tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    with pytest.warns(UserWarning, match="pass classes="):
-        Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), tree.labels.roll(1).repeat(40))
+@pytest.mark.parametrize(("classes", "count", "moved"), [(3, 60, 2), (20, 400, 4), (300, 1000, 300)])
+def test_logits_in_another_order_are_refused(classes, count, moved):
+    tree = Hierarchy.from_classes([f"group {i % 2} > {i}" for i in range(classes)])
+    target, order = torch.randint(classes, (count,)), torch.arange(classes)
+    logits = 4 * torch.eye(classes)[target] + torch.randn(count, classes)
+    order[:moved] = order[:moved].roll(1)
+    with pytest.raises(ValueError, match=r"not in the order.*classes="):
+        Calibrator(tree).fit(logits[:, order], target)
+    assert (
+        Calibrator(tree, order).fit(logits[:, order], target)(logits[:, order]) == target
+    ).float().mean() > 0.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("classes", [2, 5, 40])
+def test_a_poor_model_is_not_taken_for_one_in_another_order(classes, seed):
+    torch.manual_seed(seed)
+    tree = Hierarchy.from_classes(list(map(str, range(classes))))
+    target = torch.randint(classes, (600,)) * (torch.rand(600) < 0.5)
+    noise, mistakes_0_for_1 = torch.randn(600, classes), 6 * torch.eye(classes)[target.clamp_min(1)]
+    for logits in (noise, noise + mistakes_0_for_1):
+        assert Calibrator(tree).fit(logits, target).evidence

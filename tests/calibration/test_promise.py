@@ -75,12 +75,12 @@ def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
     p, mass = calibrator.masses(2 * torch.randn(6, len(ref.labels)))
     under = torch.tensor([[ref.is_under(y, v) for v in range(ref.n)] for y in ref.labels])
     torch.testing.assert_close(mass, p @ under.float())
-    torch.testing.assert_close(mass[:, 0], torch.ones(6))
+    torch.testing.assert_close(mass[:, ref.root], torch.ones(6))
     chains = calibrator.chains(p, mass)
-    assert chains.answer(0.5).tolist() == [ref.best_answer(row) for row in p.tolist()]
+    assert chains.answer(0.5, ref.root).tolist() == [ref.best_answer(row) for row in p.tolist()]
     tally = calibrator.observe(p, mass, target).tally(acceptable_nodes(ref.tree, leaves_only=True))(0.9)
     for at in (0, 200, 250, -1):
-        pairs = zip(chains.answer(CUTS[at]).tolist(), target.tolist(), strict=True)
+        pairs = zip(chains.answer(CUTS[at], ref.root).tolist(), target.tolist(), strict=True)
         wrong = [not ref.is_under(y, v) for v, y in pairs if v in ref.leaves]
         assert tally[:, at].tolist() == [len(wrong), sum(wrong)]
 

@@ -91,7 +91,7 @@ def test_tuning_finds_each_level_its_own_threshold():
 
 
 @given(trees(), seeds)
-def test_the_majority_node_has_the_least_expected_distance(ref, seed):
+def test_the_majority_node_has_the_least_expected_distance(either_path, ref, seed):
     p = torch.randn(5, len(ref.labels), generator=torch.Generator().manual_seed(seed)).mul(2).softmax(1)
     expected = [ref.best_answer(row) for row in p.tolist()]
     assert MajorityDecoder(ref.tree)(p).tolist() == expected

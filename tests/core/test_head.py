@@ -8,6 +8,7 @@ from hierloss import Cascade, CascadeDecoder, CascadeHead, CascadeHingeLoss, Hie
 from hierloss._core.log_odds import LogOdds
 from tests.reference import random_tree, seeds, trees
 
+pytestmark = pytest.mark.usefixtures("either_path")
 KINDS = [(kind, sums) for kind in ("independent", "coupled") for sums in (False, True)]
 
 
@@ -39,7 +40,7 @@ def test_path_sums_add_one_vector_per_node(ref, kind):
 
     def path(y):
         own = [ref.n + ref.internal.index(y)] if y in ref.internal else []
-        return [*ref.closure(y), *own] or [0]
+        return [*ref.closure(y), *own] or [ref.root]
 
     found = head.label_logits(x) - head.label_logits(0 * x)
     expected = x @ torch.stack([head.weight[path(y)].sum(0) for y in ref.labels]).T

@@ -30,17 +30,17 @@ def test_tables_equal_the_definitions(ref):
     tree, nodes = ref.tree, range(ref.n)
     assert list(tree.paths) == ref.paths
     assert (len(tree), tree.height, tree.num_scores) == (ref.n, ref.height, len(ref.column_sets()))
-    assert tree.labels.tolist() == ref.labels
+    assert (tree.labels.tolist(), tree.root) == (ref.labels, ref.root)
     assert tree.ancestors.tolist() == [[ref.ancestor(y, j) for j in range(ref.height + 1)] for y in nodes]
     ids = torch.arange(ref.n)
     assert tree.distance(ids[:, None], ids).tolist() == [[ref.distance(a, b) for b in nodes] for a in nodes]
-    assert tree.multi_hot(ids).tolist() == [[v in ref.closure(y) for v in nodes[1:]] for y in nodes]
+    assert tree.multi_hot(ids).tolist() == [[v in ref.closure(y) for v in ref.below_root] for y in nodes]
 
 
 @given(trees(), seeds)
 def test_the_order_of_the_input_never_matters(ref, seed):
     shuffled = random.Random(seed).sample(ref.paths, ref.n)
-    assert Hierarchy.from_paths(shuffled).paths == ref.tree.paths
+    assert list(Hierarchy.from_paths(shuffled).paths) == sorted(ref.paths, key=lambda x: (len(x), x))
     assert Hierarchy.from_paths(shuffled) == Hierarchy.from_paths(ref.paths)
 
 
@@ -131,7 +131,7 @@ def test_a_tree_is_immutable_and_can_be_copied():
 def test_a_million_nodes_take_tables_of_n_times_h():
     tree = Hierarchy.from_edges((str((i - 1) // 32), str(i)) for i in range(1, 1_000_000))
     assert (len(tree), tree.height) == (1_000_000, 4)
-    assert max(table.numel() for table in tables_of(tree)) == len(tree) * (tree.height + 1)
+    assert max(x.numel() for x in tables_of(tree) if torch.is_tensor(x)) == len(tree) * (tree.height + 1)
 
 
 @given(trees())
@@ -143,7 +143,7 @@ def test_parents_children_and_leaves_agree_with_the_paths(ref):
         assert (node in tree.leaves) == (not below)
         assert tree.paths[tree.parents[node]] == path[:-1]
         assert not path or tree.names[node] == path[-1]
-        assert tree.level_starts[len(path)] <= node < tree.level_starts[len(path) + 1]
+        assert tree.level_starts[len(path) + 1] == len(ref.up_to(len(path)))
         assert tree.lengths[node] == tree.distance(torch.tensor(node), tree.parents[node])
 
 

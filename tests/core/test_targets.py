@@ -15,6 +15,7 @@ from tests.reference import grid_scores, seeds, trees
 
 TREE = Hierarchy.from_paths(["a", "b > c", "b > d"])
 smoothings = st.sampled_from([0.0, 0.25, 1.0])
+pytestmark = pytest.mark.usefixtures("either_path")
 
 
 def loss_of_each_label(ref, scores):
@@ -29,7 +30,7 @@ def partial_loss(ref, row, node):
         return ref.loss(ref.expand(row), node)
     total = 0
     for j, scores in enumerate(ref.expand(row), 1):
-        for v, u in enumerate(scores):
+        for v, u in zip(ref.up_to(j), scores, strict=True):
             if j <= ref.level(node) or not ref.is_under(v, node):
                 total += max(0, 1 - u if v == ref.ancestor(node, j) else 1 + u)
     return total
@@ -157,8 +158,3 @@ def test_rows_without_an_exact_label_take_no_part_in_starting_and_tuning(options
         model.initialize(features, marked)
         model.tune([(features, marked)])
     assert_close(head.state_dict(), plain.state_dict())
-
-
-def test_tuning_on_class_indices_warns():
-    with pytest.warns(UserWarning, match="class indices"):
-        Cascade(2, Hierarchy.from_paths(["a", "b > c", "b > d"])).tune([(torch.randn(3, 2), torch.arange(3))])

@@ -56,7 +56,7 @@ def problem(tree, rows=(70,), *, offset=-3, depth=4, seed=0):
 
 def wide_tree(fan=6, internal_labels=False):
     """Three even levels, and a leaf at each of the first two."""
-    paths = [*product(map(str, range(fan)), repeat=3), ("a",), ("0", "b")]
+    paths = {*product(map(str, range(fan)), repeat=3), ("a",), ("0", "b")}
     return Hierarchy.from_paths(paths, internal_labels=internal_labels)
 
 

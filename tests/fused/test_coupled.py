@@ -1,4 +1,4 @@
-"""The CPU's short cuts for a coupled head, against the same thing computed plainly."""
+"""A coupled head, with and without the CPU's short cuts, against the same thing computed plainly."""
 
 import pytest
 import torch
@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hierloss import Cascade, CascadeHead
-from hierloss._core import path_sums
 from tests.reference import random_tree, seeds, trees
+
+pytestmark = pytest.mark.usefixtures("either_path")
 
 
 def drawn(head, spread=1.0):
@@ -20,7 +21,7 @@ def drawn(head, spread=1.0):
 
 def plain_scores(ref, head, features):
     """Each column's log-odds, from the sums on each label's path."""
-    columns = [0 if y == 0 else y if y in ref.leaves else ref.n + ref.internal.index(y) for y in ref.labels]
+    columns = [ref.n + ref.internal.index(y) if y in ref.internal else y for y in ref.labels]
     paths = [list(ref.closure(y) | {column}) for y, column in zip(ref.labels, columns, strict=True)]
     logits = features @ torch.stack([head.weight[path].sum(0) for path in paths]).T + head.bias
     scores = []
@@ -75,7 +76,7 @@ def test_one_row_gets_the_scores_that_it_gets_in_a_batch(ref, seed, spread):
     "change",
     [
         lambda head: head.weight[3].add_(1),
-        lambda head: head.weight.data.mul_(2),
+        lambda head: head.weight.data[5].add_(1),
         lambda head: setattr(head.weight, "data", head.weight + 1),
         lambda head: head.load_state_dict(
             {key: value * 1 for key, value in drawn(head).state_dict().items()}
@@ -83,12 +84,12 @@ def test_one_row_gets_the_scores_that_it_gets_in_a_batch(ref, seed, spread):
         lambda head: head.initialize(torch.randn(9, 4), head.tree.labels[torch.arange(9) % 3]),
     ],
 )
+@pytest.mark.parametrize("rows", [2, 40])
 @torch.no_grad()
-def test_the_sums_are_kept_in_evaluation_until_the_weights_change(change, monkeypatch):
-    ref, calls, sums = random_tree(2), [], path_sums.PathSums.forward
-    monkeypatch.setattr(path_sums.PathSums, "forward", lambda *args: calls.append(1) or sums(*args))
-    head, features = drawn(CascadeHead(4, ref.tree, kind="coupled")).eval(), torch.randn(2, 4)
-    assert head(features).equal(head(features)) and len(calls) == 1
+def test_evaluation_follows_any_change_of_the_weights(change, rows):
+    ref = random_tree(2)
+    head, features = drawn(CascadeHead(4, ref.tree, kind="coupled")).eval(), torch.randn(rows, 4)
+    head(features)
     change(head)
     assert_close(head(features), plain_scores(ref, head, features - head.center)[1])
 

@@ -55,18 +55,18 @@ def ranking(u, y, distance):
 def plug_in(ref, method, x, y):
     p, sets = (method.head(x)[0].double() * _plug_in._SCALE).sigmoid(), ref.column_sets()
     loss = -sum((p[i] if y in labels else 1 - p[i]).log() for i, labels in enumerate(sets) if labels)
-    likely = [v for v in range(1, ref.n) if p[v] > 0.5]
-    own = [max(i for i, labels in enumerate(sets) if labels == [v]) for v in ref.labels]
-    return loss, max(likely, key=lambda v: (ref.level(v), p[v].item()), default=0), p[own].log()
+    likely = [v for v in ref.below_root if p[v] > 0.5]
+    own = [ref.n + ref.internal.index(v) if v in ref.internal else v for v in ref.labels]
+    return loss, max(likely, key=lambda v: (ref.level(v), p[v].item()), default=ref.root), p[own].log()
 
 
 def top_down(ref, method, x, y):
     u = method.head(x)[0] * _top_down._SCALE
 
     def choices(v):
-        scores = {c: u[c] for c in range(1, ref.n) if ref.paths[c][:-1] == ref.paths[v]}
-        if ref.internal_labels:
-            scores[v] = u[ref.n + ref.internal.index(v) if v else 0]
+        scores = {c: u[c] for c in ref.below_root if ref.paths[c][:-1] == ref.paths[v]}
+        if v in ref.labels:
+            scores[v] = u[v if v == ref.root else ref.n + ref.internal.index(v)]
         return dict(zip(scores, torch.stack(list(scores.values())).log_softmax(0), strict=True))
 
     def log_p(label):
@@ -74,7 +74,7 @@ def top_down(ref, method, x, y):
         steps = zip(way, [*way[1:], label], strict=True)
         return sum(choices(v)[chosen] for v, chosen in steps if v not in ref.leaves)
 
-    node = 0
+    node = ref.root
     while node not in ref.leaves and best(choices(node)) != node:
         node = best(choices(node))
     return -log_p(y), node, torch.stack([log_p(label) for label in ref.labels])
@@ -92,23 +92,24 @@ def all_vs_all(ref, method, x, y):
 
 def cs_cascade(ref, method, x, y):
     scores = method.head(x)[0]
-    loss, answer = scores[:0].sum(), 0
+    loss, answer = scores[:0].sum(), ref.root
     for j, u in enumerate(ref.expand(scores), 1):
-        t = ref.ancestor(y, j)
+        t = ref.up_to(j).index(ref.ancestor(y, j))
         loss = loss + hinge(u[t] - max(u[:t] + u[t + 1 :]))
         first, second = sorted(u, reverse=True)[:2]
         if first - second > 0.5:
-            answer = u.index(first)
+            answer = ref.up_to(j)[u.index(first)]
     return loss, answer, None
 
 
 def bep_cascade(ref, method, x, y):
-    scores, loss, answer = iter(method.bits(x)[0]), 0, 0
+    scores, loss, answer = iter(method.bits(x)[0]), 0, ref.root
     agreement = torch.zeros(len(ref.labels))
     for j in range(1, ref.height + 1):
         nodes = ref.up_to(j)
         u = torch.stack([next(scores) for _ in range(math.ceil(math.log2(len(nodes))))])
-        codes = [torch.tensor([1.0 if v // 2**k % 2 else -1.0 for k in range(len(u))]) for v in nodes]
+        bits = [[1.0 if place // 2**k % 2 else -1.0 for k in range(len(u))] for place in range(len(nodes))]
+        codes = dict(zip(nodes, map(torch.tensor, bits), strict=True))
         loss = loss + hinge(min(codes[ref.ancestor(y, j)] * u))
         spelt = [v for v in nodes if torch.equal(codes[v], u.sign())]
         if spelt and min(u.abs()) > 0.5:

@@ -172,7 +172,7 @@ def test_confusion_plot_names_the_nodes_that_occur():
     ("make", "preds", "target", "error", "message"),
     [
         (metrics.TreeDistance, [7], [3], ValueError, "7 is not a node id"),
-        (metrics.TreeDistance, [3], [-1], ValueError, "-1 is not a node id"),
+        (metrics.TreeDistance, [3], [-1], ValueError, "-1 in the target is not a node id"),
         (metrics.TreeDistance, [[3], [4]], [3, 4], ValueError, r"\[2, 1\] and \[2\]"),
         (metrics.TreeDistance, [3.0], [3], TypeError, "preds must hold integers"),
         (metrics.TreeDistance, [3], [True], TypeError, "target must hold integers"),

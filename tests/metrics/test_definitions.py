@@ -94,8 +94,8 @@ def test_overlap_by_rows(problem):
         assert found == near(values)
 
 
-@given(problems().filter(lambda problem: any(map(any, problem[1]))))
-def test_overlap_by_nodes_is_scikit_learns_macro_average(problem):
+@given(problems().filter(lambda problem: any(v != problem[0].root for pair in problem[1] for v in pair)))
+def test_overlap_by_nodes_is_scikit_learns_macro_average(either_path, problem):
     ref, pairs = problem
     preds, target = zip(*pairs, strict=True)
     hot = [[[v in ref.closure(y) for v in range(ref.n)] for y in nodes] for nodes in (target, preds)]
@@ -121,7 +121,7 @@ def test_distance_at_k(problem, seed, data):
 
 
 @given(problems(), seeds, st.sampled_from([torch.float32, torch.float16, torch.bfloat16]))
-def test_ranking_error(problem, seed, dtype):
+def test_ranking_error(either_path, problem, seed, dtype):
     ref, target = problem[0], [y for _, y in problem[1]]
     logits = grid_scores(seed, len(target), len(ref.labels)).round().to(dtype)
     errors = []
@@ -147,7 +147,7 @@ def test_a_nan_logit_ranks_last():
 
 
 def test_a_hundred_thousand_labels():
-    tree = Hierarchy.from_paths([(f"{i // 100}", f"{i}") for i in range(100_000)])
+    tree = Hierarchy.from_classes([(f"{i // 100}", f"{i}") for i in range(100_000)])
     target = tree.labels[[5, 77_777]]
     best = -tree.distance(target[:, None], tree.labels).half()
     assert [RankingError(tree)(u, target) for u in (best, best * 0, -best)] == [0, 0.5, 1]

@@ -25,5 +25,5 @@ def findings(tree, prediction, target, *, confidence=0.75, **changes):
         ],
         "promises": {0.9: OperatingPoint(0.625, 0.912, 0.8), 0.995: None},
     }
-    confidence = torch.where(prediction > 0, confidence, torch.nan)
+    confidence = torch.where(prediction != tree.root, confidence, torch.nan)
     return Findings(tree=tree, prediction=prediction, target=target, confidence=confidence, **usual | changes)

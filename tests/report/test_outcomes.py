@@ -24,13 +24,13 @@ def test_each_row_has_one_outcome_overall_and_at_each_level(ref, seed):
     run, pairs = random_run(ref, seed)
     found = Outcomes(run)
     kinds = Counter(
-        "unanswered" if p == 0 else "exact" if p == y else "broader" if ref.is_under(y, p) else "wrong"
+        "unanswered" if p == ref.root else "exact" if p == y else "broader" if ref.is_under(y, p) else "wrong"
         for p, y in pairs
     )
     assert kinds == Counter(
         {kind: getattr(found, kind) for kind in ("unanswered", "exact", "broader", "wrong")}
     )
-    assert found.root_distance == pytest.approx(sum(ref.distance(0, y) for _, y in pairs) / 30)
+    assert found.root_distance == pytest.approx(sum(ref.distance(ref.root, y) for _, y in pairs) / 30)
     assert len(found.levels()) == max(ref.level(y) for _, y in pairs)
     for j, line in enumerate(found.levels(), 1):
         cut = [(ref.ancestor(p, j), ref.ancestor(y, j)) for p, y in pairs if ref.level(y) >= j]
@@ -45,7 +45,8 @@ def test_confusions_are_the_commonest_wrong_turns(ref, seed):
     turns = Counter()
     for p, y in pairs:
         if astray := ref.closure(p) - ref.closure(y):
-            turns[ref.ancestor(y, ref.level(min(astray))), min(astray)] += 1
+            first = min(astray, key=ref.level)
+            turns[ref.ancestor(y, ref.level(first)), first] += 1
     found = Outcomes(run).confusions()
     assert [turn.mistakes for turn in found] == sorted(turns.values(), reverse=True)[:10]
     for turn in found:

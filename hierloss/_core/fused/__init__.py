@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import at_least_float32, check_rows, checked_labels
-from hierloss._core.decoder import Best, best_of_levels, better_of, label_starts
+from hierloss._core.checks import at_least_float32, check_rows
+from hierloss._core.classes import checked_target
+from hierloss._core.decoder import Best, best_of_levels, better_of
 from hierloss._core.fused.hinge import FusedHinge, Terms
 from hierloss._core.fused.linear import Linear
 from hierloss._core.fused.search import Impl, choose_search
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import Reduction, check_reduction, checked_level_weights, reduce_rows
 from hierloss._core.thresholds import Proposals
+from hierloss._core.transfers import to_device
 from hierloss._core.wide import row_max
 
 
@@ -40,7 +42,7 @@ def fused_cascade_loss(
         features: `[..., in_features]`.
         weight: `[tree.num_scores, in_features]`.
         bias: `[tree.num_scores]`, or None.
-        target: Node ids `[...]` from `tree.encode`.
+        target: Node ids `[...]`.
         tree: The labels.
         impl: `"triton"`, `"blocked"` (PyTorch), or `"auto"` for Triton where it can run.
         sparse_grad: Whether the gradients of `weight` and `bias` are row-sparse, for `SparseAdam`, `SGD`
@@ -55,13 +57,13 @@ def fused_cascade_loss(
     check_reduction(reduction)
     rows, weight, bias = Linear.checked(features, weight, bias, tree)
     search, tables = choose_search(impl, rows), tables_of(tree, rows.device)
-    labels, counted = checked_labels(target, tables.label_columns, ignore_index)
+    labels, counted = checked_target(target, tree, ignore_index)
     check_rows(features, target)
     dtype = at_least_float32(rows.dtype)
-    weights = checked_level_weights(level_weights, tree).to(rows.device, dtype, non_blocking=True)
+    weights = to_device(checked_level_weights(level_weights, tree).to(dtype), rows.device)
     kept = counted.flatten().nonzero()[:, 0]  # nothing trains an ignored row's scores to be inactive
     positives = tables.target_columns[labels.flatten()[kept]]
-    terms = Terms(positives, tables.membership, weights, first=0 if tree.internal_labels else 1)
+    terms = Terms(positives, tables.membership, weights, skipped=None if tree.internal_labels else tree.root)
     with torch.autocast(rows.device.type, enabled=False):
         hinge = (
             torch.compiler.disable(FusedHinge.apply) if torch.compiler.is_compiling() else FusedHinge.apply
@@ -96,7 +98,5 @@ def blocked_proposals(features: Tensor, weight: Tensor, bias: Tensor | None, tre
         spans = linear.spans(0, len(columns))
         return reduce(better_of, (best_of_block(columns[span], span.start) for span in spans))
 
-    proposals = best_of_levels(
-        best_of, tables_of(tree, features.device), tree.level_starts, label_starts(tree)
-    )
+    proposals = best_of_levels(best_of, tables_of(tree, features.device))
     return Proposals(*(part.view(*features.shape[:-1], tree.height) for part in proposals))

@@ -11,7 +11,6 @@ holds those that leave the path below level j. Sums of rings then give both mass
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -30,20 +29,21 @@ _FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit i
 class CoupledStep:
     """Computes `Cascade`'s loss and its gradient.
 
-    Its tables run over a tree's *sets*: first the upper nodes, those above the last level, then the labels.
+    Its tables run over a tree's *sets*: first the inner nodes by level, then the labels.
     """
 
     def __init__(self, tree: Hierarchy, margin: float, ce_share: float) -> None:
         tables, self.margin, self.ce_share = tables_of(tree), margin, ce_share
-        self.tables, self.starts, labels = tables, tree.level_starts, tables.labels
-        self.sums = PathSums(tree, columns := tables.label_columns[labels])
-        self.upper, self.homes = self.sums.upper, self.sums.homes.cpu
+        self.labels, self.sums = tables.labels, PathSums(tree, columns := tables.label_columns[tables.labels])
+        self.inner, self.homes, homes = len(tables.inner), self.sums.homes.cpu, tables.homes[columns]
         # [labels, h + 1]: the sets that hold a label, from the root down; a short path is filled with 0.
-        within = torch.arange(tree.height, device="cpu") <= tables.levels[self.homes, None]
-        own = self.upper + torch.arange(len(labels), device="cpu")
-        self.paths = torch.cat([tables.ancestors[self.homes, :-1] * within, own[:, None]], 1)
+        within = torch.arange(tree.height, device="cpu") <= tables.levels[homes, None]
+        own = self.inner + torch.arange(len(columns), device="cpu")
+        self.paths = torch.cat(
+            [tables.inner_places()[tables.ancestors[homes, :-1]] * within, own[:, None]], 1
+        )
         levels = tables.membership.sum(1).double()
-        self.set_weights = torch.cat([levels[: self.upper], levels[columns]]) * (1 - ce_share) / tree.height
+        self.set_weights = torch.cat([levels[tables.inner], levels[columns]]) * (1 - ce_share) / tree.height
         self.set_weights[0] = 0
 
     def loss(
@@ -57,19 +57,19 @@ class CoupledStep:
 
         None if a target is too improbable for this way of adding up.
         """
-        upper, masses = sets[: self.upper], sets[self.upper :]
+        inner, masses = sets[: self.inner], sets[self.inner :]
         rows = torch.arange(sets.shape[1], device="cpu")
-        target = self.paths[torch.searchsorted(self.tables.labels, truth.nodes)].T
+        target = self.paths[torch.searchsorted(self.labels, truth.nodes)].T
         peak, most = masses.amax(0), sets.new_empty(len(sets))  # `most` is a set's largest mass in any row
         logit = sets[target[-1], rows] - peak
         if not (logit > _FARTHEST_TARGET).all():
             return None
-        for block, out in row_blocks(masses, most[self.upper :]):
+        for block, out in row_blocks(masses, most[self.inner :]):
             torch.amax(block.sub_(peak).clamp_min_(_FLOOR).mul_(1 / math.log(2)).exp2_(), 1, out=out)
-        peaks = (most[self.upper :] == 1).nonzero()[:, 0]  # `argmax` over all the labels would be slow
+        peaks = (most[self.inner :] == 1).nonzero()[:, 0]  # `argmax` over all the labels would be slow
         top = self.paths[peaks[masses[peaks].argmax(0)]].T
         sets[top[-1], rows] = 0
-        rings = self._sum_up_(upper, masses, top)
+        rings = self._sum_up_(inner, masses, top)
         total = 1 + rings.sum(0)
 
         # The sets on the likeliest label's path, below the root.
@@ -80,7 +80,7 @@ class CoupledStep:
 
         # The others: those on the target's path, and the probable ones.
         least = total / (1 + math.exp(self.margin))
-        torch.amax(upper, 1, out=most[: self.upper])
+        torch.amax(inner, 1, out=most[: self.inner])
         among = torch.cat([(most > least.min()).nonzero()[:, 0], target.flatten()]).unique()
         listed = sets[among] > least
         listed[torch.searchsorted(among, target.contiguous()), rows] = target != top
@@ -96,31 +96,31 @@ class CoupledStep:
         loss = loss + more + self.ce_share * (truth.weights * (total.log() - logit)).sum()
 
         # Down again. Each label's slope is that of its ring plus those of the listed sets that hold it.
-        slope, is_label = d_inside - d_outside, which >= self.upper
-        upper.zero_().index_put_((which[~is_label], row[~is_label]), slope[~is_label])
-        upper[0] = d_rings[0]
-        for level, (start, end) in enumerate(pairwise(self.starts[1:-1]), 1):
-            upper[start:end] += upper.index_select(0, self.tables.parents[start:end])
+        slope, is_label = d_inside - d_outside, which >= self.inner
+        inner.zero_().index_put_((which[~is_label], row[~is_label]), slope[~is_label])
+        inner[0] = d_rings[0]
+        for level, (start, end) in enumerate(self.sums.spans, 1):
+            inner[start:end] += inner.index_select(0, self.sums.parents[start:end])
             on_path = top[level] > 0
-            upper[top[level, on_path], rows[on_path]] = d_rings[level, on_path]
+            inner[top[level, on_path], rows[on_path]] = d_rings[level, on_path]
         for block, homes in row_blocks(masses, self.homes):
-            block *= upper.index_select(0, homes)
+            block *= inner.index_select(0, homes)
         sets.index_put_((which[is_label], row[is_label]), (slope * inside)[is_label], accumulate=True)
         sets[top[-1], rows] = d_rings[-1]
         sets[target[-1], rows] -= self.ce_share * truth.weights
         return loss
 
-    def _sum_up_(self, upper: Tensor, masses: Tensor, top: Tensor) -> Tensor:
-        """Fill in the masses of the upper nodes, but leave those on the `top` path at 0; return the rings."""
-        rows = torch.arange(upper.shape[1], device="cpu")
-        rings = upper.new_zeros(len(top) - 1, len(rows))
-        add_rows_(upper.zero_(), self.homes, masses)
-        for level, (start, end) in reversed(list(enumerate(pairwise(self.starts[1:-1]), 1))):
+    def _sum_up_(self, inner: Tensor, masses: Tensor, top: Tensor) -> Tensor:
+        """Fill in the masses of the inner nodes, but leave those on the `top` path at 0; return the rings."""
+        rows = torch.arange(inner.shape[1], device="cpu")
+        rings = inner.new_zeros(len(top) - 1, len(rows))
+        add_rows_(inner.zero_(), self.homes, masses)
+        for level, (start, end) in reversed(list(enumerate(self.sums.spans, 1))):
             on_path = top[level] > 0
             place = top[level, on_path], rows[on_path]
-            rings[level, on_path], upper[place] = upper[place], 0
-            add_rows_(upper[:start], self.tables.parents[start:end], upper[start:end])
-        rings[0] = upper[0]
+            rings[level, on_path], inner[place] = inner[place], 0
+            add_rows_(inner[:start], self.sums.parents[start:end], inner[start:end])
+        rings[0] = inner[0]
         return rings
 
     def _hinge(
@@ -154,7 +154,7 @@ class _Step(torch.autograd.Function):
         wanted: bool,
     ) -> Tensor:
         vectors, sets = step.sums(weight), empty_rows(x.T, len(step.set_weights))
-        logits = torch.addmm(bias[:, None], vectors, x.T, out=sets[step.upper :])
+        logits = torch.addmm(bias[:, None], vectors, x.T, out=sets[step.inner :])
         loss = step.from_logits_(sets, truth)
         exact = loss is not None
         grad_x = logits.T @ vectors if exact and wanted and ctx.needs_input_grad[0] else None

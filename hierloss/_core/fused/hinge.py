@@ -29,7 +29,7 @@ class Terms(NamedTuple):
     positives: Tensor  # [rows, h]: the columns on each label's path
     membership: Tensor  # [c, h]
     level_weights: Tensor  # [h], in the type in which to add up
-    first: int  # the first column that counts
+    skipped: int | None  # the root's column, unless the root is a label
 
     def weights(self, columns: Tensor) -> Tensor:
         return (self.membership.index_select(0, columns) * self.level_weights).sum(1)
@@ -53,7 +53,7 @@ class FusedHinge(torch.autograd.Function):
         losses = terms.level_weights.new_zeros(len(features))
         none = terms.positives.new_empty(0)
         listed, crowded, room = [(none, none, features.new_empty(0))], [none], _MOST_LISTED
-        blocks = search(Linear(features, weight, bias), terms.first, wanted) if len(features) else ()
+        blocks = search(Linear(features, weight, bias), terms.skipped, wanted) if len(features) else ()
         for columns, scores in blocks:
             active = (terms.signed_(columns, scores) <= -1).logical_not_().flatten().nonzero()[:, 0]  # or NaN
             if len(active) <= min(room, _CROWDED * scores.numel()):

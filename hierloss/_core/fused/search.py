@@ -10,9 +10,9 @@ from torch import Tensor
 from hierloss._core.fused.linear import Linear
 
 Impl = Literal["auto", "blocked", "triton"]
-# From the first column that counts and a mask of columns wanted anyway, blocks of ascending columns
+# From a column to skip and a mask of columns wanted anyway, blocks of ascending columns
 # and their scores `[columns, rows]`. A column that is left out holds only scores of −1 or less.
-Search = Callable[[Linear, int, Tensor], Iterator[tuple[Tensor, Tensor]]]
+Search = Callable[[Linear, int | None, Tensor], Iterator[tuple[Tensor, Tensor]]]
 
 
 def choose_search(impl: Impl, features: Tensor) -> Search:
@@ -34,8 +34,8 @@ def choose_search(impl: Impl, features: Tensor) -> Search:
     return _triton_search
 
 
-def _blocked_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    spans, width = linear.spans(first, len(linear.weight)), linear.block_width
+def _blocked_search(linear: Linear, skipped: int | None, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    spans, width = linear.spans(0, len(linear.weight)), linear.block_width
     buffer = linear.features.new_empty(min(width, len(linear.weight)), len(linear.features))
     columns, scores = [], []
     for span in spans:
@@ -46,7 +46,10 @@ def _blocked_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tupl
             bias = torch.zeros_like(bias)
         else:
             torch.mm(weight, features.T, out=products)
-        found = (~(products.amax(1) + bias <= -1) | wanted[span]).nonzero()[:, 0]
+        is_active = ~(products.amax(1) + bias <= -1) | wanted[span]
+        if skipped is not None and span.start <= skipped < span.stop:
+            is_active[skipped - span.start].zero_()
+        found = is_active.nonzero()[:, 0]
         columns.append(found + span.start)
         scores.append(products.index_select(0, found).add_(bias[found, None]))
         held = sum(map(len, columns))
@@ -56,10 +59,11 @@ def _blocked_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tupl
             yield block
 
 
-def _triton_search(linear: Linear, first: int, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _triton_search(linear: Linear, skipped: int | None, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     from hierloss._core.fused.kernel import active_columns
 
     found = active_columns(*linear).logical_or_(wanted)
-    found[:first] = False
+    if skipped is not None:
+        found[skipped].zero_()
     for columns in found.nonzero()[:, 0].split(linear.block_width):
         yield columns, linear.select(columns).by_column()

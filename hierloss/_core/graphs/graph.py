@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hierloss._core.checks import as_tensor, checked_nodes, require
 from hierloss._core.graphs.sets import Parents, filled, highest_children, with_ancestors
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, graph_ids
 from hierloss._core.paths import clean_name
 
 
@@ -104,7 +104,7 @@ class LabelGraph:
     @property
     def height(self) -> int:
         """The level of the deepest node."""
-        return self._levels[-1]
+        return max(self._levels)
 
     @property
     def lengths(self) -> Tensor:
@@ -198,26 +198,38 @@ class LabelGraph:
 
 
 class TreeGraph(LabelGraph):
-    """A `Hierarchy` as a graph, with its own ids, paths and lengths."""
+    """A `Hierarchy` as a graph, with its own paths and lengths. Its ids are the tree's, with the root first.
+
+    Attributes:
+        ids: The id in the graph of each node of `tree`.
+    """
 
     def __init__(self, tree: Hierarchy) -> None:
-        parents = [[], *([parent] for parent in tree.parents.tolist()[1:])]
-        super().__init__(parents, tree.codes or tree.names, tree.names if tree.codes else None)
         self.tree = tree.with_internal_labels(False)
+        self.ids = graph_ids(torch.arange(len(tree), device="cpu"), tree)
+        self._nodes = self.ids.argsort()
+        nodes, above = self._nodes.tolist(), self.ids[tree.parents[self._nodes]].tolist()
+        keys, names = ([texts[node] for node in nodes] for texts in (tree.codes or tree.names, tree.names))
+        super().__init__([[], *([parent] for parent in above[1:])], keys, names if tree.codes else None)
 
     @property
     def lengths(self) -> Tensor:
-        return self.tree.lengths
+        return self.tree.lengths[self._nodes]
 
     @cached_property
     def fingerprint(self) -> bytes:
         return self.tree.fingerprint
 
+    @cached_property
+    def _levels(self) -> list[int]:
+        return self.tree.levels[self._nodes].tolist()
+
     def encode(self, labels: Iterable[Any]) -> Tensor:
-        return self.tree.encode(labels)
+        return graph_ids(self.tree.encode(labels), self.tree)
 
     def decode(self, ids: Tensor | Sequence[int]) -> list[str]:
-        return self.tree.decode(ids)
+        nodes = torch.as_tensor(ids, device="cpu")
+        return self.tree.decode(self._nodes[checked_nodes(nodes, len(self))]) if len(nodes) else []
 
     def to_dict(self) -> dict[str, Any]:
         return {"tree": self.tree.to_dict()}
