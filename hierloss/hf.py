@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.tree_module import check_tree
-from hierloss.encoders._encoder import evaluating, to_device
+from hierloss.encoders._encoder import batch_to, evaluating
 from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unused, read_config
 from hierloss.methods import Cascade
 from hierloss.metrics._summary import summarize
@@ -134,7 +134,7 @@ class _Model(transformers.PreTrainedModel):
     @torch.no_grad()
     def tune(self, batches: Iterable[Mapping[str, Tensor]]) -> None:
         """Fit the thresholds to validation batches, such as `trainer.get_eval_dataloader()`."""
-        moved = (to_device(dict(batch), self.device) for batch in batches)
+        moved = (batch_to(dict(batch), self.device) for batch in batches)
         labelled = ((batch.pop("labels"), batch) for batch in moved)
         with evaluating(self):
             self.classifier.tune((self._encode(**inputs)[0], labels) for labels, inputs in labelled)

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from hierloss._classifier.archive import Archive, hash_texts
-from hierloss._classifier.familiarity import signs_of
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns
 from hierloss._data.labels import Labels
 from hierloss._data.records import main_text
 from hierloss._data.splits import plain_text
 from hierloss._data.targets import encode_labels
-from hierloss.encoders import Encoder
 
 
 class Reason(IntEnum):
@@ -37,7 +35,7 @@ class Reason(IntEnum):
 
 
 class Cases(NamedTuple):
-    """Some rows, as a tensor for each thing that is known of them."""
+    """Some rows, as a tensor for each thing that is known of them. The first two may be on a device."""
 
     features: Tensor
     signs: Tensor  # for `Familiarity`
@@ -49,9 +47,9 @@ class Cases(NamedTuple):
 
 
 def cases_of(
-    encoder: Encoder,
     inputs: Any,
     features: Tensor,
+    signs: Tensor,
     columns: Columns,
     root: int,
     archive: Archive | None = None,
@@ -61,7 +59,7 @@ def cases_of(
     doubt = _doubts(inputs, columns) if columns.kind == "text" else none
     roots = none + root
     recalled = archive.recall(hash_texts(inputs), root) if archive else (roots, none + torch.inf)
-    return Cases(features, signs_of(encoder, inputs, features), doubt, *recalled, roots, roots)
+    return Cases(features, signs, doubt, *recalled, roots, roots)
 
 
 def encode_within(labels: Labels, tree: Hierarchy) -> Tensor:

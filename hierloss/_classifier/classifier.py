@@ -22,7 +22,6 @@ from hierloss._classifier.folder import columns_of, new_folder, open_folder
 from hierloss._classifier.job import Job
 from hierloss._classifier.memory import Memory
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.row_tuples import concatenated
 from hierloss._data.columns import Columns, as_names
 from hierloss._data.rows import Rows, given_inputs, read_rows
 from hierloss._data.splits import row_keys, were_trained_on
@@ -177,7 +176,7 @@ class Classifier:
         if not is_label.all():
             warnings.warn(f"{int((~is_label).sum()):,} rows have an inner node as their label", stacklevel=2)
         seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
-        cases = concatenated(list(job.cases(rows.inputs, nodes)))._replace(target=target)
+        cases = job.all_cases(rows.inputs, nodes)._replace(target=target)
         check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file)
         judge = recalibrated(job.judge, cases, of_texts=is_text, uses_within=within is not None)
         model = Classifier(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hierloss._core.transfers import to_device
 from hierloss.encoders import Encoder
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._views import Views
@@ -37,17 +38,31 @@ class Familiarity(NamedTuple):
         return Familiarity(mean, spread, limit, 2 * lengths.quantile(0.999, interpolation="higher"))
 
     def is_exceeded(self, signs: Tensor) -> Tensor:
-        mean, spread, limit, longest = (x.to(signs.device) for x in self)
+        mean, spread, limit, longest = (to_device(x, signs.device) for x in self)
         return (((signs[:, 1:] - mean) / spread).sum(1) > limit) | ~(signs[:, 0] <= longest)
 
 
-def signs_of(encoder: Encoder, inputs: Any, features: Tensor) -> Tensor:
-    """`[rows, 3]`: the length of each row's features, and its shares of unknown n-grams and words."""
-    signs = torch.zeros(len(features), 3)
+def embed_with_signs(encoder: Encoder, inputs: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The rows' features and their `signs_of`, on `device`."""
+    if isinstance(encoder, Views):
+        prepared = encoder.prepare_embedded(inputs, device)
+        features, unknown = encoder.embed_prepared(prepared, device), prepared.unknown
+    else:
+        features, unknown = encoder.embed(inputs, device), None
+    return features, signs_of(encoder, inputs, features, unknown)
+
+
+def signs_of(encoder: Encoder, inputs: Any, features: Tensor, unknown: Tensor | None = None) -> Tensor:
+    """`[rows, 3]`: the length of each row's features, and its shares of unknown n-grams and words.
+
+    Those shares are counted here unless they are given.
+    """
+    signs = features.new_zeros(len(features), 3)
     if len(features):
         signs[:, 0] = encoder.lengths(inputs) if isinstance(encoder, LinearEncoder) else features.norm(dim=1)
     if isinstance(encoder, Views) and encoder.spelling:
-        signs[:, 1:] = encoder.spelling.unknown_shares(inputs)
+        unknown = encoder.spelling.unknown_shares(inputs) if unknown is None else unknown
+        signs[:, 1:] = to_device(unknown, signs.device)
     return signs
 
 

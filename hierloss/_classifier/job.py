@@ -11,16 +11,18 @@ from torch import Tensor
 from hierloss._calibration.promise import Rule
 from hierloss._classifier.answers import Answers, as_frame
 from hierloss._classifier.cases import Cases, cases_of, encode_within
+from hierloss._classifier.familiarity import embed_with_signs
 from hierloss._classifier.judge import Judge
 from hierloss._core.hierarchy import tables_of
 from hierloss._core.row_tuples import concatenated
+from hierloss._core.transfers import to_cpu
 from hierloss._data.corpus import UNCHECKED
 from hierloss._data.labels import read_labels
 from hierloss._data.records import Record
 from hierloss._data.rows import count, given_labels
 from hierloss._settings import check_answer_options
 from hierloss._tables.table import Table
-from hierloss.encoders._encoder import progress
+from hierloss.encoders._encoder import device_of, progress
 from hierloss.encoders._views import Views
 
 if TYPE_CHECKING:
@@ -101,7 +103,10 @@ class Job:
         return as_frame(self.model.tree, answers, reason=reason)
 
     def cases(self, inputs: Any, within: Tensor | None = None, *, recall: bool = True) -> Iterator[Cases]:
-        """Consecutive chunks, at least one. Without `recall` the archive is left out."""
+        """Consecutive chunks, at least one, with their features on the device.
+
+        Without `recall` the archive is left out.
+        """
         model, rows = self.model, count(inputs)
         if within is not None and len(within) != rows:
             raise ValueError(f"within has {len(within):,} labels for {rows:,} rows")
@@ -109,11 +114,18 @@ class Job:
         with progress("Coding", rows, shown=rows > CHUNK_ROWS) as advance:
             for start in range(0, max(rows, 1), CHUNK_ROWS):
                 chunk = inputs[start : start + CHUNK_ROWS]
-                features = model.encoder.embed(chunk) if rows else torch.zeros(0, model.method.in_features)
+                if rows:
+                    features, signs = embed_with_signs(model.encoder, chunk, device_of(model.method))
+                else:
+                    features, signs = torch.zeros(0, model.method.in_features), torch.zeros(0, 3)
                 archive = model.memory.archive if recall else None
-                cases = cases_of(model.encoder, chunk, features, self._columns, model.tree.root, archive)
+                cases = cases_of(chunk, features, signs, self._columns, model.tree.root, archive)
                 yield cases if within is None else cases._replace(within=within[start : start + CHUNK_ROWS])
                 advance(len(features))
+
+    def all_cases(self, inputs: Any, within: Tensor | None = None, *, recall: bool = True) -> Cases:
+        """`cases` in one piece, on the CPU."""
+        return concatenated([Cases(*to_cpu(chunk)) for chunk in self.cases(inputs, within, recall=recall)])
 
     def _warn_of_unused_columns(self, inputs: Any) -> None:
         """A few rows may well lack a value. If many all do, the column is probably written another way."""

@@ -18,6 +18,7 @@ from hierloss._core.hierarchy import tables_of
 from hierloss._core.majority import majority_node
 from hierloss._core.row_tuples import concatenated
 from hierloss._core.sums import take_columns
+from hierloss._core.transfers import to_device
 from hierloss.encoders._encoder import device_of
 from hierloss.methods import Method
 
@@ -28,12 +29,13 @@ class Beliefs(NamedTuple):
     cases: Cases  # with the doubts of `Familiarity`, and without what the archive says against `within`
     p: Tensor  # of each label
     mass: Tensor  # of each node's subtree
+    uses_within: bool  # whether any row may be kept within a node
 
 
 def in_batches(method: Method, *columns: Tensor) -> Sequence[tuple[Tensor, ...]]:
     """Rows on the method's device, in batches whose scores take little memory."""
     rows, device = min(1024, max(16, 2**24 // method.tree.num_scores)), device_of(method)
-    return list(zip(*(column.to(device).split(rows) for column in columns), strict=True))
+    return list(zip(*(to_device(column, device).split(rows) for column in columns), strict=True))
 
 
 @dataclass
@@ -53,8 +55,8 @@ class Judge:
         """The answers by `rule`, with the `top_k` likeliest labels that are deep enough."""
         parts = []
         for beliefs in self.beliefs(cases):
-            batch, p, mass = beliefs
-            acceptable, blank = rule.acceptable.to(p.device), batch.doubt == Reason.NO_TEXT
+            batch, p, mass, _ = beliefs
+            acceptable, blank = to_device(rule.acceptable, p.device), batch.doubt == Reason.NO_TEXT
             nodes = (
                 self.own_answers(beliefs) if rule.cut is None else self._chains(p).answer(rule.cut, self.root)
             )
@@ -62,7 +64,7 @@ class Judge:
             nodes = torch.where(blank | (levels[nodes] < levels[batch.within]), batch.within, nodes)
             nodes = torch.where(batch.recalled != self.root, batch.recalled, nodes)
             top_nodes, top_confidence = self.likeliest(
-                p, batch.recalled, rule.deep_enough.to(p.device), top_k
+                p, batch.recalled, to_device(rule.deep_enough, p.device), top_k
             )
             impossible = blank[:, None] | ~is_correct(self.method.tree, batch.within[:, None], top_nodes)
             reason = torch.where(
@@ -89,12 +91,15 @@ class Judge:
     def beliefs(self, cases: Cases) -> Iterator[Beliefs]:
         """A batch at a time, on the method's device."""
         tree, tables = self.method.tree, tables_of(self.method.tree, device_of(self.method))
+        uses_within, uses_archive = (
+            bool((nodes != self.root).any()) for nodes in (cases.within, cases.recalled)
+        )
         for batch in map(Cases._make, in_batches(self.method, *cases)):
             logits = self.method.label_logits(batch.features).float()
             if familiarity := self.memory.familiarity:
                 odd = familiarity.is_exceeded(with_lead(batch.signs, logits)) & (batch.recalled == self.root)
                 batch = batch._replace(doubt=batch.doubt.maximum(odd * Reason.UNFAMILIAR))
-            if (batch.within != self.root).any():
+            if uses_within:
                 inside = (
                     tables.ancestors[tables.labels].T[tables.levels[batch.within]] == batch.within[:, None]
                 )
@@ -107,9 +112,9 @@ class Judge:
                     agreement=batch.agreement.where(kept, torch.inf),
                 )
             p = (logits * self.calibrator.logit_scale).softmax(1)
-            if (batch.recalled != self.root).any():
+            if uses_archive:
                 p = self.with_archive(p, batch.recalled, batch.agreement)
-            yield Beliefs(batch, p, self.calibrator.summed(p))
+            yield Beliefs(batch, p, self.calibrator.summed(p), uses_within)
 
     def with_archive(self, p: Tensor, recalled: Tensor, agreement: Tensor) -> Tensor:
         """A recalled label gets its agreement as its probability, and the others share the rest as before."""
@@ -146,7 +151,7 @@ class Judge:
     def observe(self, cases: Cases) -> Evidence:
         """What any cut would make of labelled cases."""
         parts, tree = [], self.method.tree
-        for batch, p, _ in self.beliefs(cases):
+        for batch, p, *_ in self.beliefs(cases):
             chains, recalled = self._chains(p), batch.recalled[:, None]
             nodes = torch.where(recalled != self.root, recalled, chains.nodes)
             probabilities = chains.probabilities.masked_fill(
@@ -166,7 +171,7 @@ class Judge:
     def own_answers(self, beliefs: Beliefs) -> Tensor:
         """The answers without a precision: the method's, or Theorem 1's for a row kept within a node."""
         nodes, within = self.methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
-        if self.calibrator.evidence and (within != self.root).any():
+        if self.calibrator.evidence and beliefs.uses_within:
             majority = majority_node(beliefs.mass, tables_of(self.method.tree, nodes.device))
             return torch.where(within != self.root, majority, nodes)
         return nodes

@@ -191,7 +191,7 @@ class SetClassifier(Classifier):
             chunk = inputs[start : start + size]
             empty = torch.from_numpy(self._empty(chunk))
             yield self.calibration.probabilities(
-                logits_of(self.method, self.encoder.embed(chunk))
+                logits_of(self.method, self.encoder.embed(chunk, device_of(self.method)))
             ).masked_fill(empty[:, None], torch.nan)
 
 

@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from hierloss._core.transfers import to_cpu
+
 RowTuple = TypeVar("RowTuple", bound=tuple[Any, ...])
 
 
 def concatenated(parts: Sequence[RowTuple]) -> RowTuple:
     """The rows of all parts, on the CPU."""
-    return type(parts[0])(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+    return type(parts[0])(*to_cpu([torch.cat(column) for column in zip(*parts, strict=True)]))
 
 
 def taken(columns: RowTuple, rows: Any) -> RowTuple:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """`values.to(device)`, without a wait where that is safe.
@@ -15,9 +17,10 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Tensors of one device, on the CPU. They travel as one run of bytes, since every copy is a wait."""
-    if all(tensor.is_cpu for tensor in tensors):
+    """The tensors on the CPU. Those of an accelerator travel as one run of bytes: each copy is a wait."""
+    away = [tensor for tensor in tensors if not tensor.is_cpu]
+    if not away:
         return list(tensors)
-    runs = [tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8) for tensor in tensors]
-    copies = torch.cat(runs).cpu().split([len(run) for run in runs])
-    return [copy.clone().view(x.dtype).view(x.shape) for copy, x in zip(copies, tensors, strict=True)]
+    runs = [tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8) for tensor in away]
+    copies = iter(torch.cat(runs).cpu().split([len(run) for run in runs]))
+    return [x if x.is_cpu else next(copies).clone().view(x.dtype).view(x.shape) for x in tensors]

@@ -20,7 +20,6 @@ from hierloss._classifier.job import Job
 from hierloss._core.display import coded_name
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.paths import join_path
-from hierloss._core.row_tuples import concatenated
 from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS
 from hierloss._data.labels import path_of
 from hierloss._data.matching import Matcher
@@ -145,9 +144,7 @@ def _similar(job: Job, inputs: Any, coded: Rows) -> dict[str, list[str]]:
     pairs = list(zip(row_bytes(coded.inputs), labels.index.tolist(), strict=True))
     first = {pair: row for row, pair in reversed(list(enumerate(pairs))) if pair[0] and names[pair[1]]}
     kept = np.array(sorted(first.values()), np.int64)
-    mine, theirs = (
-        concatenated(list(job.cases(x, recall=False))) for x in (inputs, take_inputs(coded.inputs, kept))
-    )
+    mine, theirs = (job.all_cases(x, recall=False) for x in (inputs, take_inputs(coded.inputs, kept)))
     nearest = _nearest(mine, theirs, min(len(EXAMPLES), len(kept)))
 
     def shown(row: int) -> str:

@@ -40,8 +40,7 @@ class BagEncoder(Encoder):
         return _as_bags(self.weigh(inputs))
 
     def prepare_all(self, inputs: Any) -> Prepared:
-        weights = self.weigh(inputs)
-        return Prepared(len(inputs), lambda rows: _as_bags(weights[rows.numpy()]))
+        return in_bags(self.weigh(inputs))
 
     def forward(self, bags: Bags | Tensor) -> Tensor:
         """It also takes the weights as one dense tensor."""
@@ -49,6 +48,11 @@ class BagEncoder(Encoder):
             return bags @ self.vectors * self._gain
         weights = self.dropout(bags.weights) * self._gain
         return F.embedding_bag(bags.items, self.vectors, bags.starts, mode="sum", per_sample_weights=weights)
+
+
+def in_bags(weights: sparse.csr_array) -> Prepared:
+    """The rows that `weigh` has given, ready to be cut into batches."""
+    return Prepared(weights.shape[0], lambda rows: _as_bags(weights[rows.numpy()]))
 
 
 def _as_bags(rows: sparse.csr_array) -> Bags:

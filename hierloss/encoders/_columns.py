@@ -22,6 +22,7 @@ class OtherColumns(BagEncoder):
     dropout gets the model used to.
     """
 
+    _cpu_tables = ("keys", "knots")
     keys: Tensor  # the sorted hashes of the known categories
     knots: Tensor  # `[numbers, _KNOTS]`
 
@@ -30,8 +31,7 @@ class OtherColumns(BagEncoder):
         self._hold(torch.zeros(categories, dtype=torch.long), torch.zeros(numbers, _KNOTS))
 
     def _hold(self, keys: Tensor, knots: Tensor) -> None:
-        self.register_buffer("keys", keys)
-        self.register_buffer("knots", knots)
+        self.keys, self.knots = keys, knots
         self.resize(len(keys) + knots.numel() + 1)  # never empty
 
     @property
@@ -57,7 +57,7 @@ class OtherColumns(BagEncoder):
                 numbers[at] = row.numbers
                 for key in items.keys() & _keys(row):
                     known[at, items[key]] = 1
-        blends = map(_blend, numbers.T, self.knots.cpu().numpy())
+        blends = map(_blend, numbers.T, self.knots.numpy())
         return sparse.hstack([known, *blends], format="csr")
 
     def ever_known(self, records: Sequence[Record]) -> list[bool]:

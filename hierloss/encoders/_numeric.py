@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
+from hierloss._core.transfers import to_device
 from hierloss._settings import MlpEncoderSettings as Defaults
 from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder, Prepared
 
@@ -19,9 +20,7 @@ class LinearEncoder(Encoder):
     singular directions. Either way, rows end with a root-mean-square length of 6.
     """
 
-    columns: Tensor
-    idf: Tensor
-    projection: Tensor
+    _cpu_tables = ("columns", "idf", "projection")
     mean: Tensor
     scale: Tensor
 
@@ -42,9 +41,9 @@ class LinearEncoder(Encoder):
         self.options |= {"in_features": in_features, "used": used, "components": components, "dense": dense}
         self.out_features = min(used, components)
         projected = used if used > components else 0
-        self.register_buffer("columns", torch.arange(used))
-        self.register_buffer("idf", torch.ones(projected))
-        self.register_buffer("projection", torch.zeros(projected, self.out_features))
+        self.columns = torch.arange(used)
+        self.idf = torch.ones(projected)
+        self.projection = torch.zeros(projected, self.out_features)
         self.register_buffer("mean", torch.zeros(self.out_features))
         self.register_buffer("scale", torch.ones(self.out_features))
 
@@ -79,7 +78,7 @@ class LinearEncoder(Encoder):
 
     def lengths(self, inputs: Any) -> Tensor:
         """How far each row is from the training rows' mean, once scaled."""
-        return ((self.prepare(inputs) - self.mean.cpu()).double() * self.scale.cpu()).norm(dim=1).float()
+        return ((to_device(self.prepare(inputs), self.mean.device) - self.mean) * self.scale).norm(dim=1)
 
     def prepare_all(self, inputs: Any) -> Prepared:
         values = self.prepare(inputs)
@@ -98,18 +97,18 @@ class LinearEncoder(Encoder):
             if not np.isfinite(inputs).all():
                 raise ValueError("the features hold NaN or infinity")
             if not len(self.idf):
-                return torch.from_numpy(inputs[:, self.columns.cpu().numpy()])
+                return torch.from_numpy(inputs[:, self.columns.numpy()])
         rows = self._select(inputs)
-        return torch.from_numpy(rows @ self.projection.cpu().numpy() if len(self.idf) else rows.toarray())
+        return torch.from_numpy(rows @ self.projection.numpy() if len(self.idf) else rows.toarray())
 
     def _select(self, values: Any) -> sparse.csr_array:
         """The columns seen in training, weighted if they are to be projected."""
-        entries, columns = sparse.coo_array(values, dtype=np.float32), self.columns.cpu().numpy()
+        entries, columns = sparse.coo_array(values, dtype=np.float32), self.columns.numpy()
         place = np.searchsorted(columns, entries.col).clip(max=len(columns) - 1)
         seen = columns[place] == entries.col
         data, row, place = entries.data[seen], entries.row[seen], place[seen]
         if len(self.idf):
-            data = np.sign(data) * np.log1p(np.abs(data)) * self.idf.cpu().numpy()[place]
+            data = np.sign(data) * np.log1p(np.abs(data)) * self.idf.numpy()[place]
             data /= np.sqrt(np.bincount(row, data**2).clip(1e-30))[row]
         return sparse.csr_array((data, (row, place)), shape=(entries.shape[0], len(columns)))
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hierloss.encoders._encoder import Encoder, Prepared, device_of, evaluating, is_frozen, to_device
+from hierloss.encoders._encoder import Encoder, Prepared, batch_to, device_of, evaluating, is_frozen
 from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
 from hierloss.encoders._text import TextEncoder
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
@@ -44,7 +44,7 @@ class OwnEncoder(WhitenedEncoder):
         getattr(self.module, "fit_statistics", super().fit_statistics)(inputs, target)
         prepared = self.prepare_all(inputs)
         with evaluating(self), torch.no_grad():
-            sample = self.module(to_device(prepared.batch(torch.arange(2)), device_of(self)))
+            sample = self.module(batch_to(prepared.batch(torch.arange(2)), device_of(self)))
         if not isinstance(sample, Tensor):
             raise ValueError(
                 f"the encoder must give a tensor [rows, features], not a {type(sample).__name__}"
@@ -68,7 +68,7 @@ class OwnEncoder(WhitenedEncoder):
         for seen, batch in enumerate(rows.tensor_split(len(rows) // 64 + 1) if norms else (), 1):
             for norm in norms:
                 norm.momentum = 1 / seen  # which makes the running statistics a plain mean
-            self.module(to_device(prepared.batch(batch), device_of(self)))
+            self.module(batch_to(prepared.batch(batch), device_of(self)))
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
 

@@ -33,6 +33,7 @@ class Usage:
     pools_prompt: bool = True
     lower_case: bool = False
     prompt: str = ""
+    width: int | None = None  # only so many of the first features are kept
 
 
 class ModelFiles:
@@ -62,13 +63,14 @@ class ModelFiles:
         modes = pooling.get("pooling_mode") or flagged or "mean"
         if not {*(modes := [modes] if isinstance(modes, str) else modes)} <= {*_MODES}:
             raise self._unreadable(f"the pooling {', '.join(modes)}")
-        prompts = self._json("config_sentence_transformers.json")
+        settings = self._json("config_sentence_transformers.json")
         return Usage(
             modes,
             [self._dense(path) if kind == "Dense" else {} for kind, path in self._layers()],
             pooling.get("include_prompt", True),
             self._settings.get("do_lower_case", False),
-            prompts.get("prompts", {}).get(prompts.get("default_prompt_name")) or "",
+            settings.get("prompts", {}).get(settings.get("default_prompt_name")) or "",
+            settings.get("truncate_dim"),
         )
 
     def load_weights(self, pooling: "Pooling") -> None:
@@ -122,12 +124,13 @@ class Pooling(nn.Module):
         super().__init__()
         self.modes = usage.modes
         self.layers = nn.Sequential(*(_Dense(**layer) if layer else _Normalize() for layer in usage.layers))
-        self.out_features = [width * len(self.modes), *(x["out_features"] for x in usage.layers if x)][-1]
+        whole = [width * len(self.modes), *(x["out_features"] for x in usage.layers if x)][-1]
+        self.out_features = min(whole, usage.width or whole)
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         """`mask` marks the tokens to pool, which are consecutive."""
         pooled = torch.cat([_pooled(mode, states, mask[..., None].float()) for mode in self.modes], 1)
-        return F.normalize(self.layers(pooled).float())
+        return F.normalize(self.layers(pooled)[:, : self.out_features].float())
 
 
 def _pooled(mode: str, states: Tensor, mask: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from hierloss.encoders._encoder import evaluating
 
+_PLAIN_ATTENTION = ("albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+
 
 @torch.inference_mode(False)
 def open_pretrained(name: str, *, revision: str | None, weights: bool) -> tuple[Any, Any]:
@@ -96,6 +98,18 @@ def most_tokens(model: Any) -> int | None:
     padding = getattr(table, "padding_idx", None)
     positions = getattr(model.config, "max_position_embeddings", 0) - (0 if padding is None else padding + 1)
     return positions if positions > 0 else None
+
+
+def attention_mask(config: Any, is_token: Tensor) -> Tensor:
+    """The mask `[rows, tokens]` as a model takes it.
+
+    To expand a mask, transformers first asks whether it hides anything, and so waits for the device. A model
+    in which every token attends to every other gets its mask expanded already.
+    """
+    is_plain = config.model_type in _PLAIN_ATTENTION and not getattr(config, "is_decoder", False)
+    if is_plain and config._attn_implementation == "sdpa":  # noqa: SLF001  (it has no public name)
+        return is_token[:, None, None, :]
+    return is_token.long()
 
 
 def without_adapters(model: Any) -> Any:

@@ -19,6 +19,7 @@ class RankEncoder(Encoder):
     With a `depth`, that many hidden layers of `width` units follow, and training adds noise to the scores.
     """
 
+    _cpu_tables = ("knots", "scores")
     knots: Tensor  # [features, _KNOTS]: some of a column's values, ascending
     scores: Tensor  # what each becomes
 
@@ -29,8 +30,8 @@ class RankEncoder(Encoder):
 
     def _build(self, in_features: int) -> None:
         self.options["in_features"] = self.out_features = in_features
-        self.register_buffer("knots", torch.zeros(in_features, _KNOTS))
-        self.register_buffer("scores", torch.zeros(in_features, _KNOTS))
+        self.knots = torch.zeros(in_features, _KNOTS)
+        self.scores = torch.zeros(in_features, _KNOTS)
         self.layers = nn.Sequential()
         for _ in range(self.options["depth"] if in_features else 0):
             linear = nn.Linear(self.out_features, self.options["width"])
@@ -59,7 +60,7 @@ class RankEncoder(Encoder):
             )
         if np.isinf(values).any():
             raise ValueError("the features hold infinity; a missing value is NaN")
-        columns = map(np.interp, values.T, self.knots.cpu().numpy(), self.scores.cpu().numpy())
+        columns = map(np.interp, values.T, self.knots.numpy(), self.scores.numpy())
         return torch.from_numpy(np.where(np.isnan(values), 0, np.stack(list(columns), 1))).float()
 
     def prepare_all(self, inputs: Any) -> Prepared:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,7 +11,8 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss.encoders._bags import BagEncoder
+from hierloss.encoders._bags import BagEncoder, in_bags
+from hierloss.encoders._encoder import Prepared
 
 # Saved models depend on these, and on how `_buckets` hashes.
 MOST_CHARACTERS, _BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
@@ -26,15 +27,15 @@ class Spelling(BagEncoder):
     of the training texts get a vector.
     """
 
-    folding: Tensor  # the character that each one counts as; 0 if it parts words
-    slots: Tensor  # each hash's row of `vectors`; row 0, which has no weight, for an unknown one
-    idf: Tensor
+    _cpu_tables = ("folding", "slots", "idf")
 
     def __init__(self, width: int, items: int = 1) -> None:
         super().__init__(width, dropout=0.6, gain=2 / 3)
-        self.register_buffer("folding", torch.zeros(2**16, dtype=torch.int32))
-        self.register_buffer("slots", torch.zeros(_BUCKETS, dtype=torch.int16))
-        self.register_buffer("idf", torch.zeros(items))
+        self.folding = torch.zeros(
+            2**16, dtype=torch.int32
+        )  # what a character counts as; 0 if it parts words
+        self.slots = torch.zeros(_BUCKETS, dtype=torch.int16)  # a hash's row of `vectors`; 0 if it is unknown
+        self.idf = torch.zeros(items)  # row 0 has no weight
         self.resize(items)
 
     @property
@@ -43,7 +44,8 @@ class Spelling(BagEncoder):
 
     def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
         self.folding.copy_(torch.tensor(_folding()))
-        hashes, uses = map(torch.from_numpy, np.unique(self._counts(inputs).indices, return_counts=True))
+        counts = _counted(self._hashed(inputs), len(inputs), _BUCKETS)
+        hashes, uses = map(torch.from_numpy, np.unique(counts.indices, return_counts=True))
         commonest = uses.argsort(descending=True, stable=True)[:_MOST_GRAMS]
         known, idf = hashes[commonest].long(), 1 + ((1 + len(inputs)) / (1 + uses[commonest])).log()
         self.idf = F.pad(idf * torch.where(known % 2 == 1, _WORD_WEIGHT, 1), (1, 0))
@@ -63,19 +65,32 @@ class Spelling(BagEncoder):
 
     def unknown_shares(self, texts: Sequence[str]) -> Tensor:
         """`[rows, 2]`: the share of a text's n-grams that have no vector, and that of its words and pairs."""
-        shares, slots = torch.empty(len(texts), 2), self.slots.cpu()
-        for rows, hashes in self._hashed(texts):
-            kinds = torch.stack([(hashes > 0) & (hashes % 2 == 0), hashes % 2 == 1], 1)
-            known = (kinds & (slots[hashes] > 0)[:, None]).sum(2)
-            shares[rows] = 1 - known / kinds.sum(2).clamp_min(1)
-        return shares
+        return self._read(texts)[1]
 
     def weigh(self, inputs: Sequence[str]) -> sparse.csr_array:
-        counts = self._counts(inputs, self.slots.cpu())
-        counts.data = (1 + np.log(counts.data)) * self.idf.cpu().numpy()[counts.indices]
-        lengths = np.sqrt(counts.power(2).sum(1))
-        counts.data /= lengths.repeat(np.diff(counts.indptr))
-        return counts
+        return self._read(inputs)[0]
+
+    def prepare_all(self, inputs: Sequence[str]) -> Prepared:
+        weights, unknown = self._read(inputs)
+        prepared = in_bags(weights)
+        prepared.unknown = unknown
+        return prepared
+
+    def _read(self, texts: Sequence[str]) -> tuple[sparse.csr_array, Tensor]:
+        """`weigh` and `unknown_shares`, for which the texts are hashed once."""
+        shares = torch.empty(len(texts), 2)
+
+        def looked_up() -> Iterator[tuple[Tensor, Tensor]]:
+            for rows, hashes in self._hashed(texts):
+                slots = self.slots[hashes]
+                shares[rows] = _unknown_shares(hashes, slots)
+                yield rows, slots
+
+        weights = _counted(looked_up(), len(texts), len(self.idf))
+        weights.data = (1 + np.log(weights.data)) * self.idf.numpy()[weights.indices]
+        lengths = np.sqrt(weights.power(2).sum(1))
+        weights.data /= lengths.repeat(np.diff(weights.indptr))
+        return weights, shares
 
     def weigh_characters(self, characters: Tensor) -> Tensor:
         """`weigh` of code points `[rows, characters]`, padded with 0, in steps that ONNX has."""
@@ -83,25 +98,30 @@ class Spelling(BagEncoder):
         counts = torch.zeros(slots.shape[0], len(self.idf)).scatter_add(1, slots, (slots > 0).float())
         return F.normalize((1 + counts.clamp_min(1).log()) * (counts > 0) * self.idf)
 
-    def _counts(self, texts: Sequence[str], slots: Tensor | None = None) -> sparse.csr_array:
-        """How often each text has each hash or, given the `slots`, each known gram."""
-        width = _BUCKETS if slots is None else len(self.idf)
-        found = [np.zeros((2, 0), np.int64)]
-        for rows, hashes in self._hashed(texts):
-            items = hashes if slots is None else slots[hashes].long()
-            found.append(np.stack(np.unique((rows[:, None] * width + items)[items > 0], return_counts=True)))
-        pairs, counts = np.concatenate(found, 1)
-        order = pairs.argsort(kind="stable")
-        pairs, counts = pairs[order], counts[order]
-        starts = np.searchsorted(pairs, np.arange(len(texts) + 1) * width)
-        return sparse.csr_array((counts.astype("f4"), pairs % width, starts), shape=(len(texts), width))
-
     def _hashed(self, texts: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
         """The numbers of some rows of similar lengths, which saves padding, and their `_buckets`."""
-        order, folding = np.argsort([len(text) for text in texts]), self.folding.cpu()
+        order = np.argsort([len(text) for text in texts])
         for start in range(0, len(texts), 256):
             rows = order[start : start + 256]
-            yield torch.from_numpy(rows), _buckets(code_points([texts[row] for row in rows]), folding)
+            yield torch.from_numpy(rows), _buckets(code_points([texts[row] for row in rows]), self.folding)
+
+
+def _counted(batches: Iterable[tuple[Tensor, Tensor]], texts: int, width: int) -> sparse.csr_array:
+    """`[texts, width]`: how often each text has each item. A batch is row numbers and their items, or 0s."""
+    found = [np.zeros((2, 0), np.int64)]
+    for rows, items in batches:
+        found.append(np.stack(np.unique((rows[:, None] * width + items)[items > 0], return_counts=True)))
+    pairs, counts = np.concatenate(found, 1)
+    order = pairs.argsort(kind="stable")
+    pairs, counts = pairs[order], counts[order]
+    starts = np.searchsorted(pairs, np.arange(texts + 1) * width)
+    return sparse.csr_array((counts.astype("f4"), pairs % width, starts), shape=(texts, width))
+
+
+def _unknown_shares(hashes: Tensor, slots: Tensor) -> Tensor:
+    is_word = (hashes & 1).bool()
+    kinds = torch.stack([(hashes > 0) & ~is_word, is_word], 1)
+    return 1 - (kinds & (slots > 0)[:, None]).sum(2) / kinds.sum(2).clamp_min(1)
 
 
 def code_points(texts: Sequence[str]) -> Tensor:

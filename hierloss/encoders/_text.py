@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hierloss._core.transfers import CPU, to_device
 from hierloss._settings import ENCODER_PRESETS
 from hierloss._settings import TextEncoderSettings as Defaults
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import Prepared
 from hierloss.encoders._pooling import ModelFiles, Pooling, Usage
-from hierloss.encoders._pretrained import most_tokens, open_pretrained
+from hierloss.encoders._pretrained import attention_mask, most_tokens, open_pretrained
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
 _TOKENIZED_AT_ONCE = 4096
@@ -175,7 +176,9 @@ class TextEncoder(WhitenedEncoder):
             torch.cat([self._pooled(batch), self._word_part(batch)], 1) if self.words else self._pooled(batch)
         )
 
-    def embed_raw(self, inputs: Sequence[str], cache: VectorCache | None = None) -> Tensor:
+    def embed_raw(
+        self, inputs: Sequence[str], cache: VectorCache | None = None, device: torch.device = CPU
+    ) -> Tensor:
         """The model runs once for each distinct row of tokens that the cache does not hold."""
         tokens = self.prepare_all(inputs)
         keys, place = tokens.as_bytes(), dict[bytes, int]()
@@ -184,17 +187,20 @@ class TextEncoder(WhitenedEncoder):
         missing = first == torch.arange(len(keys))
         if cache:
             missing &= ~cache.read(keys, pooled)
+        pooled = to_device(pooled, device)
         for rows, vectors in self._apply_in_batches(self._pooled, tokens, missing.nonzero()[:, 0]):
-            pooled[rows] = vectors
+            pooled[to_device(rows, device)] = vectors = to_device(vectors, device)
             if cache:
-                cache.write([keys[row] for row in rows.tolist()], vectors)
-        words = [self._apply_to_all(self._word_part, tokens)] if self.words else []
-        return torch.cat([pooled[first], *words], 1) if keys else torch.empty(0, self.out_features)
+                cache.write([keys[row] for row in rows.tolist()], vectors.cpu())
+        if not keys:
+            return pooled.new_empty(0, self.out_features)
+        words = [self._apply_to_all(self._word_part, tokens, device)] if self.words else []
+        return torch.cat([pooled[to_device(first, device)], *words], 1)
 
     def _pooled(self, tokens: Tensor) -> Tensor:
         mask = tokens >= 0
         ids = torch.where(mask, tokens, self.tokenizer.pad_token_id or 0)
-        states = self.model(input_ids=ids, attention_mask=mask.long())[0].float()
+        states = self.model(input_ids=ids, attention_mask=attention_mask(self.model.config, mask))[0].float()
         return self.pool(states, mask & (mask.long().cumsum(1) > self._skipped))
 
     def _word_part(self, tokens: Tensor) -> Tensor:
@@ -204,7 +210,9 @@ class TextEncoder(WhitenedEncoder):
 
     def digest(self) -> bytes:
         """A hash of the weights and settings, since one name can stand for other weights over time."""
-        plain = not (self.usage.layers or self._skipped)  # a prompt and lower case show in the tokens
+        plain = not (
+            self.usage.layers or self.usage.width or self._skipped
+        )  # a prompt and lower case show in the tokens
         pooling = " ".join(self.usage.modes) if plain else asdict(self.usage)
         config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": pooling}
         digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())

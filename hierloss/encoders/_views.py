@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_weights
+from hierloss._core.transfers import CPU
 from hierloss.encoders._bags import BagEncoder, Bags
 from hierloss.encoders._columns import OtherColumns
-from hierloss.encoders._encoder import Encoder, Prepared, device_of, to_device
+from hierloss.encoders._encoder import Encoder, Prepared, batch_to, device_of
 from hierloss.encoders._spelling import Spelling
 from hierloss.encoders._text import TextEncoder
 from hierloss.encoders._whitening import features_of
@@ -24,8 +25,8 @@ class ViewsBatch(NamedTuple):
     text: Any  # token ids, or `Embedded` features; None without a `TextEncoder`
     bags: list[Bags | Tensor]
 
-    def to(self, device: Any, **_: Any) -> "ViewsBatch":
-        return to_device(self, device)
+    def to(self, device: torch.device | str, **_: Any) -> "ViewsBatch":
+        return batch_to(self, torch.device(device))
 
 
 class Views(Encoder):
@@ -106,16 +107,22 @@ class Views(Encoder):
     def prepare_with_text(self, text: Prepared | None, inputs: Sequence[str]) -> Prepared:
         """`prepare_all`, given the `TextEncoder`'s part of it."""
         bags = [bag.prepare_all(inputs) for bag in self.bags]
-        return Prepared(
+        prepared = Prepared(
             len(inputs),
             lambda rows: ViewsBatch(text and text.batch(rows), [bag.batch(rows) for bag in bags]),
             lengths=text.lengths if text else None,
             at_once=512,
         )
+        prepared.unknown = bags[0].unknown if self.spelling else None
+        return prepared
 
-    def embed(self, inputs: Sequence[str]) -> Tensor:
-        text = Prepared.of(self.text.embed(inputs)) if self.text else None
-        return self.embed_prepared(self.prepare_with_text(text, inputs))
+    def prepare_embedded(self, inputs: Sequence[str], device: torch.device) -> Prepared:
+        """`prepare_all`, with the `TextEncoder`'s features on `device` in place of its tokens."""
+        text = Prepared.of(self.text.embed(inputs, device)) if self.text else None
+        return self.prepare_with_text(text, inputs)
+
+    def embed(self, inputs: Sequence[str], device: torch.device = CPU) -> Tensor:
+        return self.embed_prepared(self.prepare_embedded(inputs, device), device)
 
     def forward(self, batch: ViewsBatch) -> Tensor:
         return self.weighted_by_trust(self.unweighted(batch))

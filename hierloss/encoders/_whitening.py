@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hierloss._core.transfers import CPU
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import FEATURE_LENGTH, Embedded, Encoder
 
@@ -25,8 +26,8 @@ class WhitenedEncoder(Encoder):
     def forward(self, batch: Any) -> Tensor:
         return self.dropout(self.whitening(self.raw(batch)))
 
-    def embed(self, inputs: Any) -> Tensor:
-        return self.whitening(self.embed_raw(inputs))
+    def embed(self, inputs: Any, device: torch.device = CPU) -> Tensor:
+        return self.whitening(self.embed_raw(inputs, device=device))
 
     def fit_whitening(self, raw: Tensor, target: Tensor) -> None:
         self.whitening.fit(raw, target)
@@ -35,9 +36,9 @@ class WhitenedEncoder(Encoder):
         """What tells this encoder's vectors from any other's in a cache; None if nothing can."""
         return None
 
-    def embed_raw(self, inputs: Any, cache: VectorCache | None = None) -> Tensor:
+    def embed_raw(self, inputs: Any, cache: VectorCache | None = None, device: torch.device = CPU) -> Tensor:
         """`embed` without the whitening. `cache` is one that was opened with this encoder's `digest`."""
-        return self._apply_to_all(self.raw, self.prepare_all(inputs))
+        return self._apply_to_all(self.raw, self.prepare_all(inputs), device)
 
 
 def features_of(encoder: nn.Module, inputs: Any) -> Tensor:

@@ -10,6 +10,7 @@ from hierloss._classifier.archive import Archive
 from hierloss._classifier.calibrating import familiarity_of, fit_confidence, tune, usual_of
 from hierloss._classifier.cases import Cases, cases_of
 from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.familiarity import signs_of
 from hierloss._classifier.judge import Judge
 from hierloss._classifier.memory import Memory
 from hierloss._core.row_tuples import concatenated, taken
@@ -39,9 +40,9 @@ def cases_in(encoder: Encoder, data: CorpusDataModule, split: str, archive: Arch
     """The archive holds the rows that were split off too, so it answers only the user's own splits."""
     corpus, (inputs, target, *_) = data.corpus, data.corpus.splits[split]
     archive = archive if corpus.was_given(split) else None
-    cases = cases_of(
-        encoder, inputs, data.features(encoder, split), corpus.columns, corpus.tree.root, archive
-    )
+    features = data.features(encoder, split)
+    signs = signs_of(encoder, inputs, features)
+    cases = cases_of(inputs, features, signs, corpus.columns, corpus.tree.root, archive)
     return cases._replace(target=target)
 
 

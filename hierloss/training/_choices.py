@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hierloss._classifier.judge import in_batches
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.tree_module import Constant
 from hierloss.methods import Method
 
 _SOFTER = 2  # below, the hinge turns a slight lead into a certainty, and one label takes its whole set
@@ -21,9 +22,9 @@ class Choices:
     """
 
     def __init__(self, tree: Hierarchy, sets: Sequence[Sequence[int]]) -> None:
-        self._first, self._labels = len(tree), tree.labels
-        columns = [torch.searchsorted(self._labels, torch.tensor(nodes)) for nodes in sets]
-        self._columns = pad_sequence(columns, batch_first=True, padding_value=-1)
+        self._first = len(tree)
+        columns = [torch.searchsorted(tree.labels, torch.tensor(nodes)) for nodes in sets]
+        self._columns = Constant(pad_sequence(columns, batch_first=True, padding_value=-1))
 
     def draw_first(self, method: Method, features: Tensor, target: Tensor) -> Tensor:
         """`draw` before any training, by the class means of the other rows."""
@@ -33,11 +34,8 @@ class Choices:
     @torch.no_grad()
     def draw(self, method: Method, features: Tensor, target: Tensor) -> Tensor:
         """`target` with a label in place of each set."""
-        if not (rows := target >= self._first).any():
-            return target
-        columns = self._columns.to(target.device)[target[rows] - self._first]
-        logits = method.label_logits(features[rows]).float().gather(1, columns.clamp_min(0))
-        drawn = columns.gather(
-            1, (logits / _SOFTER).masked_fill(columns < 0, -torch.inf).softmax(1).multinomial(1)
-        )
-        return target.masked_scatter(rows, self._labels.to(target.device)[drawn])
+        columns = self._columns.on(target.device)[(target - self._first).clamp_min(0)]
+        logits = method.label_logits(features).float().gather(1, columns.clamp_min(0))
+        chances = (logits / _SOFTER).masked_fill(columns < 0, -torch.inf).softmax(1)
+        drawn = columns.gather(1, chances.multinomial(1))[:, 0]
+        return torch.where(target >= self._first, tables_of(method.tree, target.device).labels[drawn], target)

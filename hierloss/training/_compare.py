@@ -27,7 +27,7 @@ from hierloss.training._recipe import (
 )
 from hierloss.training._results import Results, best_constant
 from hierloss.training._run import fit_model
-from hierloss.training._trainer import build_trainer, quietly
+from hierloss.training._trainer import build_trainer, describe_device, quietly
 
 _FILES = ("comparison.csv", "comparison.png")
 
@@ -62,6 +62,7 @@ def compare(by_seed: Sequence[Settings], methods: Sequence[MethodSettings]) -> N
         data = CorpusDataModule(corpus, settings.data.batch_size, settings)
         body, rows = build_body(settings, data), []
         print(*remarks_on(body, corpus), best_constant(corpus.tree, corpus.splits["test"].target), sep="\n")
+        print(describe_device(build_trainer(settings, data, checkpoint=None, verbose=False)), flush=True)
         for method in methods:
             runs = (replace(run, method=method) for run in by_seed)
             trials = (trial(run, data, body if body and body.frozen else None) for run in runs)
@@ -84,7 +85,7 @@ def trial(settings: Settings, data: CorpusDataModule, shared: Encoder | None) ->
         with_views(shared or build_body(settings, data), settings, data.corpus),
         settings.seed,
     )
-    trainer, timer = build_trainer(settings, data, encoder, checkpoint=None, verbose=True), Timer()
+    trainer, timer = build_trainer(settings, data, checkpoint=None, verbose=True), Timer()
     trainer.callbacks.append(timer)  # type: ignore[attr-defined]
     _, results = fit_model(settings, data, encoder, trainer)
     assert results is not None

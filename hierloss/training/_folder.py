@@ -121,7 +121,7 @@ class RunFolder:
     def _earlier_files(self) -> list[str]:
         found = [name for name in (*_FILES, "model") if (self.path / name).exists()]
         if found == ["config.yaml"] and _read(self.path / "config.yaml").startswith(SETTINGS_HEADING):
-            return []  # a run that ended before its first epoch left nothing to lose
+            return []  # a run that ended before its first checkpoint left nothing to lose
         return found
 
     def _run_to_resume(self) -> Path | None:

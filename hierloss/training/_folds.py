@@ -156,7 +156,7 @@ def _trained(
     # The final model runs the whole schedule in as many epochs as this one. Cooling too would take too long
     # where four more folds are to come.
     module = RecipeModule(settings, fold, encoder, epochs=epochs, cools=fold.corpus.was_given("held_out"))
-    trainer = build_trainer(settings, fold, encoder, checkpoint=None, verbose=False)
+    trainer = build_trainer(settings, fold, checkpoint=None, verbose=False)
     fit_for(epochs or settings.trainer.max_epochs or module.epochs, trainer, module, fold)
     return module.to(trainer.strategy.root_device).eval()
 

@@ -33,9 +33,7 @@ def train_head_first(
     shape = {key: value for key, value in module.method.options.items() if key == "hidden"}
     settings = replace(settings, method=replace(settings.method, **shape), trainer_arguments={})
     frozen = RecipeModule(settings, data, encoder)
-    fit_for(
-        frozen.epochs, build_trainer(settings, data, encoder, checkpoint=None, verbose=False), frozen, data
-    )
+    fit_for(frozen.epochs, build_trainer(settings, data, checkpoint=None, verbose=False), frozen, data)
     for weight in trained:
         weight.requires_grad_(True)
     module.continue_from(frozen)

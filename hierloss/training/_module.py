@@ -138,9 +138,10 @@ class HierarchicalModule(L.LightningModule):
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
         # Lightning cannot clip for a fused optimizer. `fused=False` would turn `foreach` off as well.
         optimizer = torch.optim.AdamW(groups, fused=None if self.trainer.gradient_clip_val else True)
-        if not math.isfinite(steps := self.trainer.estimated_stepping_batches):
+        if not 0 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:  # -1 for a stream
             raise ValueError(
-                "the learning rate falls to zero over the run, so it needs max_epochs or max_steps"
+                "the learning rate falls to zero over the run, so the run needs a length: give the Trainer "
+                "max_steps, or max_epochs and a loader that has a len()"
             )
         return [optimizer], [{"scheduler": self._schedule(optimizer, max(int(steps), 1)), "interval": "step"}]
 

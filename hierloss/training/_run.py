@@ -45,7 +45,7 @@ from hierloss.training._set_recipe import (
 )
 from hierloss.training._set_results import SetResults
 from hierloss.training._start import Start
-from hierloss.training._trainer import build_trainer, fit_for, is_first_process, quietly
+from hierloss.training._trainer import build_trainer, describe_device, fit_for, is_first_process, quietly
 
 Say = Callable[[str], None]
 
@@ -144,7 +144,8 @@ def _begin(
     for remark in remarks_on(encoder, data.corpus):
         data.corpus.notes.append(remark)
         say(remark)
-    trainer = build_trainer(settings, data, encoder, checkpoint=folder.checkpoint, verbose=verbose)
+    trainer = build_trainer(settings, data, checkpoint=folder.checkpoint, verbose=verbose)
+    say(describe_device(trainer))
     say(folder.begin())
     return trainer
 

@@ -8,9 +8,11 @@ from torch.nn import functional as F
 
 from hierloss._classifier.memory import Memory
 from hierloss._classifier.sets import SetCalibration, SetClassifier, logits_of
+from hierloss._core.transfers import to_device
 from hierloss._data.sets import SetCorpus
 from hierloss._settings import Settings
 from hierloss.encoders import Encoder
+from hierloss.encoders._encoder import batch_to
 from hierloss.encoders._ranks import RankEncoder
 from hierloss.encoders._views import Views
 from hierloss.methods._sets import SetMethod
@@ -69,11 +71,14 @@ class SetModule(RecipeModule):
         if others:
             self.method.randomize(features.shape[1], _RANDOM_NORM)
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """The target numbers the rows' sets, which are looked up on the CPU."""
+        return batch_to(batch[0], device), batch[1]
+
     def _loss(self, features: Tensor, target: Tensor) -> Tensor:
         """A batch that only keeps a process in step has targets of -100."""
-        numbers = target.cpu()
-        loss = self.method.loss(features, self._corpus.filled(numbers.clamp_min(0)).to(features.device))
-        return loss * bool(numbers[0] >= 0)
+        sets = to_device(self._corpus.filled(target.clamp_min(0)), features.device)
+        return self.method.loss(features, sets) * bool(target[0] >= 0)
 
     def _score(self, split: str, features: Tensor, target: Tensor, *, tune: bool) -> None:
         truth, features = self._corpus.filled(target).to(self.device), features.to(self.device)

@@ -96,8 +96,8 @@ def calibrate_on_a_copy(settings: Settings, corpus: SetCorpus) -> tuple[SetCalib
     epochs = math.ceil(_SHORTER * (settings.trainer.max_epochs or 0))
     settings = replace(settings, trainer_arguments={})
     data = CorpusDataModule(corpus, settings.data.batch_size, settings)
-    module = SetModule(settings, data, encoder := build_set_encoder(settings, data))
-    fit_for(epochs, build_trainer(settings, data, encoder, checkpoint=None, verbose=False), module, data)
+    module = SetModule(settings, data, build_set_encoder(settings, data))
+    fit_for(epochs, build_trainer(settings, data, checkpoint=None, verbose=False), module, data)
     return module.calibration(data), module.best.distance
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import shutil
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,29 +16,29 @@ import lightning as L
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from hierloss._settings import Settings, as_list
-from hierloss.encoders import Encoder
-from hierloss.encoders._encoder import half_dtype
-from hierloss.encoders._own import OwnEncoder
+from hierloss.encoders._encoder import fast_dtype
 from hierloss.training._callbacks import Checkpoints
 from hierloss.training._datamodule import CorpusDataModule
+
+_TRAINING_PER_WRITING = 30  # so that checkpoints take about 3% of a run's time
+_BYTES_PER_SECOND = 250e6  # of a disk, until the first checkpoint has been timed
+_PRECISIONS = {"32-true": "float32", "bf16-mixed": "mixed bfloat16", "16-mixed": "mixed float16"}
 
 
 def build_trainer(
     settings: Settings,
     data: CorpusDataModule,
-    encoder: Encoder,
     *,
     checkpoint: Path | None,
     verbose: bool,
 ) -> L.Trainer:
-    """A trainer that saves `checkpoint` after each epoch. The user's own arguments beat any default.
+    """A trainer that keeps `checkpoint` up to date. The user's own arguments beat any default.
 
     It is built before any training, so that bad arguments are refused early. `fit_for` sets its epochs.
     """
@@ -46,18 +48,17 @@ def build_trainer(
     if options["accelerator"] == "auto":
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     on_gpu = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
-    if options["precision"] == "auto":
-        half = "bf16" if on_gpu and half_dtype() == torch.bfloat16 else "16"
+    callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
+    if options["precision"] == "auto" and _any_is(Precision, plugins):
+        options["precision"] = None
+    elif options["precision"] == "auto":
+        half = "bf16" if on_gpu and fast_dtype(torch.device("cuda")) == torch.bfloat16 else "16"
         options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
     if settings.trainer.one_process:  # a run can build several trainers, and each changes its strategy
         options["strategy"] = deepcopy(options["strategy"])
-    if options["strategy"] == "ddp" or (options["strategy"] == "auto" and not settings.trainer.one_process):
-        # Only an encoder of the user's can have buffers that change in training, such as BatchNorm's.
-        options["strategy"] = DDPStrategy(broadcast_buffers=isinstance(encoder, OwnEncoder))
     if not data.corpus.has_tuning_rows:
         options["limit_val_batches"] = 0
 
-    callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
     bar = verbose and sys.stdout.isatty() and options.get("enable_progress_bar", True)
     if bar and not _any_is(ProgressBar, callbacks):
         callbacks.append(TQDMProgressBar())
@@ -76,6 +77,22 @@ def build_trainer(
         "num_sanity_val_steps": 0,
     }
     return L.Trainer(callbacks=callbacks, plugins=plugins, **defaults | options)
+
+
+def describe_device(trainer: L.Trainer) -> str:
+    """Where a run computes and in what precision, and whether it misses a GPU."""
+    device = trainer.strategy.root_device
+    name = device.type.upper()
+    if name_of := getattr(torch.get_device_module(device), "get_device_name", None):
+        name = f"{name_of(device)} ({device})"
+    processes = f", {trainer.world_size} processes" if trainer.world_size > 1 else ""
+    line = f"Device: {name}{processes}. Precision: {_PRECISIONS.get(trainer.precision, trainer.precision)}."
+    if shutil.which("nvidia-smi") and not torch.cuda.is_available():
+        line += (
+            f"\nThis machine has NVIDIA's driver, but torch {torch.__version__} can use no GPU. "
+            "Install the build of torch for the CUDA version that nvidia-smi shows, or a newer driver."
+        )
+    return line
 
 
 def fit_for(
@@ -121,10 +138,31 @@ def quietly() -> Iterator[None]:
 
 
 class _LastEpoch(ModelCheckpoint):
-    """A class of its own, so that Lightning tells its state from that of the user's `ModelCheckpoint`."""
+    """Saves the run's last epoch, and an earlier one if enough time has passed to make the writing cheap."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file.parent, file.stem, save_on_train_epoch_end=True, enable_version_counter=False)
+        self._due = 0.0
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        super().on_train_start(trainer, module)
+        # A trained weight comes with Adam's two moments and with its value in the best epoch.
+        size = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in module.parameters())
+        self._wait_after_writing(size / _BYTES_PER_SECOND)
+
+    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        is_last = (
+            trainer.should_stop
+            or trainer.current_epoch + 1 == trainer.max_epochs
+            or trainer.global_step == trainer.max_steps
+        )
+        start = time.monotonic()
+        if trainer.strategy.broadcast(is_last or start >= self._due):  # the processes' clocks differ
+            super().on_train_epoch_end(trainer, module)
+            self._wait_after_writing(time.monotonic() - start)
+
+    def _wait_after_writing(self, seconds: float) -> None:
+        self._due = time.monotonic() + _TRAINING_PER_WRITING * seconds
 
 
 def _any_is(cls: type, things: list[Any]) -> bool:

@@ -1,21 +1,25 @@
 """Whole runs on the simulated device. `test_accelerators.py` runs these in a process of their own."""
 
 import copy
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import Callback
 from torch import nn
 from torch.testing import assert_close
 
 import hierloss
 from hierloss import Classifier, metrics
-from hierloss.encoders import TextEncoder
+from hierloss.encoders import TextEncoder, _spelling
 from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.methods import _METHODS
+from hierloss.metrics._metric import LogitMetric
 from hierloss.training import HierarchicalModule
 from tests.devices.modules import CASES, TREE, outcome
-from tests.devices.simulated import DEVICE, trainer_options
-from tests.toy import toy_features, toy_rows
+from tests.devices.simulated import DEVICE, Backend, trainer_options, watched
+from tests.toy import TAXONOMY, office_rows, toy_features, toy_rows
 
 
 def test_a_tensor_left_behind_fails():
@@ -26,9 +30,76 @@ def test_a_tensor_left_behind_fails():
         away.numpy,
         away.double,
         lambda: torch._assert_async(away.all(), "x" * 250),
+        lambda: away.long() @ away.long(),
     ):
         with pytest.raises((RuntimeError, TypeError)):
             mistake()
+
+
+def test_a_wait_is_seen():
+    away = torch.ones(2, device=DEVICE)
+    with watched() as log:
+        bool(away.any()), away.cpu(), away[away > 0], torch.ones(2).to(DEVICE)
+        torch.ones(2).to(DEVICE, non_blocking=True) + away
+    assert len(log.waits) == 4
+
+
+@pytest.fixture(params=["bf16-mixed", "16-mixed"])
+def precision(request, monkeypatch):
+    """With a device for which that is the best half precision."""
+    monkeypatch.setattr(Backend, "has_bfloat16", request.param == "bf16-mixed")
+    return request.param
+
+
+class ThirdStep(Callback):
+    """Watches all that happens from the end of the second step to the end of the third."""
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if (trainer.current_epoch, index) == (0, 1):
+            self.stack = ExitStack()
+            self.log = self.stack.enter_context(watched())
+        if (trainer.current_epoch, index) == (0, 2):
+            self.stack.close()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_run_in_half_precision_and_its_waits(tiny_encoder, precision, freeze, capsys):
+    step, test = ThirdStep(), toy_rows(100, 1)
+    options = {"max_epochs": 2, "batch_size": 32, "folds": 0, "test": test}
+    trainer = trainer_options(precision) | {"callbacks": [step]}
+    model = hierloss.fit(
+        toy_rows(400), encoder=TextEncoder(tiny_encoder, freeze=freeze), trainer_options=trainer, **options
+    )
+    half = "bfloat16" if precision == "bf16-mixed" else "float16"
+    assert f"Device: Simulated (sim:0). Precision: mixed {half}." in capsys.readouterr().out
+    assert model.encoder.embedding_dtype == getattr(torch, half)
+    assert model.evaluate(test)["tree_distance"] < 0.9
+    assert step.log.operations
+    assert step.log.waits == []
+
+    hashing = mock.patch.object(_spelling, "_buckets", wraps=_spelling._buckets)
+    with watched() as log, hashing as buckets:
+        answer = model.predict(["dog bone bark"], top_k=2, within=["Animal"])
+    assert list(answer.prediction) == ["Animal > Dog"]
+    assert (buckets.call_count, log.bytes_read < 100) == (1, True)
+    # Float16 can overflow, so each pass through the encoder is checked.
+    assert len([wait for wait in log.waits if half == "bfloat16" or "_encoder.py" not in wait]) == 1
+
+
+@pytest.mark.parametrize("labels", ["sets", "choices"])
+def test_no_other_kind_of_step_waits(labels, tmp_path):
+    step, rows = ThirdStep(), office_rows(200)
+    if labels == "sets":
+        rows, options = rows.assign(label=rows.label + "|Thing"), {"label_sep": "|"}
+    else:
+        (tmp_path / "codes.csv").write_text(TAXONOMY)
+        (tmp_path / "changes.csv").write_text("old,new\n019,011\n019,012\n")
+        rows = rows.assign(label=rows.label.mask((rows.label == "011") & (rows.index % 2 == 0), "019"))
+        options = {"taxonomy": tmp_path / "codes.csv", "concordance": tmp_path / "changes.csv", "folds": 0}
+    trainer = trainer_options() | {"callbacks": [step]}
+    hierloss.fit(rows, encoder="spelling", max_epochs=1, batch_size=32, trainer_options=trainer, **options)
+    assert step.log.operations
+    assert step.log.waits == []
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -49,7 +120,7 @@ def test_so_does_a_metric(name):
     if hasattr(here, "graph"):
         preds, target = TREE.multi_hot(target.flip(0)), TREE.multi_hot(target)
     else:
-        preds = torch.randn(4, len(TREE.labels)) if here._takes_logits else target.flip(0)
+        preds = torch.randn(4, len(TREE.labels)) if isinstance(here, LogitMetric) else target.flip(0)
     assert_close(
         away.to(DEVICE)(preds.to(DEVICE), target.to(DEVICE)), here(preds, target), check_device=False
     )

@@ -1,6 +1,7 @@
 """Compilation, accelerators and imports."""
 
 import copy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,15 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hierloss import CascadeDecoder, CascadeHead, CascadeHingeLoss, Classifier, fit
+from hierloss import Cascade, CascadeDecoder, CascadeHead, CascadeHingeLoss, Classifier, Hierarchy, fit
 from hierloss.encoders import TextEncoder, _encoder
 from hierloss.functional import cascade_hinge_loss
 from hierloss.training import TextDataModule
 from tests.devices.modules import CASES, outcome
 from tests.reference import random_tree
-from tests.toy import toy_rows
+from tests.toy import toy_features, toy_rows
 
 
 class Model(torch.nn.Module):
@@ -108,6 +110,42 @@ def test_fine_tuning_in_mixed_precision(tiny_encoder, tmp_path, device, precisio
         distance = Classifier.load(tmp_path / "model", device=place).evaluate(test)["tree_distance"]
         assert distance == pytest.approx(model.metrics["test/tree_distance"], abs=0.05)
         assert distance < 0.9
+
+
+class Operations(TorchDispatchMode):
+    """Counts those that a device must launch, which are all but the views."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not operator.is_view
+        return operator(*args, **kwargs or {})
+
+
+def operations_in_a_step(height):
+    paths = [("a",) * level + (name,) for level in range(height) for name in "bc"]
+    head = Cascade(8, Hierarchy.from_classes(paths)).to("meta")
+    batch = torch.empty(4, 8, device="meta", requires_grad=True), torch.arange(4).to("meta")
+    head.loss(*batch)  # which copies the tables
+    with Operations() as operations:
+        head.loss(*batch).backward()
+    return operations.count
+
+
+def test_a_step_takes_few_operations_however_high_the_tree():
+    assert operations_in_a_step(17) == operations_in_a_step(5) <= 125
+
+
+def test_a_run_names_its_device_and_a_gpu_that_torch_cannot_use(capsys, monkeypatch):
+    def lines(**options):
+        fit(toy_features(60), max_epochs=1, trainer_options={"accelerator": "cpu", **options})
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert "Device: CPU. Precision: mixed bfloat16.\nTraining." in lines(precision="bf16-mixed")
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    assert "Device: CPU. Precision: float32.\nThis machine has NVIDIA's driver, but torch" in lines()
 
 
 def test_on_a_simulated_device():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -64,10 +65,25 @@ def test_triton_is_optional_and_imported_only_when_used(monkeypatch):
     script = "import sys, hierloss.functional; assert not {'triton', 'torch._dynamo'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
     monkeypatch.setattr(search, "find_spec", lambda name: None)
+    monkeypatch.setattr(search, "_triton_starts", lambda: False)
     case = problem(wide_tree()).to("cuda" if torch.cuda.is_available() else "cpu")
     assert_close(case.fused(), case.plain())
-    with pytest.raises(ValueError, match=r"hierloss\[triton\]"):
+    with pytest.raises(ValueError, match="pip install triton"):
         case.fused(impl="triton")
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_auto_takes_triton_only_if_its_driver_can_be_built(monkeypatch, has_compiler):
+    def build_driver(config):
+        if not has_compiler:
+            raise RuntimeError("Failed to find C compiler")
+        return mock.Mock()
+
+    monkeypatch.setattr(type(pytest.importorskip("triton.runtime").driver), "active", property(build_driver))
+    monkeypatch.setattr(search, "_triton_starts", search._triton_starts.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    chosen = search.choose_search("auto", mock.Mock(is_cuda=True, dtype=torch.float32))
+    assert chosen is (search._triton_search if has_compiler else search._blocked_search)
 
 
 @pytest.mark.cuda

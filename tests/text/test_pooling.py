@@ -12,15 +12,18 @@ from torch import nn
 
 from hierloss._classifier.parts import describe_encoder, load_encoder, rebuild_encoder, save_encoder
 from hierloss.encoders import TextEncoder
-from tests.toy import toy_rows
+from hierloss.encoders._pretrained import _PLAIN_ATTENTION, attention_mask
+from tests.toy import save_architecture, toy_rows
 
 TEXTS = ["dog", "owl night hoot egg", "rose thorn " * 9]
 
 
-def saved(tiny_encoder, folder, pooling, *layers, prompt=None):
+def saved(tiny_encoder, folder, pooling, *layers, prompt=None, **options):
     parts = [modules.Transformer(str(tiny_encoder), max_seq_length=10), pooling, *layers]
     prompts = {"prompts": {"query": prompt}, "default_prompt_name": "query"} if prompt else {}
-    SentenceTransformer(modules=parts, device="cpu", **prompts).save(str(folder), create_model_card=False)
+    SentenceTransformer(modules=parts, device="cpu", **prompts, **options).save(
+        str(folder), create_model_card=False
+    )
     return folder
 
 
@@ -56,6 +59,25 @@ def test_dense_layers_are_applied_trained_and_saved(tiny_encoder, tmp_path):
     rebuilt.load_state_dict(encoder.state_dict())
     for opened in (load_encoder("text", tmp_path / "saved", None), rebuilt):
         torch.testing.assert_close(opened.embed(TEXTS), encoder.embed(TEXTS))
+
+
+@pytest.mark.parametrize(("kept", "width"), [(8, 8), (100, 24)])
+def test_a_truncated_model_gives_its_own_width(tiny_encoder, tmp_path, kept, width):
+    folder = saved(tiny_encoder, tmp_path / "st", modules.Pooling(24), modules.Normalize(), truncate_dim=kept)
+    encoder = assert_own_vectors(folder)
+    save_encoder(encoder, tmp_path / "saved")
+    assert load_encoder("text", tmp_path / "saved", None).embed(TEXTS).shape == (3, width)
+    assert encoder.digest() != TextEncoder(folder, pooling="mean", words=0).digest()
+
+
+@pytest.mark.parametrize("kind", _PLAIN_ATTENTION)
+def test_an_expanded_mask_gives_the_vectors_of_a_plain_one(tiny_encoder, tmp_path, kind):
+    encoder = TextEncoder(save_architecture(kind, tiny_encoder, tmp_path, intermediate_size=8), words=0)
+    tokens = encoder.eval().tokenize(TEXTS)
+    mask = tokens >= 0
+    assert attention_mask(encoder.model.config, mask).ndim == 4
+    states = encoder.model(tokens.clamp_min(0), attention_mask=mask.long())[0]
+    torch.testing.assert_close(encoder.raw(tokens), encoder.pool(states, mask))
 
 
 def test_older_files(tiny_encoder, tmp_path):

@@ -13,6 +13,31 @@ from hierloss.training import HierarchicalModule, TextDataModule
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
+OWN_TRAINER = """
+import sys
+
+import lightning as L
+
+from hierloss.encoders import TextEncoder
+from hierloss.training import TextDataModule, build_module
+
+if __name__ == "__main__":
+    rows, encoder, strategy = sys.argv[1:]
+    data = TextDataModule(rows, batch_size=32)
+    module = build_module(data, TextEncoder(encoder))
+    L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, logger=False).fit(module, data)
+    module.save_model("model", data)
+"""
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_the_recipe_trains_under_a_trainer_of_the_users_own(toy, tiny_encoder, tmp_path, loopback, strategy):
+    (tmp_path / "own.py").write_text(OWN_TRAINER)
+    command = [sys.executable, "own.py", toy / "train.csv", tiny_encoder, strategy]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert Classifier.load(tmp_path / "model").evaluate(toy / "test.csv")["tree_distance"] < 0.9
+
 
 @pytest.mark.parametrize(
     ("launcher", "extra"),

@@ -6,17 +6,26 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
+from lightning.pytorch.callbacks import LambdaCallback
 
-from hierloss import Classifier
+from hierloss import Classifier, fit
 from hierloss._cli import main
 from hierloss._cli.launch import compose_settings
 from hierloss._data.corpus import read_source
-from hierloss.training import HierarchicalModule
+from hierloss.training import HierarchicalModule, _trainer
+from hierloss.training._callbacks import Checkpoints
 from hierloss.training._folder import RunFolder
+from tests.toy import toy_features
+
+
+@pytest.fixture(autouse=True)
+def _checkpoint_each_epoch(monkeypatch):
+    monkeypatch.setattr(_trainer, "_TRAINING_PER_WRITING", 0)
 
 
 class Killed(BaseException):
@@ -52,6 +61,26 @@ def test_a_killed_run_resumes_to_the_same_result(cli, overrides, run, tmp_path, 
             main(command)
     assert ("Epoch 1/3" in cli(*command, "resume=true")) == (moment == 3)
     assert digests(tmp_path) == digests(run)
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1, [1, 13]), (20, [1, 4, 7, 10, 13]), (99, range(1, 14))])
+def test_checkpoints_are_written_by_the_clock(monkeypatch, tmp_path, seconds, expected):
+    """An epoch takes `seconds` and writing takes 2, though for so small a model less was expected."""
+    clock, written = SimpleNamespace(now=0), []
+
+    def take(seconds):
+        clock.now += seconds
+
+    def write(self, checkpoint, *_, **__):
+        written.append(checkpoint["epoch"] + 1)
+        take(2)
+
+    monkeypatch.setattr(_trainer, "_TRAINING_PER_WRITING", 30)
+    monkeypatch.setattr(_trainer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Checkpoints, "save_checkpoint", write)
+    options = {"callbacks": [LambdaCallback(on_train_epoch_start=lambda *_: take(seconds))]}
+    fit(toy_features(60), max_epochs=13, output_dir=tmp_path, trainer_options=options, verbose=False)
+    assert written == list(expected)
 
 
 def test_a_run_that_ended_before_its_first_epoch_does_not_block_the_next(cli, overrides, tmp_path):

@@ -1,6 +1,7 @@
 """The one full matrix product: the search for columns in which some row's score is above −1."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -20,18 +21,29 @@ def choose_search(impl: Impl, features: Tensor) -> Search:
     if impl not in get_args(Impl):
         raise ValueError(f"impl must be one of {get_args(Impl)}, got {impl!r}")
     if impl == "auto":
-        suits = features.is_cuda and features.dtype != torch.float64 and find_spec("triton") is not None
-        impl = (
-            "triton" if suits and torch.cuda.get_device_capability(features.device) >= (8, 0) else "blocked"
-        )
+        suits = features.is_cuda and features.dtype != torch.float64
+        suits = suits and torch.cuda.get_device_capability(features.device) >= (8, 0)
+        impl = "triton" if suits and _triton_starts() else "blocked"
     if impl == "blocked":
         return _blocked_search
     if find_spec("triton") is None:
-        raise ValueError("impl='triton' needs Triton: pip install 'hierloss[triton]', or use impl='auto'")
+        raise ValueError("impl='triton' needs Triton: pip install triton, or use impl='auto'")
     from hierloss._core.fused.kernel import check_supported
 
     check_supported(features)
     return _triton_search
+
+
+@cache
+def _triton_starts() -> bool:
+    """Triton builds its driver on first use, for which it needs a C compiler and Python's headers."""
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception:  # each thing that can be missing has an error of its own
+        return False
+    return True
 
 
 def _blocked_search(linear: Linear, skipped: int | None, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
