@@ -1,6 +1,8 @@
 import copy
 import json
 import pickle
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -9,11 +11,13 @@ import transformers as hf
 from torch.testing import assert_close
 
 from hierloss import Hierarchy
+from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification as Auto
 from hierloss.hf import compute_metrics
 from tests.toy import ARCHITECTURES, LABELS, save_architecture, toy_rows
 
-TREE = Hierarchy.from_paths(LABELS)
+CLASSES = list(LABELS)
+TREE = Hierarchy.from_classes(CLASSES)
 TWIN = Hierarchy.from_paths(["a > b > c", "a > b > d", "a > e", "f > g", "f > h > i", "f > h > j"])
 
 
@@ -29,10 +33,11 @@ def batch(tokenizer):
     return {**inputs, "labels": TREE.encode(table.label)}
 
 
-def trained(model, tokenizer, folder, **arguments):
+def trained(model, tokenizer, folder, *, soft=False, **arguments):
+    targets = (0.7 * torch.eye(6) + 0.05).tolist() if soft else range(6)
     train, val = (
         [
-            {**tokenizer(text), "labels": int(TREE.encode([label]))}
+            {**tokenizer(text), "labels": targets[CLASSES.index(label)]}
             for text, label in toy_rows(160, seed).values
         ]
         for seed in (0, 1)
@@ -60,7 +65,8 @@ def test_the_plain_trainer_trains_tunes_and_saves(tiny_encoder, tokenizer, batch
     trainer = trained(model, tokenizer, tmp_path, eval_strategy="epoch", save_strategy="epoch", **best)
     before = trainer.evaluate()["eval_tree_distance"]
     model.tune(trainer.get_eval_dataloader())
-    (_, nodes), target, figures = trainer.predict(trainer.eval_dataset)
+    (logits, nodes), target, figures = trainer.predict(trainer.eval_dataset)
+    assert figures["test_top1_accuracy"] == pytest.approx((logits.argmax(1) == target).mean())
     distance = TREE.distance(torch.tensor(nodes), torch.tensor(target)).mean()
     assert figures["test_tree_distance"] == pytest.approx(distance)
     assert distance <= before < 0.8
@@ -71,10 +77,81 @@ def test_the_plain_trainer_trains_tunes_and_saves(tiny_encoder, tokenizer, batch
     assert opened.tree.paths == TREE.paths
     assert_close(opened.state_dict(), model.state_dict())
     assert_close(dict(opened(**batch)), dict(model(**batch)))
-    assert (
-        hf.pipeline("text-classification", opened, tokenizer=tokenizer)("dog bark")[0]["label"]
-        == "Animal > Dog"
+    for source in (opened, str(tmp_path / "saved")):
+        pipeline = hf.pipeline("text-classification", source, tokenizer=tokenizer)
+        assert pipeline("dog bark")[0]["label"] == "Animal > Dog"
+
+
+def test_the_auto_classes_give_the_saved_head_or_refuse(tiny_encoder, tokenizer, batch, tmp_path):
+    model = Auto.from_pretrained(tiny_encoder, tree=TREE)
+    torch.nn.init.normal_(model.classifier.head.weight)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert type(model.config) is hf.BertConfig
+
+    config = hf.AutoConfig.from_pretrained(tmp_path, hidden_dropout_prob=0.3)
+    assert list(config.id2label.values()) == CLASSES
+    for options in ({"config": config}, {"hidden_dropout_prob": 0.3, "num_labels": 6}):
+        opened = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path, **options)
+        assert_close(dict(opened(**batch)), dict(model(**batch)))
+        assert opened.config.hidden_dropout_prob == 0.3
+    scores = hf.pipeline(model=str(tmp_path), task="text-classification")("dog bark", top_k=None)
+    expected = model(**tokenizer("dog bark", return_tensors="pt")).logits.softmax(1)[0].tolist()
+    assert {x["label"]: x["score"] for x in scores} == pytest.approx(
+        dict(zip(CLASSES, expected, strict=True))
     )
+    with pytest.raises(ValueError, match="has 6 labels, not 4"):
+        hf.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=4)
+    with pytest.raises(ValueError, match="Unrecognized configuration"):
+        hf.AutoModelForTokenClassification.from_pretrained(tmp_path)
+    assert_close(TextEncoder(tmp_path).model.state_dict(), model.base_model.state_dict())
+
+    without_import = f"import transformers; transformers.AutoConfig.from_pretrained({str(tmp_path)!r})"
+    refusal = subprocess.run(
+        [sys.executable, "-c", without_import], capture_output=True, text=True, check=False
+    )
+    assert "has model type `hierloss`" in refusal.stderr
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_new_head_starts_from_the_class_means(tiny_encoder, tokenizer, tmp_path, soft):
+    def model_after_no_learning(model):
+        return trained(model, tokenizer, tmp_path, soft=soft, learning_rate=0, max_steps=1).model
+
+    model = model_after_no_learning(Auto.from_pretrained(tiny_encoder, tree=TREE))
+    table = toy_rows(160, 0)
+    rows = {
+        **tokenizer(list(table.text), padding=True, return_tensors="pt"),
+        "labels": TREE.encode(table.label),
+    }
+    expected = Auto.from_pretrained(tiny_encoder, tree=TREE)
+    with torch.no_grad():
+        expected.classifier.initialize(*next(expected.labelled_features([rows])))
+    assert_close(model.state_dict(), expected.state_dict(), atol=1e-4, rtol=1e-4)
+
+    torch.nn.init.ones_(model.classifier.head.weight)
+    assert (model_after_no_learning(model).classifier.head.weight == 1).all()
+
+
+def test_a_stream_trains_without_that_start(tiny_encoder, batch, tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({name: values[row] for name, values in batch.items()} for row in range(5))
+
+    model = Auto.from_pretrained(tiny_encoder, tree=TREE)
+    arguments = hf.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no")
+    hf.Trainer(model, arguments, train_dataset=Stream()).train()
+    assert (bool(model.classifier.head.center.any()), model.has_new_head()) == (False, False)
+
+
+def test_settings_that_would_spoil_the_model_are_refused(tiny_encoder, tokenizer, tmp_path):
+    model = Auto.from_pretrained(tiny_encoder, tree=TREE)
+    with pytest.raises(ValueError, match=r"from_pretrained label_smoothing=0\.1"):
+        trained(model, tokenizer, tmp_path, label_smoothing_factor=0.1)
+    with pytest.raises(RuntimeError, match='task_type="SEQ_CLS"'):
+        trained(peft.get_peft_model(model, peft.LoraConfig()), tokenizer, tmp_path)
+    flat = hf.AutoModelForSequenceClassification.from_pretrained(tiny_encoder, num_labels=6)
+    assert trained(flat, tokenizer, tmp_path, label_smoothing_factor=0.1, max_steps=1).state.global_step == 1
 
 
 def test_accumulated_gradients_are_a_mean(tiny_encoder, tokenizer, tmp_path):
@@ -125,6 +202,7 @@ def test_an_architecture_keeps_its_weights_and_ignores_padding(tiny_encoder, bat
     model.save_pretrained(tmp_path / "saved")
     for again in (
         Auto.from_pretrained(tmp_path / "saved"),
+        hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved"),
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
     ):
@@ -159,6 +237,6 @@ def test_the_tree_is_never_guessed_or_swapped(tiny_encoder, tmp_path):
 
 def test_partial_labels_are_not_scored():
     nodes, target = TREE.encode(["Animal > Dog"] * 2), TREE.encode(["Animal > Dog", "Animal"])
-    evaluation = hf.EvalPrediction((None, nodes.numpy()), target.numpy())
+    evaluation = hf.EvalPrediction((torch.zeros(2, 6).numpy(), nodes.numpy()), target.numpy())
     assert compute_metrics(TREE)(evaluation)["tree_distance"] == 0.5
     assert compute_metrics(TREE, partial_labels=True)(evaluation)["tree_distance"] == 0

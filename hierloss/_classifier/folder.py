@@ -14,7 +14,7 @@ from uuid import uuid4
 from hierloss._data.columns import Columns
 from hierloss._tables.atomic import naming
 
-FORMAT = 2  # of model folders and checkpoints alike
+FORMAT = 3  # of model folders and checkpoints alike
 MANIFEST = "model.json"
 _KEYS = {
     "method": ("name", "in_features", "options"),

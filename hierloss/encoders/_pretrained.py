@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hierloss.encoders._encoder import evaluating
 
+SAVED_TYPE = "hierloss"  # the model_type of a folder that `hierloss.hf` saved
 _PLAIN_ATTENTION = ("albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
@@ -28,7 +29,7 @@ def open_pretrained(name: str, *, revision: str | None, weights: bool) -> tuple[
             raise ValueError("it has no tokenizer files")
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if weights:
-            options["revision"] = revision
+            options |= {"revision": revision, "config": config}
             with no_progress_bars() if Path(name).is_dir() or not sys.stderr.isatty() else nullcontext():
                 model, loaded = auto_class(config).from_pretrained(
                     name, use_kernels=False, ignore_mismatched_sizes=True, output_loading_info=True, **options
@@ -55,6 +56,8 @@ def read_config(name: str, **hub_options: Any) -> Any:
     # These keys can name kernels, which transformers would download and run.
     if any("_implementation" in key and "/" in str(value) for key, value in _entries(settings)):
         raise ValueError("its config.json asks for code from elsewhere")
+    if settings.get("model_type") == SAVED_TYPE:  # a config class finds the part that is of its own type
+        return hf.CONFIG_MAPPING[settings["body"]["model_type"]].from_pretrained(name, **hub_options)
     return hf.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub_options)
 
 

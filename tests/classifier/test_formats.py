@@ -77,7 +77,7 @@ def test_a_truncated_or_missing_file_is_refused_by_name(folder, name):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 3}, "format 3.*upgrade"), ({"encoder": "os.system"}, "'os.system' is unknown")],
+    [({"format": 99}, "format 99.*upgrade"), ({"encoder": "os.system"}, "'os.system' is unknown")],
 )
 def test_a_newer_model_and_an_unknown_part_are_refused(folder, change, message):
     (folder / "model.json").write_text(json.dumps(json.loads((folder / "model.json").read_text()) | change))
@@ -87,9 +87,9 @@ def test_a_newer_model_and_an_unknown_part_are_refused(folder, change, message):
 
 def test_a_newer_checkpoint_is_refused(tmp_path):
     checkpoint = torch.load(FORMAT_1 / "last.ckpt")
-    checkpoint["hierloss"]["format"] = 3
+    checkpoint["hierloss"]["format"] = 99
     torch.save(checkpoint, tmp_path / "new.ckpt")
-    with pytest.raises(ValueError, match=r"new\.ckpt has format 3"):
+    with pytest.raises(ValueError, match=r"new\.ckpt has format 99"):
         HierarchicalModule.load_from_checkpoint(tmp_path / "new.ckpt")
 
 

@@ -1,6 +1,6 @@
-"""A transformers model with a `Cascade` for its head, for the plain `Trainer` and for PEFT."""
+"""The transformers model: any text model's body, and a `Cascade` on the mean of its tokens."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike
@@ -14,13 +14,10 @@ from transformers.utils import ModelOutput
 
 from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import batch_to, evaluating
 from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unused, read_config
+from hierloss.hf._config import SavedConfig, written_wrapped
 from hierloss.methods import Cascade
-from hierloss.metrics._summary import summarize
-
-__all__ = ["AutoModelForHierarchicalClassification", "compute_metrics"]
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -36,9 +33,9 @@ _HUB_OPTIONS = (
 class AutoModelForHierarchicalClassification:
     """Opens a text model with a `Cascade` on the mean of its tokens, as the other Auto classes do.
 
-    The model's `labels` are node ids. It gives `loss`, `logits` with a column for each of `tree.labels`, and
-    `nodes`, its answers. It has a `tree` and a `tune(batches)`, and `save_pretrained` keeps both the tree and
-    the thresholds.
+    The model's `labels` are what `Cascade.loss` takes: class indices, on a tree from `from_classes`.
+    It gives `loss`, `logits` with a column for each class, and `nodes`, its answers. It has a `tree` and a
+    `tune(batches)`, and `save_pretrained` keeps both the tree and the thresholds.
     """
 
     @staticmethod
@@ -53,6 +50,8 @@ class AutoModelForHierarchicalClassification:
                 `ignore_mismatched_sizes=True` and another `tree`, a saved model gets a new head.
         """
         config = read_config(str(name), **{key: options[key] for key in _HUB_OPTIONS if key in options})
+        if isinstance(options.get("config"), SavedConfig):  # as the Auto classes pass it
+            options["config"] = options["config"].body
         is_saved, wants_info = hasattr(config, "hierloss"), options.pop("output_loading_info", False)
         is_other = is_saved and tree is not None and tree.to_dict() != config.hierloss.get("tree")
         renew = is_other and options.get("ignore_mismatched_sizes")
@@ -70,23 +69,6 @@ class AutoModelForHierarchicalClassification:
         return (model, loaded) if wants_info else model
 
 
-def compute_metrics(tree: Hierarchy, *, partial_labels: bool = False) -> Callable[[Any], dict[str, float]]:
-    """A `compute_metrics` for the `Trainer`, which gives `tree_distance` and the other figures of a run.
-
-    With `partial_labels`, rows that are labelled with an inner node are left out.
-    """
-    check_tree(tree)
-
-    def figures(evaluation: Any) -> dict[str, float]:
-        nodes, target = torch.as_tensor(evaluation.predictions[1]), torch.as_tensor(evaluation.label_ids)
-        if target.ndim == 2:  # a soft target is scored by its likeliest node
-            target = target.argmax(1) if target.shape[1] == len(tree) else tree.labels[target.argmax(1)]
-        scored = torch.isin(target, tree.leaves) if partial_labels else target != -100
-        return summarize(tree, nodes[scored], target[scored])
-
-    return figures
-
-
 @dataclass
 class _Output(ModelOutput):
     loss: Tensor | None = None
@@ -96,7 +78,7 @@ class _Output(ModelOutput):
     attentions: tuple[Tensor, ...] | None = None
 
 
-class _Model(transformers.PreTrainedModel):
+class HierarchicalModel(transformers.PreTrainedModel):
     """`_model_class` joins this to an architecture's own base class, which knows how to load its weights."""
 
     accepts_loss_kwargs = False  # so the Trainer itself divides the loss when it accumulates gradients
@@ -122,22 +104,41 @@ class _Model(transformers.PreTrainedModel):
         labels: Tensor | None = None,
         **inputs: Any,
     ) -> _Output:
+        if labels is not None and self.training:
+            self._check_head_learns()
         features, outputs = self._encode(input_ids, attention_mask, token_type_ids, **inputs)
-        return _Output(
-            None if labels is None else self.classifier.loss(features, labels.to(features.device)),
-            self.classifier.label_logits(features),
-            self.classifier(features.detach()),
-            outputs.get("hidden_states"),
-            outputs.get("attentions"),
+        loss, logits, nodes = self.classifier.outputs(
+            features, None if labels is None else labels.to(features.device)
         )
+        return _Output(loss, logits, nodes, outputs.get("hidden_states"), outputs.get("attentions"))
 
     @torch.no_grad()
     def tune(self, batches: Iterable[Mapping[str, Tensor]]) -> None:
         """Fit the thresholds to validation batches, such as `trainer.get_eval_dataloader()`."""
-        moved = (batch_to(dict(batch), self.device) for batch in batches)
-        labelled = ((batch.pop("labels"), batch) for batch in moved)
         with evaluating(self):
-            self.classifier.tune((self._encode(**inputs)[0], labels) for labels, inputs in labelled)
+            self.classifier.tune(self.labelled_features(batches))
+
+    def labelled_features(self, batches: Iterable[Mapping[str, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """What the head gets from each batch: its features and its labels."""
+        for batch in batches:
+            inputs = batch_to(dict(batch), self.device)
+            labels = inputs.pop("labels")
+            yield self._encode(**inputs)[0], labels
+
+    def has_new_head(self) -> bool:
+        """Whether the head was neither trained nor started from class means."""
+        return not (self.classifier.head.bias.any() or self.classifier.head.center.any())
+
+    def save_pretrained(self, *args: Any, **options: Any) -> None:
+        with written_wrapped(self.config):
+            super().save_pretrained(*args, **options)
+
+    def _check_head_learns(self) -> None:
+        if torch.is_grad_enabled() and not self.classifier.head.weight.requires_grad and self.has_new_head():
+            raise RuntimeError(
+                "the model's head is new and frozen, so it would stay random; "
+                'with PEFT, give its config task_type="SEQ_CLS"'
+            )
 
     def _encode(
         self,
@@ -172,7 +173,7 @@ def _model_class(config_class: type) -> Any:
     base = next(cls for cls in body.__mro__ if cls.__name__.endswith("PreTrainedModel"))
     name = f"{config_class.__name__.removesuffix('Config')}ForHierarchicalClassification"
     attributes = {"config_class": config_class, "base_model_prefix": base.base_model_prefix or "model"}
-    return type(name, (_Model, base), attributes | {"__module__": __name__})
+    return type(name, (HierarchicalModel, base), attributes | {"__module__": __name__})
 
 
 def _empty_model(config_class: type) -> Any:
@@ -193,5 +194,10 @@ def _tree_and_options(
         raise ValueError(
             f"{config.name_or_path!r} was trained on another tree, {own!r}; leave out tree=, "
             "or for a new head add ignore_mismatched_sizes=True"
+        )
+    if config.num_labels != len(own.labels):
+        raise ValueError(
+            f"{config.name_or_path!r} has {len(own.labels)} labels, not {config.num_labels}; for a new head, "
+            "give AutoModelForHierarchicalClassification tree= and ignore_mismatched_sizes=True"
         )
     return own, saved["options"] | options

@@ -1,0 +1,115 @@
+"""What transformers' `Trainer` needs for the model: a start for its head, and its figures."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, distributed, nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from hierloss._core.classes import Classes, checked_classes
+from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.tree_module import check_tree
+from hierloss.encoders._encoder import evaluating
+from hierloss.hf._model import HierarchicalModel
+from hierloss.metrics._summary import summarize
+
+# The sample of training rows from which a new head starts.
+_ROWS_PER_LABEL, _FEWEST_ROWS, _MOST_ROWS = 16, 2_000, 100_000
+
+
+def compute_metrics(
+    tree: Hierarchy, *, partial_labels: bool = False, classes: Classes | None = None
+) -> Callable[[Any], dict[str, float]]:
+    """A `compute_metrics` for the `Trainer`, which gives `tree_distance` and the other figures of a run.
+
+    `accuracy` counts an answer that is a broader node as wrong. `top1_accuracy` is that of the likeliest
+    label, which is what a flat model's accuracy is.
+
+    Args:
+        tree: The model's labels.
+        partial_labels: As the model has it. Rows that are labelled with an inner node are then left out.
+        classes: As the model has it, for soft targets.
+    """
+    check_tree(tree)
+
+    def figures(evaluation: Any) -> dict[str, float]:
+        logits, nodes = (torch.as_tensor(values) for values in evaluation.predictions[:2])
+        target = _as_nodes(torch.as_tensor(evaluation.label_ids), tree, classes)
+        scored = torch.isin(target, tree.leaves) if partial_labels else target != -100
+        is_right = tree.labels[logits.argmax(1)] == target
+        top1 = {"top1_accuracy": float(is_right[scored].float().mean())}
+        return summarize(tree, nodes[scored], target[scored]) | top1
+
+    return figures
+
+
+class HeadStart(transformers.TrainerCallback):
+    """Starts a new head from the class means, which a short run has too few steps to find.
+
+    It also refuses the one setting with which the `Trainer` would put a loss of its own in the model's place.
+    """
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.label_smoothing_factor and _own_model(parts["model"]) is not None:
+            raise ValueError(
+                f"label_smoothing_factor={args.label_smoothing_factor} would replace the model's loss by "
+                f"cross-entropy; give from_pretrained label_smoothing={args.label_smoothing_factor} instead"
+            )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        model, loader = _own_model(parts["model"]), parts["train_dataloader"]
+        if model is None or state.global_step or not _can_start(model, loader):
+            return
+        rows_in_run = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps
+        wanted = min(_ROWS_PER_LABEL * len(model.tree.labels), rows_in_run * args.world_size, _MOST_ROWS)
+        generator = torch.Generator().manual_seed(args.seed)
+        sample = torch.randperm(len(loader.dataset), generator=generator)[: max(wanted, _FEWEST_ROWS)]
+        batches = DataLoader(
+            loader.dataset,
+            args.train_batch_size,
+            sampler=sample.tolist(),
+            collate_fn=loader.collate_fn,
+            generator=generator,
+        )
+        _start(model, batches)
+        if distributed.is_available() and distributed.is_initialized():  # a collator may be random
+            for tensor in model.classifier.head.state_dict().values():
+                if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                    distributed.broadcast(tensor, 0)
+
+
+def _own_model(model: Any) -> HierarchicalModel | None:
+    """`model` without PEFT's wrapper, if it is one of ours."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model if isinstance(model, HierarchicalModel) else None
+
+
+def _can_start(model: HierarchicalModel, loader: Any) -> bool:
+    """Whether the head is new, and is whole on this device, and the rows can be sampled."""
+    weight = model.classifier.head.weight
+    is_whole = type(weight) is nn.Parameter and weight.ndim == 2  # FSDP and DeepSpeed shard it
+    is_stream = isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__")
+    return is_whole and weight.requires_grad and not is_stream and model.has_new_head()
+
+
+@torch.no_grad()
+def _start(model: HierarchicalModel, batches: DataLoader[Any]) -> None:
+    with evaluating(model):
+        found = list(model.labelled_features(batch for batch in batches if "labels" in batch))
+    if not found:
+        return
+    classes = model.classifier.options.get("classes")
+    target = torch.cat([_as_nodes(labels.cpu(), model.tree, classes) for _, labels in found])
+    if torch.isin(target, model.tree.labels).any():
+        model.classifier.initialize(torch.cat([features for features, _ in found]), target)
+
+
+def _as_nodes(target: Tensor, tree: Hierarchy, classes: Classes | None) -> Tensor:
+    """A node id for each row: of a soft target, its likeliest."""
+    if target.ndim != 2 or not target.is_floating_point():
+        return target
+    if target.shape[1] != len(tree.labels):
+        return target.argmax(1)
+    return checked_classes(classes, tree, "a soft target's columns")[target.argmax(1)]
