@@ -1,5 +1,12 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
+# The newest that the tests have run on. macOS 13 has none after 2.11.
+TORCH := 'torch>=2.11,<=2.13.0'
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 # Only the modules that get imported are compiled, which pays only if their bytecode is kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -33,19 +40,20 @@ benchmark-speed: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 .venv/.torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hierloss needs Python 3.11 or later, and $(PYTHON) is %d.%d; name another, as in: make demo PYTHON=python3.12" % sys.version_info[:2])'
 	$(PYTHON) -m venv .venv
 	$(INSTALL) 'pip>=25.1'
-	$(INSTALL) torch==2.13.0
+	$(INSTALL) $(TORCH)
 	touch $@
 
 .venv/.demo: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo]'
+	$(INSTALL) $(TORCH) --editable '.[demo]'
 	touch $@
 
 .venv/.test: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,notebooks,onnx,optuna,serve,triton]' --group test
+	$(INSTALL) $(TORCH) --editable '.[demo,notebooks,onnx,optuna,serve,triton]' --group test
 	touch $@
 
 .venv/.benchmarks: pyproject.toml .venv/.torch
-	$(INSTALL) torch==2.13.0 --editable '.[demo,onnx,serve,triton]' --group benchmarks --group text-rivals
+	$(INSTALL) $(TORCH) --editable '.[demo,onnx,serve,triton]' --group benchmarks --group text-rivals
 	touch $@
