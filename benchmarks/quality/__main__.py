@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.quality import office, partial, scratch, trainer
+from benchmarks.quality import office, partial, scratch, short_run, trainer
 from benchmarks.quality import sets as label_sets
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.trials import DataSet
@@ -89,6 +89,8 @@ def main() -> None:
             _from_scratch(three)
         for data in sets(["clinc150_small"]) if "trainer" in args.sections else ():
             _column(data, "trainer", lambda data: trainer.figures(data.without_label_names()))
+        for data in sets(["onet_titles"]) if "trainer" in args.sections else ():
+            _column(data, "a short run", lambda data: short_run.figures(data.folder))
         for data in sets(["naics"]) if "partial" in args.sections else ():
             _column(data, "partial labels", lambda data: partial.figures(data.without_label_names(), 3))
         for data in sets(list(label_sets.PUBLISHED)) if "sets" in args.sections else ():
@@ -163,7 +165,7 @@ def _from_scratch(sets: list[DataSet]) -> None:
 def _column(data: DataSet, name: str, measure: Callable[[DataSet], dict[str, float]]) -> None:
     _header([name, data.name])
     for key, value in data.kept(name, lambda: measure(data)).items():
-        _row([key, format(value, "g" if key == "lr" else ".3f")])
+        _row([key, format(value, "g" if key.endswith("lr") else ".3f")])
 
 
 def _header(cells: list[str]) -> None:

@@ -114,8 +114,9 @@ class _LogSpace(TreeModule):
             paths = paths.masked_fill(~_is_new(paths), tree.num_scores)
             self._paths = Constant(torch.stack([paths, sets[paths].clamp_max(self._spare_slot)], 1))
 
-            self._factors = Constant(torch.full([tree.num_scores], 1 / margin).index_fill(0, certain, 0))
-            self._offsets = Constant(torch.zeros(tree.num_scores).index_copy(0, certain, certain_scores))
+            zeros = torch.zeros(tree.num_scores, dtype=torch.float32)  # whatever the default dtype
+            self._factors = Constant((zeros + 1 / margin).index_fill(0, certain, 0))
+            self._offsets = Constant(zeros.index_copy(0, certain, certain_scores.float()))
 
     def forward(self, logits: Tensor) -> Tensor:
         rows, device, height = logits.shape[0], logits.device, self.tree.height

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from hierloss._core.classes import Classes, checked_classes
@@ -75,9 +75,9 @@ class HeadStart(transformers.TrainerCallback):
         )
         _start(model, batches)
         if distributed.is_available() and distributed.is_initialized():  # a collator may be random
-            for tensor in model.classifier.head.state_dict().values():
-                if isinstance(tensor, Tensor) and tensor.is_floating_point():
-                    distributed.broadcast(tensor, 0)
+            head = model.classifier.head
+            for tensor in (head.weight, head.bias, head.center):
+                distributed.broadcast(tensor.detach(), 0)
 
 
 def _own_model(model: Any) -> HierarchicalModel | None:
@@ -89,7 +89,7 @@ def _own_model(model: Any) -> HierarchicalModel | None:
 def _can_start(model: HierarchicalModel, loader: Any) -> bool:
     """Whether the head is new, and is whole on this device, and the rows can be sampled."""
     weight = model.classifier.head.weight
-    is_whole = type(weight) is nn.Parameter and weight.ndim == 2  # FSDP and DeepSpeed shard it
+    is_whole = weight.ndim == 2 and not hasattr(weight, "device_mesh")  # FSDP and DeepSpeed shard it
     is_stream = isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__")
     return is_whole and weight.requires_grad and not is_stream and model.has_new_head()
 

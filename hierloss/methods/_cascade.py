@@ -106,7 +106,7 @@ class Cascade(_HingeCascade):
         )
         self._margin, self._ce_share = margin, cross_entropy
         self._step = CoupledStep(tree, margin, cross_entropy)
-        levels = tables_of(tree).membership.sum(1)  # in which each column takes part
+        levels = tables_of(tree).membership.sum(1).float()  # in which each column takes part
         self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hierloss import Hierarchy
 from hierloss.methods import _METHODS
 
 PATHS = ["a", "b > c", "b > d > e", "b > d > f", "g > h > i", *(f"j > k{n}" for n in range(3))]
-TREE, WIDTH = Hierarchy.from_paths(PATHS), 8
+TREE, WIDTH = Hierarchy.from_classes(PATHS), 8
 TARGET = TREE.labels.repeat(3)
 FEATURES = 3 * torch.eye(WIDTH).repeat(3, 1) + torch.randn(
     24, WIDTH, generator=torch.Generator().manual_seed(0)
@@ -24,7 +24,7 @@ class Model(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.tree, self.body = Hierarchy.from_paths(PATHS), nn.Linear(WIDTH, WIDTH)
+        self.tree, self.body = Hierarchy.from_classes(PATHS), nn.Linear(WIDTH, WIDTH)
 
     def trained(self):
         """With state that differs from a new model's."""

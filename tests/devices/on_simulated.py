@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from lightning.pytorch.callbacks import Callback
 from torch import nn
 from torch.testing import assert_close
@@ -13,13 +14,13 @@ from torch.testing import assert_close
 import hierloss
 from hierloss import Classifier, metrics
 from hierloss.encoders import TextEncoder, _spelling
-from hierloss.hf import AutoModelForHierarchicalClassification
+from hierloss.hf import AutoModelForHierarchicalClassification, compute_metrics
 from hierloss.methods import _METHODS
 from hierloss.metrics._metric import LogitMetric
 from hierloss.training import HierarchicalModule
 from tests.devices.modules import CASES, TREE, outcome
-from tests.devices.simulated import DEVICE, Backend, trainer_options, watched
-from tests.toy import TAXONOMY, office_rows, toy_features, toy_rows
+from tests.devices.simulated import DEVICE, Away, Backend, trainer_options, watched
+from tests.toy import LABELS, TAXONOMY, office_rows, toy_features, toy_rows
 
 
 def test_a_tensor_left_behind_fails():
@@ -133,6 +134,42 @@ def test_so_does_a_transformers_model(tiny_encoder):
     found = model.to(DEVICE)(**{name: value.to(DEVICE) for name, value in batch.items()})
     assert_close(dict(found), expected, check_device=False)
     model.tune([batch])
+
+
+def test_the_transformers_trainer_in_half_precision(tiny_encoder, precision, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(DEVICE))
+    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    monkeypatch.setattr("accelerate.accelerator.is_bf16_available", lambda _: True)
+    monkeypatch.setattr(Away, "double", lambda x: x)  # which GradScaler leaves out for MPS alone
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr("accelerate.accelerator.get_grad_scaler", lambda _: torch.amp.GradScaler("sim"))
+    tree, tokenizer = (
+        hierloss.Hierarchy.from_classes(list(LABELS)),
+        transformers.AutoTokenizer.from_pretrained(tiny_encoder),
+    )
+    rows = [{**tokenizer(text), "labels": int(tree.encode([label]))} for text, label in toy_rows(160).values]
+    model, half = AutoModelForHierarchicalClassification.from_pretrained(tiny_encoder, tree=tree), []
+    model.base_model.encoder.layer[0].output.dense.register_forward_hook(lambda *call: half.append(call[2]))
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        learning_rate=2e-2,
+        per_device_train_batch_size=32,
+        dataloader_pin_memory=False,
+        save_strategy="no",
+        bf16=precision == "bf16-mixed",
+        fp16=precision == "16-mixed",
+    )
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        processing_class=tokenizer,
+        compute_metrics=compute_metrics(tree),
+    )
+    trainer.train()
+    assert (half[-1].device, half[-1].dtype) == (DEVICE, torch.bfloat16 if arguments.bf16 else torch.float16)
+    assert model.classifier.head.center.any()
+    assert trainer.evaluate(rows)["eval_tree_distance"] < 0.8
 
 
 @pytest.mark.parametrize("kind", ["fine-tuned", "frozen", "mlp", "own"])

@@ -43,6 +43,17 @@ def test_deepcopy_and_pickle(model):
         assert_close(outcome(again), expected)
 
 
+def test_built_while_the_default_dtype_is_half(build, model):
+    """As `from_pretrained` builds a model whose weights are saved in bfloat16."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        built = build()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    built.float().load_state_dict(model.state_dict())
+    assert_close(outcome(built), outcome(model))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_and_back(build, model, dtype):
     rounded = build()

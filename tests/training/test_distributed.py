@@ -22,18 +22,54 @@ from hierloss.encoders import TextEncoder
 from hierloss.training import TextDataModule, build_module
 
 if __name__ == "__main__":
-    rows, encoder, strategy = sys.argv[1:]
+    rows, encoder, strategy, kind = sys.argv[1:]
     data = TextDataModule(rows, batch_size=32)
-    module = build_module(data, TextEncoder(encoder))
+    module = build_module(data, TextEncoder(encoder, freeze=kind == "frozen"))
     L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, logger=False).fit(module, data)
     module.save_model("model", data)
 """
 
+TRANSFORMERS_TRAINER = """
+import sys
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
-def test_the_recipe_trains_under_a_trainer_of_the_users_own(toy, tiny_encoder, tmp_path, loopback, strategy):
+import pandas as pd
+import torch
+import transformers as hf
+
+from hierloss import Hierarchy
+from hierloss.hf import AutoModelForHierarchicalClassification
+
+table, tokenizer = pd.read_csv(sys.argv[1]), hf.AutoTokenizer.from_pretrained(sys.argv[2])
+labels, classes = pd.factorize(table.label)
+rows = [{**tokenizer(text), "labels": label} for text, label in zip(table.text, labels)]
+arguments = hf.TrainingArguments("run", max_steps=3, use_cpu=True, ddp_backend="gloo")
+tree = Hierarchy.from_classes(list(classes))
+model = AutoModelForHierarchicalClassification.from_pretrained(sys.argv[2], tree=tree)
+trainer = hf.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+trainer.train()
+assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+torch.save(model.state_dict(), f"{arguments.process_index}.pt")
+"""
+
+
+def test_the_transformers_trainer_starts_and_trains_one_head_on_two_ranks(
+    toy, tiny_encoder, tmp_path, loopback
+):
+    (tmp_path / "own.py").write_text(TRANSFORMERS_TRAINER)
+    command = [sys.executable, *TORCHRUN, "own.py", toy / "train.csv", tiny_encoder]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert first["classifier.head.center"].any()
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("strategy", "kind"), [("ddp", "fine-tuned"), ("ddp_spawn", "frozen")])
+def test_the_recipe_trains_under_a_trainer_of_the_users_own(
+    toy, tiny_encoder, tmp_path, loopback, strategy, kind
+):
     (tmp_path / "own.py").write_text(OWN_TRAINER)
-    command = [sys.executable, "own.py", toy / "train.csv", tiny_encoder, strategy]
+    command = [sys.executable, "own.py", toy / "train.csv", tiny_encoder, strategy, kind]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert Classifier.load(tmp_path / "model").evaluate(toy / "test.csv")["tree_distance"] < 0.9
