@@ -16,7 +16,7 @@ def sum_upward_(values: Tensor, tables: Tables) -> Tensor:
     if is_eager_cpu(values):
         for level in range(len(tables.starts) - 2, 0, -1):
             nodes = tables.at(level)
-            values.scatter_add_(1, _in_each_row(tables.parents[nodes], values), take_columns(values, nodes))
+            values.scatter_add_(1, _in_each_row(tables.parents[nodes], values), _copied(values, nodes))
         return values
     below, above = tables.lineage
     parents = _in_each_row(tables.parents, values)
@@ -29,16 +29,21 @@ def sum_downward_(values: Tensor, tables: Tables) -> Tensor:
     if is_eager_cpu(values):
         for level in range(1, len(tables.starts) - 1):
             nodes = tables.at(level)
-            values.scatter_add_(1, _in_each_row(nodes, values), take_columns(values, tables.parents[nodes]))
+            values.scatter_add_(1, _in_each_row(nodes, values), _copied(values, tables.parents[nodes]))
         return values
     below, above = tables.lineage
-    paths = torch.zeros_like(values).scatter_add(1, _in_each_row(below, values), take_columns(values, above))
+    paths = torch.zeros_like(values).scatter_add(1, _in_each_row(below, values), _copied(values, above))
     return values.add_(_without_root(take_columns(paths, tables.parents), tables))
 
 
 def take_columns(values: Tensor, columns: Tensor) -> Tensor:
     """`values[..., columns]`, in a fraction of its time on the CPU."""
     return values.gather(-1, _in_each_row(columns, values))
+
+
+def _copied(values: Tensor, columns: Tensor) -> Tensor:
+    """`take_columns`, after which `values` may change: the backward pass of `gather` would need them."""
+    return values.index_select(-1, columns) if values.requires_grad else take_columns(values, columns)
 
 
 def _in_each_row(columns: Tensor, values: Tensor) -> Tensor:

@@ -104,7 +104,8 @@ class Sets(Model):
 
     def __init__(self, loss, *, as_tree):
         super().__init__()
-        edges = [(str(parent), str(node)) for node, parent in enumerate(self.tree.parents.tolist()) if node]
+        parents = Hierarchy.from_paths(PATHS).parents.tolist()
+        edges = [(str(parent), str(node)) for node, parent in enumerate(parents) if node]
         graph = self.tree if as_tree else hierloss.LabelGraph.from_edges([*edges, ("1", "6"), ("5", "12")])
         self.head, self.criterion = hierloss.GraphHead(WIDTH, graph), loss(graph)
         self.decoder = hierloss.GraphDecoder(graph, threshold=-0.5)

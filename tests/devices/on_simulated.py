@@ -188,9 +188,9 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
         answers = model.predict(rows[:20], precision=0.5, top_k=2, within=["Animal", None] * 10)
         return list(answers.level), torch.tensor(model.probabilities(rows[:20])), model.evaluate(rows[:20])
 
-    for device in ("cpu", DEVICE):
+    for device, tolerance in (("cpu", 1e-3), (DEVICE, 1e-2)):  # where it embeds in half precision
         opened = Classifier.load(tmp_path / "model", device=device, encoder=own)
-        assert_close(results(opened), results(model), atol=1e-3, rtol=1e-3)
+        assert_close(results(opened), results(model), atol=tolerance, rtol=1e-3)
     checkpoint = next(tmp_path.rglob("*.ckpt"))
     module = HierarchicalModule.load_from_checkpoint(checkpoint, DEVICE, **{"encoder": own} if own else {})
     assert module.device == DEVICE

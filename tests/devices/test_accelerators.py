@@ -138,7 +138,12 @@ def test_a_step_takes_few_operations_however_high_the_tree():
 
 def test_a_run_names_its_device_and_a_gpu_that_torch_cannot_use(capsys, monkeypatch):
     def lines(**options):
-        fit(toy_features(60), max_epochs=1, trainer_options={"accelerator": "cpu", **options})
+        fit(
+            toy_features(60),
+            encoder="linear",
+            max_epochs=1,
+            trainer_options={"accelerator": "cpu", **options},
+        )
         return capsys.readouterr().out
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -22,7 +22,7 @@ def test_the_archive_is_a_dictionary_of_the_unanimous_texts(rows, asked):
     for text, label in rows:
         labels.setdefault(tuple(text.lower().split()), set()).add(label)
     texts, target = zip(*rows, strict=True)
-    found = Archive.of(texts, torch.tensor(target)).recall(hash_texts([*asked, *texts]))[0]
+    found = Archive.of(texts, torch.tensor(target), root=0).recall(hash_texts([*asked, *texts]), root=0)[0]
     known = (labels.get(tuple(text.lower().split()), ()) for text in [*asked, *texts])
     assert found.tolist() == [min(each) if len(each) == 1 else 0 for each in known]
 
@@ -36,7 +36,9 @@ def test_hashes_tell_texts_apart_and_never_change():
 def test_agreement_is_how_often_a_repeat_got_the_same_label():
     texts, target = [str(row // 2) for row in range(4000)], torch.ones(4000).long()
     target[:1200:2] = 2
-    agreement = Archive.of([*texts, "once"], torch.cat([target, target[:1]])).recall(hash_texts(["once"]))[1]
+    agreement = Archive.of([*texts, "once"], torch.cat([target, target[:1]]), root=0).recall(
+        hash_texts(["once"]), root=0
+    )[1]
     assert agreement.item() == pytest.approx(0.7, abs=0.01)
 
 

@@ -36,9 +36,7 @@ def test_the_averaged_weights_are_scored_and_kept(make, is_text, tiny_encoder):
     assert any(model.method.head.weight.equal(weight) for weight in watch.seen)
     plain = fit(rows, batch_size=64, **options)
     assert not model.method.head.weight.equal(plain.method.head.weight)
-    tables = [
-        {name: table for name, table in each.encoder.named_buffers() if table.dtype == torch.long}
-        for each in (model, plain)
-    ]
+    states = [dict(each.encoder.named_buffers()) | each.encoder.state_dict() for each in (model, plain)]
+    tables = [{name: table for name, table in state.items() if table.dtype == torch.long} for state in states]
     assert tables[0]
     assert_close(*tables)

@@ -79,7 +79,14 @@ def test_checkpoints_are_written_by_the_clock(monkeypatch, tmp_path, seconds, ex
     monkeypatch.setattr(_trainer, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Checkpoints, "save_checkpoint", write)
     options = {"callbacks": [LambdaCallback(on_train_epoch_start=lambda *_: take(seconds))]}
-    fit(toy_features(60), max_epochs=13, output_dir=tmp_path, trainer_options=options, verbose=False)
+    fit(
+        toy_features(60),
+        encoder="linear",
+        max_epochs=13,
+        output_dir=tmp_path,
+        trainer_options=options,
+        verbose=False,
+    )
     assert written == list(expected)
 
 
