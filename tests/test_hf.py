@@ -173,15 +173,24 @@ def test_lora_trains_and_saves_the_head_too(tiny_encoder, tokenizer, batch, tmp_
     assert trainer.evaluate()["eval_tree_distance"] < 1
     expected = dict(model(**batch))
     model.save_pretrained(tmp_path / "adapter")
-    opened = peft.PeftModel.from_pretrained(
-        Auto.from_pretrained(tiny_encoder, tree=TREE), tmp_path / "adapter"
-    )
+    with pytest.raises(OSError, match=r"hierloss\.hf:"):
+        hf.pipeline("text-classification", str(tmp_path / "adapter"), tokenizer=tokenizer)
+    base = peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path
+    opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base, tree=TREE), tmp_path / "adapter")
     assert_close(dict(opened(**batch)), expected)
     assert opened.classifier.decoder.thresholds.equal(model.classifier.decoder.thresholds)
     with pytest.raises(RuntimeError, match="another tree"):
         peft.PeftModel.from_pretrained(Auto.from_pretrained(tiny_encoder, tree=TWIN), tmp_path / "adapter")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_close(dict(Auto.from_pretrained(tmp_path / "merged")(**batch)), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_adapters_on_a_saved_model_open_with_their_own_head(tiny_encoder, tokenizer, batch, tmp_path):
+    Auto.from_pretrained(tiny_encoder, tree=TREE).save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(Auto.from_pretrained(tmp_path / "base"), peft.LoraConfig(task_type="SEQ_CLS"))
+    trained(model, tokenizer, tmp_path).save_model(tmp_path / "adapter")
+    opened = hf.pipeline("text-classification", str(tmp_path / "adapter"), tokenizer=tokenizer).model
+    assert_close(dict(opened(**batch)), dict(model.eval()(**batch)))
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

@@ -15,4 +15,4 @@ __all__ = ["AutoModelForHierarchicalClassification", "compute_metrics"]
 
 AutoConfig.register(SavedConfig.model_type, SavedConfig)
 AutoModelForSequenceClassification.register(SavedConfig, AutoModelForHierarchicalClassification)
-DEFAULT_CALLBACKS.append(HeadStart)
+DEFAULT_CALLBACKS.append(HeadStart)  # type: ignore[arg-type]

@@ -19,6 +19,9 @@ from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unu
 from hierloss.hf._config import SavedConfig, written_wrapped
 from hierloss.methods import Cascade
 
+# PEFT saves a model's name with its adapters. Given the plain name of the body, `pipeline` would put them on
+# that architecture's own classifier, and answer from its random head. This name it refuses.
+_NEW_HEAD_ON = "hierloss.hf:"
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -49,7 +52,8 @@ class AutoModelForHierarchicalClassification:
             options: Those of `Cascade`, such as `label_smoothing`, and those that transformers takes. With
                 `ignore_mismatched_sizes=True` and another `tree`, a saved model gets a new head.
         """
-        config = read_config(str(name), **{key: options[key] for key in _HUB_OPTIONS if key in options})
+        name = str(name).removeprefix(_NEW_HEAD_ON)
+        config = read_config(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
         if isinstance(options.get("config"), SavedConfig):  # as the Auto classes pass it
             options["config"] = options["config"].body
         is_saved, wants_info = hasattr(config, "hierloss"), options.pop("output_loading_info", False)
@@ -62,6 +66,7 @@ class AutoModelForHierarchicalClassification:
         absent = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
         if renew or not is_saved:
             absent -= set(model.classifier.state_dict(prefix="classifier."))
+            model.name_or_path = _NEW_HEAD_ON + name
         if renew:
             model.classifier.reset_parameters()
         freeze_unused(model.base_model)

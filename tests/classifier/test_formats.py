@@ -8,7 +8,7 @@ import lightning as L
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hierloss import Classifier
 from hierloss._data.corpus import read_corpus
@@ -18,7 +18,7 @@ from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.training import HierarchicalModule, TextDataModule
 
-FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{number}" for number in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format_{number}" for number in (1, 2, 3))
 FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
 
 
@@ -126,10 +126,15 @@ def test_a_text_run_that_a_release_began_goes_on_without_the_spelling(cli, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("archive", "name"), [("models", "frozen"), ("models", "mlp"), ("models", "own"), ("views", "views")]
+    ("archive", "name"),
+    [
+        *((FORMAT_2 / "models.zip", name) for name in ("frozen", "mlp", "own")),
+        (FORMAT_2 / "views.zip", "views"),
+        (FORMAT_3 / "models.zip", "classes"),
+    ],
 )
-def test_format_2_gives_the_answers_that_it_gave(tmp_path, archive, name):
-    shutil.unpack_archive(FORMAT_2 / f"{archive}.zip", tmp_path)
+def test_a_later_format_gives_the_answers_that_it_gave(tmp_path, archive, name):
+    shutil.unpack_archive(archive, tmp_path)
     rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
     own = {"encoder": torch.nn.Linear(18, 4)} if name == "own" else {}
     model = Classifier.load(tmp_path / name / "model", **own)
@@ -142,14 +147,18 @@ def test_format_2_gives_the_answers_that_it_gave(tmp_path, archive, name):
     assert model.tree.decode(nodes) == list(rows[name])
 
 
-def test_so_does_its_hugging_face_model(tmp_path):
-    shutil.unpack_archive(FORMAT_2 / "models.zip", tmp_path)
+@pytest.mark.parametrize("saved", [FORMAT_2, FORMAT_3])
+def test_so_does_its_hugging_face_model(tmp_path, saved):
+    shutil.unpack_archive(saved / "models.zip", tmp_path)
     rows = pd.read_csv(tmp_path / "answers.csv", keep_default_na=False)
     model = AutoModelForHierarchicalClassification.from_pretrained(tmp_path / "hf")
     inputs = AutoTokenizer.from_pretrained(tmp_path / "hf")(
         list(rows.text), padding=True, return_tensors="pt"
     )
     assert model.tree.decode(model(**inputs).nodes) == list(rows.hf)
+    model.save_pretrained(tmp_path / "again")
+    again = AutoModelForSequenceClassification.from_pretrained(tmp_path / "again")
+    assert again.tree.decode(again(**inputs).nodes) == list(rows.hf)
 
 
 @pytest.mark.parametrize("key", ["method", "encoder", "columns", "files", "method.options", "columns.label"])

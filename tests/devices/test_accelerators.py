@@ -10,8 +10,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.speed import operations
 from hierloss import Cascade, CascadeDecoder, CascadeHead, CascadeHingeLoss, Classifier, Hierarchy, fit
 from hierloss.encoders import TextEncoder, _encoder
 from hierloss.functional import cascade_hinge_loss
@@ -112,24 +112,9 @@ def test_fine_tuning_in_mixed_precision(tiny_encoder, tmp_path, device, precisio
         assert distance < 0.9
 
 
-class Operations(TorchDispatchMode):
-    """Counts those that a device must launch, which are all but the views."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.count += not operator.is_view
-        return operator(*args, **kwargs or {})
-
-
 def operations_in_a_step(height):
     paths = [("a",) * level + (name,) for level in range(height) for name in "bc"]
-    head = Cascade(8, Hierarchy.from_classes(paths)).to("meta")
-    batch = torch.empty(4, 8, device="meta", requires_grad=True), torch.arange(4).to("meta")
-    head.loss(*batch)  # which copies the tables
-    with Operations() as operations:
-        head.loss(*batch).backward()
-    return operations.count
+    return operations.in_a_step(Cascade(8, Hierarchy.from_classes(paths)))
 
 
 def test_a_step_takes_few_operations_however_high_the_tree():
