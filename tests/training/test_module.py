@@ -6,7 +6,7 @@ import lightning as L
 import pandas as pd
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hierloss import Classifier, Hierarchy
 from hierloss.encoders import TextEncoder
@@ -65,6 +65,19 @@ def test_any_encoder_and_any_loader(tmp_path, precision):
     path = fitting.checkpoint_callback.best_model_path
     loaded = HierarchicalModule.load_from_checkpoint(path, encoder=torch.nn.Linear(4, 8))
     assert torch.equal(loaded(rows.dataset.tensors[0]), target)
+
+
+def test_a_stream_needs_max_steps_and_then_trains(tmp_path):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(torch.eye(3).repeat(40, 1), torch.arange(3).repeat(40), strict=True)
+
+    tree, rows = Hierarchy.from_classes(["b > c", "a", "b > d"]), DataLoader(Stream(), 6)
+    module = HierarchicalModule(torch.nn.Linear(3, 8), Cascade(8, tree), lr=0.05, encoder_lr=0.05)
+    with pytest.raises(ValueError, match="max_steps"):
+        trainer(tmp_path, max_epochs=3).fit(module, rows)
+    trainer(tmp_path, max_steps=60).fit(module, rows)
+    assert module(torch.eye(3)).tolist() == [0, 1, 2]
 
 
 def test_a_method_on_another_tree_of_the_same_size_is_refused(toy, tiny_encoder, tmp_path):
