@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import datasets
 import peft
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_the_plain_trainer_trains_tunes_and_saves(tiny_encoder, tokenizer, batch
         assert pipeline("dog bark")[0]["label"] == "Animal > Dog"
 
 
-def test_the_auto_classes_give_the_saved_head_or_refuse(tiny_encoder, tokenizer, batch, tmp_path):
+def test_the_auto_classes_give_the_saved_head_or_refuse(tiny_encoder, tokenizer, batch, tmp_path, caplog):
     model = Auto.from_pretrained(tiny_encoder, tree=TREE)
     torch.nn.init.normal_(model.classifier.head.weight)
     model.save_pretrained(tmp_path)
@@ -100,6 +101,7 @@ def test_the_auto_classes_give_the_saved_head_or_refuse(tiny_encoder, tokenizer,
     assert {x["label"]: x["score"] for x in scores} == pytest.approx(
         dict(zip(CLASSES, expected, strict=True))
     )
+    assert "not supported" not in caplog.text
     with pytest.raises(ValueError, match="has 6 labels, not 4"):
         hf.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=4)
     with pytest.raises(ValueError, match="Unrecognized configuration"):
@@ -148,10 +150,24 @@ def test_settings_that_would_spoil_the_model_are_refused(tiny_encoder, tokenizer
     model = Auto.from_pretrained(tiny_encoder, tree=TREE)
     with pytest.raises(ValueError, match=r"from_pretrained label_smoothing=0\.1"):
         trained(model, tokenizer, tmp_path, label_smoothing_factor=0.1)
+    with pytest.raises(ValueError, match="greater_is_better=False"):
+        trained(model, tokenizer, tmp_path, metric_for_best_model="tree_distance")
     with pytest.raises(RuntimeError, match='task_type="SEQ_CLS"'):
         trained(peft.get_peft_model(model, peft.LoraConfig()), tokenizer, tmp_path)
     flat = hf.AutoModelForSequenceClassification.from_pretrained(tiny_encoder, num_labels=6)
     assert trained(flat, tokenizer, tmp_path, label_smoothing_factor=0.1, max_steps=1).state.global_step == 1
+
+
+def test_names_in_another_order_than_the_trees_are_refused(tiny_encoder, tmp_path):
+    names = ["Owl", "Hen", "Dog", "a name of their own"]
+    for given in ({"id2label": dict(enumerate(names))}, {"label2id": {"Owl": 0}}):
+        with pytest.raises(ValueError, match="class 0 is 'Owl', but the tree has that as 1"):
+            Auto.from_pretrained(tiny_encoder, tree=TREE, **given)
+    model = Auto.from_pretrained(tiny_encoder, tree=TREE, id2label={0: "Hen", 1: names[-1]})
+    rows = datasets.Dataset.from_dict({"input_ids": [[2]], "label": [0]})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=names))
+    with pytest.raises(ValueError, match="ClassLabel says that class 0 is 'Owl'"):
+        hf.Trainer(model, hf.TrainingArguments(tmp_path, use_cpu=True), train_dataset=rows).train()
 
 
 def test_accumulated_gradients_are_a_mean(tiny_encoder, tokenizer, tmp_path):
@@ -175,6 +191,8 @@ def test_lora_trains_and_saves_the_head_too(tiny_encoder, tokenizer, batch, tmp_
     model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(OSError, match=r"hierloss\.hf:"):
         hf.pipeline("text-classification", str(tmp_path / "adapter"), tokenizer=tokenizer)
+    with pytest.raises(ValueError, match="adapters alone"):
+        Auto.from_pretrained(tmp_path / "adapter", tree=TREE)
     base = peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path
     opened = peft.PeftModel.from_pretrained(Auto.from_pretrained(base, tree=TREE), tmp_path / "adapter")
     assert_close(dict(opened(**batch)), expected)

@@ -14,7 +14,7 @@ from hierloss import Cascade
 from hierloss.io import read_hierarchy
 
 
-class _Counter(TorchDispatchMode):
+class Counter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -27,7 +27,7 @@ def in_a_step(head: Cascade, *, soft: bool = False) -> int:
     features = torch.empty(4, head.in_features, device="meta", requires_grad=True)
     target = (torch.empty(4, len(labels)) if soft else labels[:4]).to("meta")
     head.to("meta").loss(features, target)  # which copies the tables
-    with _Counter() as counter:
+    with Counter() as counter:
         head.loss(features, target).backward()
     return counter.count
 

@@ -58,10 +58,8 @@ class Calibrator(TreeModule):
 
     def fit(self, logits: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
         """Fit to validation rows that the model was not trained or tuned on. `target` holds node ids."""
-        rows, (nodes, counted) = (
-            self._rows(logits),
-            checked_target(target, self.tree, ignore_index, any_node=True),
-        )
+        rows = self._rows(logits)
+        nodes, counted = checked_target(target, self.tree, ignore_index, any_node=True)
         check_rows(logits, target)
         rows, nodes = rows[counted.flatten().to(rows.device)], nodes[counted].to(rows.device)
         if len(nodes) < 2:
@@ -70,8 +68,9 @@ class Calibrator(TreeModule):
             )
         require(rows.isfinite(), rows, "is among the logits, which must be finite")
         check_not_probabilities(rows.cpu())
-        checked_target(nodes[~torch.isin(nodes, self._classes.on(nodes.device))].cpu(), self.tree)
-        check_column_order(self._classes.cpu[rows.argmax(1).cpu()], nodes.cpu(), self.tree)
+        unlisted = nodes[~torch.isin(nodes, self._classes.on(nodes.device))]
+        checked_target(unlisted.cpu(), self.tree)  # a target that has no logit must at least be a label
+        check_column_order(rows, self._classes.cpu, nodes, self.tree)
         order = torch.randperm(len(nodes), generator=torch.Generator().manual_seed(0), device="cpu")
         size = max(16, 2**24 // len(self.tree))
         halves = [[(rows[x].detach(), nodes[x]) for x in half.split(size)] for half in order.chunk(2)]

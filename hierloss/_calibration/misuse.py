@@ -7,6 +7,12 @@ from hierloss._core.checks import refuse_unless
 from hierloss._core.hierarchy import Hierarchy
 
 _ENOUGH_VALUES = 16  # fewer logits may sum to about 1 by chance, so then the sums must be exact
+_GAIN_RATIO, _Z_SCORE = 4, 3.5  # how far the rows that exchanges mend must outnumber those that they spoil
+_EXPECTED_RIGHT, _SHARE_RIGHT = 50, 0.02
+_ADVICE = (
+    "Give Hierarchy.from_classes or with_classes the classes in the order of the model's outputs, "
+    "or give the node of each logit as classes="
+)
 
 
 def check_not_probabilities(logits: Tensor) -> None:
@@ -20,7 +26,22 @@ def check_not_probabilities(logits: Tensor) -> None:
         )
 
 
-def check_column_order(likeliest: Tensor, target: Tensor, tree: Hierarchy) -> None:
+def check_column_order(logits: Tensor, classes: Tensor, target: Tensor, tree: Hierarchy) -> None:
+    """Refuse logits `[rows, classes]` whose columns do not stand for the nodes `classes`."""
+    probability, columns = logits.detach().softmax(1).max(1)
+    likeliest, target = classes[columns.cpu()], target.cpu()
+    _check_exchanges(likeliest, target, tree)
+    # With many classes and few rows, no exchange recurs. Then the sign is a sure model that is never right.
+    counted = torch.isin(target, classes)
+    expected, right = float(probability.cpu()[counted].sum()), int((likeliest == target).sum())
+    if expected >= _EXPECTED_RIGHT and right <= _SHARE_RIGHT * expected:
+        raise ValueError(
+            "the logits are not in the order that they are taken for, or the model is not trained: "
+            f"the highest is right on {right} rows, where its probabilities expect {expected:.0f}. {_ADVICE}"
+        )
+
+
+def _check_exchanges(likeliest: Tensor, target: Tensor, tree: Hierarchy) -> None:
     """Refuse a model whose likeliest classes are right far more often once some of them are exchanged.
 
     Each half of the rows finds the exchanges that are tried on the other, so chance alone does not find any.
@@ -32,24 +53,22 @@ def check_column_order(likeliest: Tensor, target: Tensor, tree: Hierarchy) -> No
     mended = target[(meant == target) & (likeliest != target)]
     if not len(mended):
         return
-    commonest = (
-        mended.mode().values
-    )  # which is not counted, since it pays to call any answer a frequent class
+    # Any answer gains by being renamed to a frequent class, so the commonest one is not counted.
+    commonest = mended.mode().values
     gained, lost = int((mended != commonest).sum()), int(((meant != target) & (likeliest == target)).sum())
-    if gained > 4 * lost and gained - lost > 3.5 * (gained + lost) ** 0.5:
+    if gained > _GAIN_RATIO * lost and gained - lost > _Z_SCORE * (gained + lost) ** 0.5:
         said, true = tree.decode(torch.stack([likeliest[target == commonest].mode().values, commonest]))
         raise ValueError(
             f"the logits are not in the order that they are taken for: where the target is {true!r}, the "
-            f"highest is mostly that of {said!r}. Build the tree with Hierarchy.from_classes or "
-            "with_classes, or give the node of each logit as classes="
+            f"highest is mostly that of {said!r}. {_ADVICE}"
         )
 
 
 def _exchanges(answers: Tensor, truth: Tensor, nodes: int) -> Tensor:
     """For each node as an answer, the node that it stands for.
 
-    That is another if the two go together more than either does with any third, and if the other as an answer
-    stands for yet another. A model that only mistakes one class for another shows no such chain.
+    Answer a stands for truth b if each is the other's commonest partner, and the answer b stands for another
+    node too. A model that only mistakes one class for another shows no such chain.
     """
     pairs, counts = (answers * nodes + truth).unique(return_counts=True)
     said, true = pairs // nodes, pairs % nodes

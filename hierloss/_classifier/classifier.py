@@ -21,7 +21,7 @@ from hierloss._classifier.export import advice, export_onnx
 from hierloss._classifier.folder import columns_of, new_folder, open_folder
 from hierloss._classifier.job import Job
 from hierloss._classifier.memory import Memory
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, full_labels
 from hierloss._data.columns import Columns, as_names
 from hierloss._data.rows import Rows, given_inputs, read_rows
 from hierloss._data.splits import row_keys, were_trained_on
@@ -285,7 +285,7 @@ class Classifier:
         rows = self._read(table, text, label, labels_file, [within] * isinstance(within, str))
         assert rows.labels is not None
         target, nodes = encode_labels(rows.labels, self.tree), job.within_nodes(rows.table, within)
-        if self.columns.partial_labels and not (full := torch.isin(target, self.tree.leaves)).all():
+        if self.columns.partial_labels and not (full := torch.isin(target, full_labels(self.tree))).all():
             if not full.any():
                 raise ValueError(
                     f"{rows.table.file} has only partial labels, which no answer can be scored on"

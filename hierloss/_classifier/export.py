@@ -48,10 +48,8 @@ class _Graph(nn.Module):
             recalled, agreement = judge.memory.archive.recall(
                 hash_characters(characters, self.lowered), judge.root
             )
-            p, nodes = (
-                judge.with_archive(p, recalled, agreement),
-                torch.where(recalled != judge.root, recalled, nodes),
-            )
+            p = judge.with_archive(p, recalled, agreement)
+            nodes = torch.where(recalled != judge.root, recalled, nodes)
         top = judge.likeliest(p, recalled, self.acceptable, self.top_k) if self.top_k else ()
         return nodes, judge.confidence(self.calibrator.summed(p), nodes, recalled), *top
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hierloss._core.wide import is_eager_cpu, is_transformed
 
-_USE_ENCODE = "get node ids from tree.encode(labels)"
+_USE_ENCODE = "give class indices on a tree from from_classes, or else tree.encode(labels)"
 _LONGEST_ASSERTION = 249  # bytes, and ours are ASCII. MPS refuses more whatever the condition, and CUDA 255
 
 

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from hierloss._core.checks import check_width
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import Scores, columns_last, first_of
 from hierloss._core.sums import take_columns
 from hierloss._core.tables import Tables
 from hierloss._core.thresholds import Proposals, decide, labelled, theorem6_thresholds, tune_thresholds
 from hierloss._core.transfers import to_device
-from hierloss._core.tree_module import TreeModule
-from hierloss._core.wide import row_max
+from hierloss._core.tree_module import Constant, TreeModule
+from hierloss._core.wide import is_eager_cpu, row_max
 
 Best = tuple[Tensor, Tensor]  # each row's best score, and where it is
+# An accelerator takes all levels at once while that copies few scores. With more, its launches cost little.
+_MOST_COLUMNS, _MOST_SCORES = 2**18, 2**24
 
 
 class CascadeDecoder(TreeModule):
@@ -45,6 +47,8 @@ class CascadeDecoder(TreeModule):
         values = theorem6_thresholds(tree) if thresholds is None else checked_thresholds(thresholds, tree)
         self._add_buffer("thresholds", values)
         self.dim = dim
+        is_small = tree.height * tree.num_scores <= _MOST_COLUMNS
+        self._by_level = Constant(_columns_by_level(tables_of(tree))) if is_small else None
 
     def forward(self, scores: Scores) -> Tensor:
         proposals = self._propose(scores)
@@ -81,6 +85,13 @@ class CascadeDecoder(TreeModule):
             levels = enumerate(map(row_max, scores), 1)
             return _stacked([(score, tables.down_to(j)[index]) for j, (score, index) in levels])
 
+        if self._by_level and not (is_eager_cpu(scores) or torch.compiler.is_compiling()):
+            columns = self._by_level.on(scores.device)
+            if scores.shape[:-1].numel() * columns.numel() <= _MOST_SCORES:
+                best, index = row_max(scores[..., columns])
+                nodes = tables.column_nodes[columns].expand(*index.shape, -1)
+                return Proposals(best, nodes.gather(-1, index[..., None]).squeeze(-1))
+
         def best_of(columns: Tensor | slice) -> Best:
             return row_max(
                 scores[..., columns] if isinstance(columns, slice) else take_columns(scores, columns)
@@ -105,6 +116,14 @@ def best_of_levels(best_of: Callable[[Tensor | slice], Best], tables: Tables) ->
         score, index = best_of(slice(start, end) if tables.root == 0 else nodes)  # a slice needs no copy
         best.append(better_of(carried, (score, nodes[index])))
     return _stacked(best)
+
+
+def _columns_by_level(tables: Tables) -> Tensor:
+    """`[h, width]`: the columns that take part in each level, by node id. A short row repeats its last."""
+    by_node = tables.column_nodes.argsort()
+    rows = [by_node[takes_part[by_node]] for takes_part in tables.membership.T]
+    width = max(map(len, rows))
+    return torch.stack([torch.cat([row, row[-1].expand(width - len(row))]) for row in rows])
 
 
 def _stacked(levels: list[Best]) -> Proposals:

@@ -31,11 +31,11 @@ Names = Iterable[str | Sequence[str]]  # of nodes, each a string or a tuple
 
 
 class Origin(NamedTuple):
-    """The list that a tree was built from, as the nodes' ids in the canonical order."""
+    """The list that a tree was built from, as ids in the canonical order: by level, with the root as 0."""
 
     classes: list[int] | None  # from `from_classes` or `with_classes`
     listed: list[int] | None  # from `from_paths`, if it names no node twice
-    possible_classes: int  # the length of `listed` if it holds only labels, and so may be of classes; else 0
+    num_listed_labels: int  # the length of `listed` if it holds only labels, and so may be of classes; else 0
     is_shuffled: bool  # whether those are in another order than their ids
 
 
@@ -371,12 +371,19 @@ def origin_of(tree: Hierarchy) -> Origin:
     return tree._origin  # noqa: SLF001
 
 
+def full_labels(tree: Hierarchy) -> Tensor:
+    """The leaves and the classes: the nodes that are labels in any case, and never partial ones."""
+    return (~tables_of(tree).is_broader).nonzero()[:, 0]
+
+
 def graph_ids(nodes: Tensor, tree: Hierarchy) -> Tensor:
     """The ids that nodes have in the tree as a `LabelGraph`, where the root comes first."""
     return torch.where(nodes == tree.root, 0, nodes + (nodes < tree.root))
 
 
 def _in_order(classes: Names) -> Names:
+    if hasattr(classes, "columns"):
+        raise TypeError("a table is not a list of classes; give one of its columns, with each class once")
     if isinstance(classes, Mapping | set | frozenset):
         raise TypeError(
             f"a {type(classes).__name__} does not say which class has which index; "

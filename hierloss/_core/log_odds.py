@@ -20,6 +20,7 @@ from hierloss._core.wide import is_eager_cpu, row_blocks, row_max
 
 _CERTAIN = 30.0  # the score of a set that holds every label; one that holds none gets its negative
 _NOTHING = -1e30  # log 0, but with finite gradients
+_TINY = 1e-30  # an empty sum, whose log is finite
 _LINEAR_RANGE = 60.0  # logits this close together can be exponentiated and divided in float32
 _LOG2_E = 1 / math.log(2)  # exp2 takes half the time of exp
 
@@ -95,10 +96,8 @@ class _LogSpace(TreeModule):
             self._terms = Constant(
                 torch.cat([below, torch.full([height], inner), torch.arange(inner).repeat(height)])
             )
-            self._above, self._outside_slots = (
-                Constant(above),
-                Constant(inner + torch.arange(height)[:, None]),
-            )
+            self._above = Constant(above)
+            self._outside_slots = Constant(inner + torch.arange(height)[:, None])
 
             # [h, inner]: the column of the subtree that holds a group on each level; -1 below the group.
             is_below = torch.arange(1, height + 1)[:, None] > tables.levels[tables.inner]
@@ -123,15 +122,16 @@ class _LogSpace(TreeModule):
         log_p = logits.log_softmax(1)
         top = log_p.argmax(1)
         path, slots_of_top = self._paths.on(device)[top].unbind(1)
-        starts = [log_p.new_full((rows, self._spare_slot + 1), value) for value in (_NOTHING, 1e-30)]
+        no_peaks = log_p.new_full((rows, self._spare_slot + 1), _NOTHING)
+        no_sums = torch.full_like(no_peaks, _TINY)
 
         homes = self._homes.on(device).expand(rows, -1).scatter(1, top[:, None], self._top_group)
-        groups = _logsumexp_into(starts, homes, log_p)
+        groups = _logsumexp_into(no_peaks, no_sums, homes, log_p)
 
         is_inside = self._holders.on(device) == path[:, :, None]
         outside_slots = self._outside_slots.on(device).masked_fill(is_inside, self._spare_slot).flatten(1)
         slots = torch.cat([self._above.on(device).expand(rows, -1), slots_of_top, outside_slots], 1)
-        sums = _logsumexp_into(starts, slots, take_columns(groups, self._terms.on(device)))
+        sums = _logsumexp_into(no_peaks, no_sums, slots, take_columns(groups, self._terms.on(device)))
 
         masses = take_columns(torch.cat([sums, log_p], 1), self._sets.on(device))
         inside, outside_path = masses.split([self.tree.num_scores + 1, height], 1)
@@ -140,13 +140,13 @@ class _LogSpace(TreeModule):
         return (inside - outside)[:, :-1] * self._factors.on(device) + self._offsets.on(device)
 
 
-def _logsumexp_into(starts: list[Tensor], index: Tensor, values: Tensor) -> Tensor:
+def _logsumexp_into(no_peaks: Tensor, no_sums: Tensor, index: Tensor, values: Tensor) -> Tensor:
     """For each row and place, the `logsumexp` of the `values` whose `index` is that place.
 
-    `starts` have the result's shape. They are what the maxima and the sums start from.
+    The maxima start from `no_peaks` and the sums from `no_sums`, which have the result's shape.
     """
-    peaks = starts[0].scatter_reduce(1, index, values.detach(), "amax")
-    return peaks + starts[1].scatter_add(1, index, (values - peaks.gather(1, index)).exp()).log()
+    peaks = no_peaks.scatter_reduce(1, index, values.detach(), "amax")
+    return peaks + no_sums.scatter_add(1, index, (values - peaks.gather(1, index)).exp()).log()
 
 
 def _is_new(path: Tensor) -> Tensor:

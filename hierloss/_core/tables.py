@@ -38,6 +38,7 @@ class Tables(NamedTuple):
     label_starts: tuple[int, ...]
     is_inner: Tensor  # [n]: whether a node has children
     inner: Tensor  # those that do, by level
+    is_broader: Tensor  # [n]: whether a node has children and is none of the user's classes
     lineage: Tensor  # [2, pairs]: each inner node, beside itself and beside each of its ancestors
 
     @property
@@ -116,6 +117,7 @@ def build_tables(
             label_starts=_starts(levels[is_label]),
             is_inner=~is_leaf,
             inner=inner,
+            is_broader=~is_leaf & (nodes >= root),
             lineage=pairs[:, torch.arange(height + 1) <= levels[inner, None]],
         )
 

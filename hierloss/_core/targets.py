@@ -97,7 +97,7 @@ class Targets:
     ) -> Shares:
         """`counts` is 1 for a row that counts and 0 for one that does not; None if all do."""
         tables = tables_of(self.tree, belief.device)
-        within = belief * tables.is_inner if self.partial else None
+        within = belief * tables.is_broader if self.partial else None
         exactly = belief if within is None else belief - within
         if self.smoothing:  # which leaves partial labels alone, or the columns below them would have a loss
             uniform = (tables.label_columns >= 0).to(belief.dtype) / len(tables.labels)
@@ -122,7 +122,9 @@ class Targets:
         if len(values) != len(tables.labels):
             return values.float()
         values = self._in_label_order(values, "weight")
-        sums = values.new_zeros(2, n).index_copy(1, tables.labels, torch.stack([values, values**0]))
+        sums = values.new_zeros(2, n).index_copy(
+            1, tables.labels, torch.stack([values, torch.ones_like(values)])
+        )
         total, labels = sum_upward_(sums, tables)
         return (total / labels).index_copy(0, tables.labels, values).float()
 

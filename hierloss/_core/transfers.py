@@ -11,7 +11,8 @@ CPU = torch.device("cpu")
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """`values.to(device)`, without a wait where that is safe.
 
-    CUDA stages a CPU tensor before the call returns. MPS reads it later, when it may have been freed.
+    CUDA stages a CPU tensor before the call returns, unless it is pinned: that must not be changed
+    afterwards. MPS reads any tensor later, when it may have been freed.
     """
     return values.to(device, non_blocking=values.is_cpu and device.type != "mps")
 

@@ -11,7 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, full_labels
 from hierloss._data import format_1, remarks
 from hierloss._data.columns import Columns, Kind
 from hierloss._data.demo import demo_data
@@ -180,14 +180,14 @@ def split_corpus(
 
     used = torch.cat([*(x.target for x in splits.values()), *map(torch.tensor, source.choices)])
     used = used[used < len(tree)]
-    inner = int((~torch.isin(used, tree.leaves)).sum())
+    inner = int((~torch.isin(used, full_labels(tree))).sum())
     source.notes.extend(remarks.on_inner_labels(inner, source.columns.partial_labels))
     tree = tree.with_internal_labels(inner > 0 and not source.columns.partial_labels)
     on_labels = remarks.on_labels(tree, splits, used)
     if is_text:
         in_use = splits["train"].target[torch.isin(splits["train"].target, tree.labels)]
         splits["train"] = joined(
-            [splits["train"], _described(source, data, torch.cat([tree.leaves, in_use]))]
+            [splits["train"], _described(source, data, torch.cat([full_labels(tree), in_use]))]
         )
     learnt = torch.cat([trained_on, splits["train"].keys]) if source.texts else trained_on
     source.notes.extend([*moved, *remarks.on_repeats(given, splits, learnt), *on_labels])
@@ -218,7 +218,9 @@ def _scorable(source: Gathered) -> tuple[dict[str, Split], dict[str, Split]]:
         )
     if source.columns.partial_labels:
         labelled = given.get("train")
-        given, rest = _set_apart(given, lambda x: torch.isin(x, tree.leaves), "partial labels", source.notes)
+        given, rest = _set_apart(
+            given, lambda x: torch.isin(x, full_labels(tree)), "partial labels", source.notes
+        )
         if labelled is not None and rest is not None:
             extra["Partial rows"] = rest
             source.notes.extend(remarks.on_partial_branches(tree, labelled.target, given["train"].target))
@@ -267,10 +269,10 @@ def _of_taxonomy_alone(
 ) -> Corpus:
     """Without coded rows to train on, what the taxonomy says is all that there is."""
     tree, notes = source.tree, source.notes
-    train = _described(source, data, tree.leaves)
+    train = _described(source, data, full_labels(tree))
     if "train" in given:
         notes.append("Each label has just one row, so the rows are taken for titles, and none is split off.")
-        of_leaves = torch.isin(given["train"].target, tree.leaves)
+        of_leaves = torch.isin(given["train"].target, full_labels(tree))
         if inner := int((~of_leaves).sum()):
             notes.append(f"Titles of inner nodes, which are not trained on: {inner:,}.")
         train = joined([given["train"].where(of_leaves), train])
@@ -289,5 +291,5 @@ def _of_taxonomy_alone(
     notes += remarks.on_overlap(given, splits, train.keys)
     if not counts["validation"]:
         notes.append(f"Without data.val it always answers with a full code; {UNCHECKED}.")
-    tree = tree.with_internal_labels(not torch.isin(used, tree.leaves).all())
+    tree = tree.with_internal_labels(not torch.isin(used, full_labels(tree)).all())
     return Corpus(tree, splits, source, earlier, counts, again)

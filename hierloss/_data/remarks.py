@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, full_labels
 from hierloss._data.splits import Split
 
 _FEW_TUNING_ROWS = 100
@@ -39,7 +39,7 @@ def on_overlap(given: dict[str, Split], splits: dict[str, Split], trained_on: Te
 
 
 def on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) -> list[str]:
-    notes, labels = [], torch.cat([tree.leaves, used]).unique()
+    notes, labels = [], torch.cat([full_labels(tree), used]).unique()
     if 0 < (tuning := len(splits["tuning"].target)) < _FEW_TUNING_ROWS:
         notes.append(
             f"Only {tuning} validation rows tune and calibrate, so confidences will be rough. "

@@ -31,9 +31,8 @@ class Spelling(BagEncoder):
 
     def __init__(self, width: int, items: int = 1) -> None:
         super().__init__(width, dropout=0.6, gain=2 / 3)
-        self.folding = torch.zeros(
-            2**16, dtype=torch.int32
-        )  # what a character counts as; 0 if it parts words
+        # What each character counts as; 0 if it parts words.
+        self.folding = torch.zeros(2**16, dtype=torch.int32)
         self.slots = torch.zeros(_BUCKETS, dtype=torch.int16)  # a hash's row of `vectors`; 0 if it is unknown
         self.idf = torch.zeros(items)  # row 0 has no weight
         self.resize(items)

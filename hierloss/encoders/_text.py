@@ -189,7 +189,7 @@ class TextEncoder(WhitenedEncoder):
             missing &= ~cache.read(keys, pooled)
         pooled = to_device(pooled, device)
         for rows, vectors in self._apply_in_batches(self._pooled, tokens, missing.nonzero()[:, 0]):
-            pooled[to_device(rows, device)] = vectors = to_device(vectors, device)
+            pooled[to_device(rows, device)] = to_device(vectors, device)
             if cache:
                 cache.write([keys[row] for row in rows.tolist()], vectors.cpu())
         if not keys:
@@ -210,9 +210,8 @@ class TextEncoder(WhitenedEncoder):
 
     def digest(self) -> bytes:
         """A hash of the weights and settings, since one name can stand for other weights over time."""
-        plain = not (
-            self.usage.layers or self.usage.width or self._skipped
-        )  # a prompt and lower case show in the tokens
+        # A prompt and lower case show in the tokens.
+        plain = not (self.usage.layers or self.usage.width or self._skipped)
         pooling = " ".join(self.usage.modes) if plain else asdict(self.usage)
         config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": pooling}
         digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,6 +54,11 @@ class AutoModelForHierarchicalClassification:
                 `ignore_mismatched_sizes=True` and another `tree`, a saved model gets a new head.
         """
         name = str(name).removeprefix(_NEW_HEAD_ON)
+        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+            raise ValueError(
+                f"{name!r} holds PEFT's adapters alone; open the model that they were trained on, with its "
+                "tree, and give both to peft.PeftModel.from_pretrained"
+            )
         config = read_config(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
         if isinstance(options.get("config"), SavedConfig):  # as the Auto classes pass it
             options["config"] = options["config"].body
@@ -63,6 +69,10 @@ class AutoModelForHierarchicalClassification:
         model, loaded = _model_class(config.__class__).from_pretrained(
             name, tree=tree, output_loading_info=True, **defaults | options
         )
+        check_class_names(options.get("id2label") or {}, model.tree, "id2label")
+        check_class_names(
+            {i: name for name, i in (options.get("label2id") or {}).items()}, model.tree, "label2id"
+        )
         absent = {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
         if renew or not is_saved:
             absent -= set(model.classifier.state_dict(prefix="classifier."))
@@ -72,6 +82,20 @@ class AutoModelForHierarchicalClassification:
         freeze_unused(model.base_model)
         check_complete(model, absent)
         return (model, loaded) if wants_info else model
+
+
+def check_class_names(names: Mapping[Any, str], tree: Hierarchy, source: str) -> None:
+    """Refuse names by class index that contradict the tree. A name that it does not know proves nothing."""
+    for index, name in names.items():
+        try:
+            node = int(tree.encode([name]))
+        except ValueError:
+            continue
+        if node != int(index):
+            raise ValueError(
+                f"{source} says that class {index} is {name!r}, but the tree has that as {node}; "
+                "give Hierarchy.from_classes or with_classes the classes in the same order"
+            )
 
 
 @dataclass
@@ -142,7 +166,7 @@ class HierarchicalModel(transformers.PreTrainedModel):
         if torch.is_grad_enabled() and not self.classifier.head.weight.requires_grad and self.has_new_head():
             raise RuntimeError(
                 "the model's head is new and frozen, so it would stay random; "
-                'with PEFT, give its config task_type="SEQ_CLS"'
+                'add adapters with peft.get_peft_model and a config that has task_type="SEQ_CLS"'
             )
 
     def _encode(
@@ -176,7 +200,7 @@ def _model_class(config_class: type) -> Any:
     body: Any = transformers.MODEL_MAPPING[config_class]
     body = body[0] if isinstance(body, tuple) else body
     base = next(cls for cls in body.__mro__ if cls.__name__.endswith("PreTrainedModel"))
-    name = f"{config_class.__name__.removesuffix('Config')}ForHierarchicalClassification"
+    name = AutoModelForHierarchicalClassification.__name__  # `pipeline` knows what it supports by name
     attributes = {"config_class": config_class, "base_model_prefix": base.base_model_prefix or "model"}
     return type(name, (HierarchicalModel, base), attributes | {"__module__": __name__})
 

@@ -9,10 +9,10 @@ from torch import Tensor, distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from hierloss._core.classes import Classes, checked_classes
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, full_labels
 from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import evaluating
-from hierloss.hf._model import HierarchicalModel
+from hierloss.hf._model import HierarchicalModel, check_class_names
 from hierloss.metrics._summary import summarize
 
 # The sample of training rows from which a new head starts.
@@ -37,7 +37,7 @@ def compute_metrics(
     def figures(evaluation: Any) -> dict[str, float]:
         logits, nodes = (torch.as_tensor(values) for values in evaluation.predictions[:2])
         target = _as_nodes(torch.as_tensor(evaluation.label_ids), tree, classes)
-        scored = torch.isin(target, tree.leaves) if partial_labels else target != -100
+        scored = torch.isin(target, full_labels(tree)) if partial_labels else target != -100
         is_right = tree.labels[logits.argmax(1)] == target
         top1 = {"top1_accuracy": float(is_right[scored].float().mean())}
         return summarize(tree, nodes[scored], target[scored]) | top1
@@ -48,11 +48,15 @@ def compute_metrics(
 class HeadStart(transformers.TrainerCallback):
     """Starts a new head from the class means, which a short run has too few steps to find.
 
-    It also refuses the one setting with which the `Trainer` would put a loss of its own in the model's place.
+    It also refuses the settings and data with which the `Trainer` would give a wrong model.
     """
 
     def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if args.label_smoothing_factor and _own_model(parts["model"]) is not None:
+        if _own_model(parts["model"]) is None:
+            return
+        if args.greater_is_better and str(args.metric_for_best_model).endswith("tree_distance"):
+            raise ValueError("a lower tree_distance is better, so add greater_is_better=False")
+        if args.label_smoothing_factor:
             raise ValueError(
                 f"label_smoothing_factor={args.label_smoothing_factor} would replace the model's loss by "
                 f"cross-entropy; give from_pretrained label_smoothing={args.label_smoothing_factor} instead"
@@ -60,7 +64,10 @@ class HeadStart(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model, loader = _own_model(parts["model"]), parts["train_dataloader"]
-        if model is None or state.global_step or not _can_start(model, loader):
+        if model is None:
+            return
+        check_class_names(_class_names(loader.dataset), model.tree, "the data set's ClassLabel")
+        if state.global_step or not _can_start(model, loader):
             return
         rows_in_run = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps
         wanted = min(_ROWS_PER_LABEL * len(model.tree.labels), rows_in_run * args.world_size, _MOST_ROWS)
@@ -84,6 +91,13 @@ def _own_model(model: Any) -> HierarchicalModel | None:
     """`model` without PEFT's wrapper, if it is one of ours."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     return model if isinstance(model, HierarchicalModel) else None
+
+
+def _class_names(rows: Any) -> dict[int, str]:
+    """Those that a `datasets.Dataset` declares for its labels."""
+    features = getattr(rows, "features", None)
+    column = (features.get("labels") or features.get("label")) if isinstance(features, dict) else None
+    return dict(enumerate(getattr(column, "names", ())))
 
 
 def _can_start(model: HierarchicalModel, loader: Any) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.classes import Classes, checked_target
+from hierloss._core.classes import Classes, checked_classes, checked_target
 from hierloss._core.head import CascadeHead
 from hierloss.methods._method import Method
 
@@ -57,7 +57,7 @@ class Headed(Method):
             "ignore_index": ignore_index,
             "label_smoothing": label_smoothing,
             "partial_labels": partial_labels,
-            "classes": None if classes is None else torch.as_tensor(classes, device="cpu").tolist(),
+            "classes": None if classes is None else checked_classes(classes, head.tree, "classes").tolist(),
         }
         self._target_options: dict[str, Any] = {
             k: v for k, v in given.items() if v != _TARGET_DEFAULTS.get(k)
@@ -80,5 +80,5 @@ class Headed(Method):
         ignored = self._target_options.get("ignore_index", -100)
         nodes, counted = checked_target(target, self.tree, ignored, any_node=is_partial)
         if is_partial:
-            counted = counted & ~self._tables(nodes.device).is_inner[nodes]
+            counted = counted & ~self._tables(nodes.device).is_broader[nodes]
         return torch.where(counted, nodes, -100)

@@ -33,6 +33,7 @@ class Softmax(Headed):
         if self._target_options:  # −log of the probability of the target's subtree
             nodes, counted = checked_target(target, self.tree, any_node=True)
             within = tables.ancestors[tables.labels].T[tables.levels[nodes]] == nodes[..., None]
+            within &= tables.is_broader[nodes][..., None] | (tables.labels == nodes[..., None])
             log_p = self.label_logits(features).float().log_softmax(-1)
             return reduce_rows(-log_p.masked_fill(~within, -torch.inf).logsumexp(-1), counted, "mean")
         labels, counted = self._labels(features, target)

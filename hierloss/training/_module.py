@@ -197,6 +197,8 @@ class HierarchicalModule(L.LightningModule):
 
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
         """Those of `Views` are yet to be weighted by its trust."""
+        if not isinstance(batch, tuple | list):
+            raise TypeError(f"a batch must be a pair (inputs, target), not a {type(batch).__name__}")
         if isinstance(self.encoder, Views):
             return self.encoder.unweighted(batch[0])
         return features_of(self.encoder, batch[0])
@@ -216,17 +218,32 @@ class HierarchicalModule(L.LightningModule):
         return self.method.loss(features, target)
 
     def on_train_epoch_end(self) -> None:
+        self._check_stream_lasts()
         if self._losses:
             loss, self._losses = torch.stack(self._losses).mean(), []
             self.log("train/loss", loss, prog_bar=True, sync_dist=True)
+
+    def _check_stream_lasts(self) -> None:
+        """The rates were planned for `max_steps`. A stream's first epoch shows how many it will take."""
+        trainer, epochs = self.trainer, self.trainer.max_epochs or -1
+        if trainer.num_training_batches == math.inf and trainer.current_epoch == 0 and epochs > 0:
+            steps = trainer.global_step * epochs
+            if steps < trainer.max_steps / 2 and not trainer.should_stop:
+                raise ValueError(
+                    f"max_epochs={epochs} ends this stream after {steps} steps, but the learning rate was "
+                    f"planned for max_steps={trainer.max_steps}; give max_steps={steps}"
+                )
 
     def validation_step(self, batch: tuple[Any, Tensor]) -> None:
         self._seen.append((self._features(batch).float().cpu(), batch[1].cpu()))
 
     test_step = validation_step
 
-    def predict_step(self, batch: tuple[Any, Tensor]) -> Tensor:
-        return self.method.predict(features_of(self.encoder, batch[0]))
+    def predict_step(self, batch: Any) -> Tensor:
+        """A batch is the inputs, alone or first in a tuple or list."""
+        return self.method.predict(
+            features_of(self.encoder, batch[0] if isinstance(batch, tuple | list) else batch)
+        )
 
     def on_validation_epoch_end(self) -> None:
         self._end_validation()

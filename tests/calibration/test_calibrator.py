@@ -89,6 +89,12 @@ def test_logits_in_another_order_are_refused(classes, count, moved):
     ).float().mean() > 0.5
 
 
+def test_so_they_are_where_no_class_recurs():
+    tree, target = Hierarchy.from_classes(list(map(str, range(1000)))), torch.arange(300)
+    with pytest.raises(ValueError, match=r"not in the order.*right on 0 rows"):
+        Calibrator(tree).fit(9 * torch.eye(1000)[target + 1], target)
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("classes", [2, 5, 40])
 def test_a_poor_model_is_not_taken_for_one_in_another_order(classes, seed):

@@ -163,6 +163,18 @@ def test_an_entry_for_each_label_needs_its_order_where_there_are_two(name, rows)
 def test_classes_must_name_each_label():
     with pytest.raises(ValueError, match="each of the tree's 4 labels once"):
         CascadeHingeLoss(SHUFFLED, classes=SHUFFLED.labels[[0, 0, 1, 2]])
+    with pytest.raises(ValueError, match="look like class indices"):
+        MajorityDecoder(SHUFFLED, classes=[2, 0, 1, 3])
+    with pytest.raises(TypeError, match=r"classes=tree\.encode"):
+        Cascade(1, SHUFFLED, classes=NAMES)
+
+
+def test_a_class_above_others_is_no_partial_label():
+    tree, features = Hierarchy.from_classes(["B", "A > Dog", "A", "A > Cat"]), torch.randn(4, 3)
+    exact, partial = Cascade(3, tree), Cascade(3, tree, partial_labels=True)
+    for head in (exact, partial):
+        head.initialize(features, torch.arange(4))
+    assert_close(partial.loss(features, torch.arange(4)), exact.loss(features, torch.arange(4)))
 
 
 ON_TARGETS = {

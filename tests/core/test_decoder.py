@@ -32,7 +32,7 @@ def test_thresholds_equal_the_definition(ref):
 
 
 @given(trees(), seeds, st.sampled_from([0, 1.0, 1.5, -1]))
-def test_both_forms_equal_the_definition(ref, seed, threshold):
+def test_both_forms_equal_the_definition(either_path, ref, seed, threshold):
     scores = grid_scores(seed, 3, 5, ref.tree.num_scores)
     expected = [
         [ref.decode(ref.expand(row), [threshold] * ref.height) for row in rows] for rows in scores.tolist()
@@ -43,13 +43,13 @@ def test_both_forms_equal_the_definition(ref, seed, threshold):
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,)])
-def test_small_batches_keep_their_rank(shape):
+def test_small_batches_keep_their_rank(either_path, shape):
     tree = random_tree(0).tree
     answers = CascadeDecoder(tree)(torch.zeros(*shape, tree.num_scores))
     assert (answers.shape, answers.dtype) == (shape, torch.long)
 
 
-def test_nan_is_never_confident():
+def test_nan_is_never_confident(either_path):
     tree, nan = Hierarchy.from_paths(["a", "b > c", "b > d"]), torch.nan
     scores = torch.tensor([[nan] * 5, [0, -1, 1, nan, -1], [nan, -1, 1, 1, -1]])
     decoder = CascadeDecoder(tree)

@@ -26,7 +26,7 @@ def loss_of_each_label(ref, scores):
 
 def partial_loss(ref, row, node):
     """The loss of the levels' scores, less those of the nodes whose truth `node` leaves open."""
-    if node in ref.leaves:
+    if node in ref.leaves or node < len(ref.classes):
         return ref.loss(ref.expand(row), node)
     total = 0
     for j, scores in enumerate(ref.expand(row), 1):
@@ -78,7 +78,7 @@ def test_a_partial_label_leaves_the_columns_below_it_alone(ref, seed):
         loss = cascade_hinge_loss(scores, target, ref.tree, partial_labels=True, label_smoothing=smoothing)
         (grad,) = torch.autograd.grad(loss, scores)
         assert not any(
-            grad[y, v] for y in range(ref.n) for v in range(ref.n) if v != y and ref.is_under(v, y)
+            grad[y, v] for y in range(ref.root, ref.n) for v in range(ref.n) if v != y and ref.is_under(v, y)
         )
 
 
@@ -87,6 +87,7 @@ def test_cross_entropy_of_a_partial_label_is_that_of_its_subtree(ref, seed):
     torch.manual_seed(seed)
     features, target = 20 * torch.randn(ref.n, 3), torch.arange(ref.n)
     within = torch.tensor([[ref.is_under(y, v) for y in ref.labels] for v in range(ref.n)])
+    within[: ref.root] = torch.eye(ref.root, len(ref.labels))  # a class is itself alone
     for head in (
         Cascade(3, ref.tree, cross_entropy=1, partial_labels=True),
         Softmax(3, ref.tree, partial_labels=True),

@@ -112,13 +112,23 @@ def test_fine_tuning_in_mixed_precision(tiny_encoder, tmp_path, device, precisio
         assert distance < 0.9
 
 
-def operations_in_a_step(height):
-    paths = [("a",) * level + (name,) for level in range(height) for name in "bc"]
-    return operations.in_a_step(Cascade(8, Hierarchy.from_classes(paths)))
+def tree_of_height(height):
+    return Hierarchy.from_classes([("a",) * level + (name,) for level in range(height) for name in "bc"])
 
 
 def test_a_step_takes_few_operations_however_high_the_tree():
-    assert operations_in_a_step(17) == operations_in_a_step(5) <= 125
+    low, high = (operations.in_a_step(Cascade(8, tree_of_height(height))) for height in (5, 17))
+    assert low == high <= 125
+
+
+def test_nor_do_its_answers_take_more_in_a_higher_tree():
+    counts = []
+    for height in (5, 17):
+        head, features = Cascade(8, tree_of_height(height)).to("meta"), torch.empty(4, 8, device="meta")
+        with operations.Counter() as counter:
+            head.outputs(features)
+        counts.append(counter.count)
+    assert counts[0] == counts[1]
 
 
 def test_a_run_names_its_device_and_a_gpu_that_torch_cannot_use(capsys, monkeypatch):

@@ -16,7 +16,7 @@ from hierloss._core.head import CascadeHead
 from hierloss.encoders._spelling import code_points
 from hierloss.io import read_hierarchy
 from hierloss.sklearn import HierarchicalClassifier, tree_distance_scorer
-from tests.toy import office_rows, toy_features
+from tests.toy import office_rows, toy_features, toy_rows
 
 CLASSES = ["022", "011", "023", "013", "021", "012"]
 RECIPE = {"encoder": "spelling", "encoder_options": {"spelling": 16}, "method_options": {"lr": 3e-2}}
@@ -123,3 +123,10 @@ def test_so_do_the_estimator_and_sets(trees):
 
     model = hierloss.fit(office_rows(400), taxonomy=trees[1], graph=True, **RECIPE | {"max_epochs": 12})
     assert list(model.predict(["oak acorn leaf", "hen egg coop"]).code) == ["022", "011"]
+
+
+def test_a_class_above_others_leaves_the_tree_as_it_is():
+    rows = toy_rows(200).replace({"Animal > Dog": "Animal"})
+    tree = hierloss.Hierarchy.from_classes(list(rows.label.unique()))
+    model = hierloss.fit(rows, taxonomy=tree, **RECIPE | {"max_epochs": 1})
+    assert model.tree == tree

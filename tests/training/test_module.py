@@ -76,8 +76,10 @@ def test_a_stream_needs_max_steps_and_then_trains(tmp_path):
     module = HierarchicalModule(torch.nn.Linear(3, 8), Cascade(8, tree), lr=0.05, encoder_lr=0.05)
     with pytest.raises(ValueError, match="max_steps"):
         trainer(tmp_path, max_epochs=3).fit(module, rows)
-    trainer(tmp_path, max_steps=60).fit(module, rows)
-    assert module(torch.eye(3)).tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="give max_steps=60"):
+        trainer(tmp_path, max_epochs=3, max_steps=10**6).fit(module, rows)
+    trainer(tmp_path, max_epochs=3, max_steps=60).fit(module, rows)
+    assert trainer(tmp_path).predict(module, DataLoader(torch.eye(3), 3))[0].tolist() == [0, 1, 2]
 
 
 def test_a_method_on_another_tree_of_the_same_size_is_refused(toy, tiny_encoder, tmp_path):
