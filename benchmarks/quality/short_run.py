@@ -19,7 +19,7 @@ from hierloss.hf import AutoModelForHierarchicalClassification
 
 LABELS, ROWS, EPOCHS, SEEDS = 170, 2_000, 3, 3
 RATE = 2e-4  # of the docs' example
-BODY_RATES, HEAD_RATES = (5e-5, 1e-4, 2e-4), (1e-3, 3e-3, 1e-2)
+BODY_RATES, HEAD_RATES = (5e-5, 1e-4, 2e-4), (3e-3, 1e-2, 3e-2)
 
 Rows = list[dict[str, Any]]
 
@@ -45,7 +45,11 @@ class Cut:
         tables = {split: pd.read_csv(folder / f"{split}.csv.gz") for split in ("train", "val", "test")}
         classes = list(tables["train"].label.drop_duplicates().sample(LABELS, random_state=0))
         tables = {split: table[table.label.isin(classes)] for split, table in tables.items()}
-        tables["train"] = tables["train"].sample(ROWS, random_state=0)
+        shuffled = tables["train"].sample(frac=1, random_state=0)
+        tables["train"] = shuffled[:ROWS]
+        tables["val"] = pd.concat(
+            [tables["val"], shuffled[ROWS : 2 * ROWS]]
+        )  # its own are too few to choose by
         self.tree, self.tokenizer = Hierarchy.from_classes(classes), hf.AutoTokenizer.from_pretrained(NAME)
         self.rows: dict[str, Rows] = {
             split: [

@@ -8,15 +8,18 @@ import transformers
 from torch import Tensor, distributed
 from torch.utils.data import DataLoader, IterableDataset
 
+from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._core.classes import Classes, checked_classes
 from hierloss._core.hierarchy import Hierarchy, full_labels
 from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import evaluating
 from hierloss.hf._model import HierarchicalModel, check_class_names
+from hierloss.methods import Cascade
 from hierloss.metrics._summary import summarize
 
 # The sample of training rows from which a new head starts.
 _ROWS_PER_LABEL, _FEWEST_ROWS, _MOST_ROWS = 16, 2_000, 100_000
+_SHARPEST = 2.0  # beyond this factor, the training rows' loss is too small to teach the body
 
 
 def compute_metrics(
@@ -116,8 +119,25 @@ def _start(model: HierarchicalModel, batches: DataLoader[Any]) -> None:
         return
     classes = model.classifier.options.get("classes")
     target = torch.cat([_as_nodes(labels.cpu(), model.tree, classes) for _, labels in found])
-    if torch.isin(target, model.tree.labels).any():
-        model.classifier.initialize(torch.cat([features for features, _ in found]), target)
+    counted = torch.isin(target, model.tree.labels)
+    if counted.any():
+        features = torch.cat([features.cpu() for features, _ in found])[counted].to(
+            model.classifier.head.weight
+        )
+        scale = _sharpness(model.classifier, features, target[counted])
+        model.classifier.initialize(features, target[counted])
+        model.classifier.head.weight.mul_(scale)
+
+
+def _sharpness(head: Cascade, features: Tensor, target: Tensor) -> float:
+    """The factor that calibrates the class means' logits, which are too unsure, on a fifth of the rows."""
+    held_out = torch.arange(len(target)) % 5 == 4
+    held_out &= torch.isin(target, target[~held_out])
+    if not held_out.any():
+        return 1.0
+    head.initialize(features[~held_out], target[~held_out])
+    rows = zip(features[held_out].split(256), target[held_out].to(features.device).split(256), strict=True)
+    return min(max(float(fit_logit_scale(head.tree.labels, head.label_logits, list(rows))), 1), _SHARPEST)
 
 
 def _as_nodes(target: Tensor, tree: Hierarchy, classes: Classes | None) -> Tensor:
