@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.sums import take_columns
 from hierloss._core.tree_module import Constant, TreeModule
 from hierloss._core.wide import empty_rows, is_eager_cpu
 
@@ -56,10 +57,17 @@ class PathSums(TreeModule):
             return F.linear(features, self(weight), bias)
         rows = features.reshape(-1, features.shape[-1])
         if 0 < len(rows) <= _FEW_ROWS and not torch.is_grad_enabled():
-            outputs = self(F.linear(rows, weight).T.contiguous()).T.contiguous() + bias
+            outputs = self._of_products(F.linear(rows, weight)) + bias
         else:
             outputs = _PathLinear.apply(rows, weight, bias, self)
         return outputs if features.ndim == 2 else outputs.view(*features.shape[:-1], len(bias))
+
+    def _of_products(self, products: Tensor) -> Tensor:
+        """The path sums of `[rows, score columns]`, which for few rows are cheaper than the weights'."""
+        steps, own = take_columns(products, self._sources.cpu).split(self._sizes, 1)
+        inner = products.new_zeros(len(products), len(self.parents))
+        inner.scatter_add_(1, self._below.cpu.expand_as(steps), steps)
+        return take_columns(inner, self.homes.cpu) + own
 
     def weight_gradient(self, grad_outputs: Tensor, features: Tensor) -> Tensor:
         """The gradient of `linear` for the weight, from that for its transposed outputs. For the CPU."""
