@@ -51,12 +51,9 @@ def as_frame(tree: Hierarchy, answers: Answers, *, reason: bool) -> pd.DataFrame
         return values or pd.Series([], dtype=str)
 
     def code_column(name: str, nodes: Tensor) -> dict[str, Any]:
-        codes = tree.codes
-        return (
-            {name: texts(["" if node == tree.root else codes[node] for node in nodes.tolist()])}
-            if codes
-            else {}
-        )
+        if not (codes := tree.codes):
+            return {}
+        return {name: texts(["" if node == tree.root else codes[node] for node in nodes.tolist()])}
 
     def rounded(confidence: Tensor) -> np.ndarray:
         return confidence.numpy().astype(float).round(4)

@@ -12,7 +12,7 @@ from hierloss._core.classes import checked_target
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.log_odds import LogOdds
 from hierloss._core.path_sums import PathSums
-from hierloss._core.sums import sum_upward_
+from hierloss._core.sums import sum_into_columns_
 from hierloss._core.tree_module import TreeModule
 
 _ENOUGH_ROWS = 9  # to a leaf, on average; with one or two, the labels' frequencies are mostly noise
@@ -102,14 +102,11 @@ class CascadeHead(TreeModule):
         Short features of unequal lengths, as an untrained body gives, get short vectors: long ones would
         make that body's first steps unstable.
         """
-        tables, n = self._tables(self.weight.device), len(self.tree)
+        tables = self._tables(self.weight.device)
         rows, labels, length = center_rows_(self.center, features, target, self.tree, ignore_index)
         sums = rows.new_zeros(self.tree.num_scores, self.in_features + 1)  # the last feature counts the rows
         sums.index_add_(0, labels, F.pad(rows, (0, 1), value=1))
-        sums[n:] = sums[tables.column_nodes[n:]]
-        of_root = sums[self.tree.root].clone()  # its column stands for the root alone
-        sum_upward_(sums[:n].T, tables)
-        sums[self.tree.root] = of_root
+        sum_into_columns_(sums.T, tables)
         norms = (rows + self.center).norm(dim=1)
         if length < _SHORT and norms.max() > 1.01 * norms.min():
             length = _SHORT**2 / length

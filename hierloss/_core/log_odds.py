@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from hierloss._core.checks import at_least_float32
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.sums import sum_downward_, sum_upward_, take_columns
+from hierloss._core.sums import sum_downward_, sum_into_columns_, take_columns
 from hierloss._core.tables import Tables
 from hierloss._core.tree_module import Constant, TreeModule
 from hierloss._core.wide import is_eager_cpu, row_blocks, row_max
@@ -156,14 +156,8 @@ def _is_new(path: Tensor) -> Tensor:
 
 def _set_sums(weights: Tensor, tables: Tables) -> Tensor:
     """Each column's sum of the `weights` `[rows, labels]` of its labels."""
-    n, rows = tables.starts[-1], len(weights)
-    sums = weights.new_zeros(rows, len(tables.column_nodes))
-    sums.scatter_(1, tables.labels.expand(rows, -1), weights)
-    sums[:, n:] = take_columns(sums, tables.column_nodes[n:])
-    of_root = sums[:, tables.root].clone()  # its column stands for the root alone
-    sum_upward_(sums[:, :n], tables)
-    sums[:, tables.root] = of_root
-    return sums
+    sums = weights.new_zeros(len(weights), len(tables.column_nodes))
+    return sum_into_columns_(sums.scatter_(1, tables.labels.expand_as(weights), weights), tables)
 
 
 class _LinearSpace(torch.autograd.Function):

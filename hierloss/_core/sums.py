@@ -24,6 +24,19 @@ def sum_upward_(values: Tensor, tables: Tables) -> Tensor:
     return values.scatter_add_(1, _in_each_row(above, values), take_columns(of_children, below))
 
 
+def sum_into_columns_(values: Tensor, tables: Tables) -> Tensor:
+    """Give each score column of `values` `[rows, c]` the sum over the labels that it stands for, in place.
+
+    Beforehand the first n columns hold each node's own value.
+    """
+    n = tables.starts[-1]
+    values[:, n:] = take_columns(values, tables.column_nodes[n:])
+    of_root = values[:, tables.root].clone()  # its column stands for the root alone
+    sum_upward_(values[:, :n], tables)
+    values[:, tables.root] = of_root
+    return values
+
+
 def sum_downward_(values: Tensor, tables: Tables) -> Tensor:
     """Add to each node's column of `values` `[rows, n]` those of its ancestors, in place."""
     if is_eager_cpu(values):

@@ -121,12 +121,11 @@ def _start(model: HierarchicalModel, batches: DataLoader[Any]) -> None:
     target = torch.cat([_as_nodes(labels.cpu(), model.tree, classes) for _, labels in found])
     counted = torch.isin(target, model.tree.labels)
     if counted.any():
-        features = torch.cat([features.cpu() for features, _ in found])[counted].to(
-            model.classifier.head.weight
-        )
-        scale = _sharpness(model.classifier, features, target[counted])
-        model.classifier.initialize(features, target[counted])
-        model.classifier.head.weight.mul_(scale)
+        head = model.classifier
+        features, target = torch.cat([features for features, _ in found])[counted], target[counted]
+        scale = _sharpness(head, features, target)
+        head.initialize(features, target)
+        head.head.weight.mul_(scale)
 
 
 def _sharpness(head: Cascade, features: Tensor, target: Tensor) -> float:
