@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from hierloss._calibration.calibrator import Calibrator as Calibrator
     from hierloss._classifier.classifier import Classifier as Classifier
     from hierloss._core.decoder import CascadeDecoder as CascadeDecoder
-    from hierloss._core.graphs.graph import LabelGraph as LabelGraph
-    from hierloss._core.graphs.modules import GraphDecoder as GraphDecoder
-    from hierloss._core.graphs.modules import GraphHead as GraphHead
-    from hierloss._core.graphs.modules import GraphHingeLoss as GraphHingeLoss
-    from hierloss._core.graphs.modules import GraphLogisticLoss as GraphLogisticLoss
+    from hierloss._core.decoder import MajorityDecoder as MajorityDecoder
+    from hierloss._core.graph import LabelGraph as LabelGraph
+    from hierloss._core.graph_modules import GraphDecoder as GraphDecoder
+    from hierloss._core.graph_modules import GraphHead as GraphHead
+    from hierloss._core.graph_modules import GraphHingeLoss as GraphHingeLoss
+    from hierloss._core.graph_modules import GraphLogisticLoss as GraphLogisticLoss
     from hierloss._core.head import CascadeHead as CascadeHead
     from hierloss._core.hierarchy import Hierarchy as Hierarchy
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
-    from hierloss._core.majority import MajorityDecoder as MajorityDecoder
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
     from hierloss._office.check import check as check
     from hierloss._office.month import summarize_month as summarize_month
@@ -31,13 +31,13 @@ _HOMES = {
     "CascadeHingeLoss": "_core.loss",
     "CascadeTemplate": "_core.template",
     "Classifier": "_classifier.classifier",
-    "GraphDecoder": "_core.graphs.modules",
-    "GraphHead": "_core.graphs.modules",
-    "GraphHingeLoss": "_core.graphs.modules",
-    "GraphLogisticLoss": "_core.graphs.modules",
+    "GraphDecoder": "_core.graph_modules",
+    "GraphHead": "_core.graph_modules",
+    "GraphHingeLoss": "_core.graph_modules",
+    "GraphLogisticLoss": "_core.graph_modules",
     "Hierarchy": "_core.hierarchy",
-    "LabelGraph": "_core.graphs.graph",
-    "MajorityDecoder": "_core.majority",
+    "LabelGraph": "_core.graph",
+    "MajorityDecoder": "_core.decoder",
     "check": "_office.check",
     "fit": "training._fit",
     "review": "_office.review",

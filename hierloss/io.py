@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from hierloss._core.graphs.graph import LabelGraph
+from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import TaxonomyOptions, taxonomy_settings
 from hierloss._taxonomies.taxonomy import read_taxonomy

@@ -24,7 +24,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.rows import given_labels
 from hierloss._data.targets import encode_labels, tree_from_labels
 from hierloss._settings import DataSettings
-from hierloss._tables.records import cell_text
+from hierloss._tables.table import cell_text
 from hierloss.training._fit import fit
 
 __all__ = ["HierarchicalClassifier", "tree_distance_scorer"]

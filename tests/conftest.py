@@ -41,15 +41,20 @@ def _private_cache(tmp_path_factory):
 def either_path(request):
     """Runs a test twice on the CPU: with the CPU's short cuts, and with the operations that a GPU gets."""
     import hierloss.functional
-    import hierloss.methods  # noqa: F401
+    import hierloss.methods
 
     names = (
         [name for name in sys.modules if name.startswith("hierloss.")] if request.param == "device" else []
     )
+    real = hierloss._core.tensors.is_eager_cpu
+
+    def only_for_errors(values):
+        return sys._getframe(1).f_code.co_name in ("require", "refuse_unless") and real(values)
+
     with pytest.MonkeyPatch.context() as patch:
-        for name in set(names) - {"hierloss._core.checks"}:  # whose errors stay those of the CPU
+        for name in names:
             if "is_eager_cpu" in vars(sys.modules[name]):
-                patch.setattr(sys.modules[name], "is_eager_cpu", lambda values: False)
+                patch.setattr(sys.modules[name], "is_eager_cpu", only_for_errors)
         yield
 
 

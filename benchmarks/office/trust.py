@@ -15,7 +15,7 @@ import torch
 import hierloss
 from hierloss._calibration.promise import Refusal
 from hierloss._classifier.job import Job
-from hierloss._core.row_tuples import taken
+from hierloss._core.tensors import taken
 from hierloss._office.month import month_of
 
 Row = dict[str, Any]

@@ -4,6 +4,10 @@ A row's answer is the deepest node of its chain whose probability reaches a cut.
 fixed-sequence testing: cuts are tried from strict to loose, each with an exact binomial bound on rows that
 fitted nothing, and the last to pass before the first failure is used. Stopping there keeps the chance of
 passing any bad cut within the bound's own. The other validation rows choose where the sequence starts.
+
+For sets of labels the promise is about the nodes that are listed: the most specific of those that reach the
+cut. A row's nodes tend to be right or wrong together, so the bound gets an effective number of nodes (Korn
+and Graubard): their number, over how much more the rows' mistakes vary than independent ones.
 """
 
 import math
@@ -13,12 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import bdtr
+from scipy.special import bdtr, betainc
 from torch import Tensor
 from torch.nn import functional as F
 
+from hierloss._core.decoder import deepest
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.thresholds import deepest
+from hierloss._core.tables import highest_children
 from hierloss._settings import check_answer_options, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
@@ -151,3 +156,51 @@ def most_that_passes(cut: Callable[[float], float | None], precision: float) -> 
 def _p_values(tally: np.ndarray, precision: float) -> np.ndarray:
     """The chance of so few mistakes, were the precision no better than promised."""
     return bdtr(tally.min(0), tally[0], 1 - precision)
+
+
+_SET_CUTS = CUTS[CUTS > 0.5]  # a lower one would add nodes that are more likely wrong than right
+
+
+def listed(p: Tensor, edges: Tensor, cut: float) -> Tensor:
+    """The mask of the nodes that reach `cut` while none of their children does. `p` is `[rows, n - 1]`."""
+    return (p >= cut) & (highest_children(p, edges) < cut)
+
+
+def tally_sets(p: Tensor, truth: Tensor, edges: Tensor) -> Tensor:
+    """`[5, cuts]`: the sums of k, w, k², w² and kw over rows that list k nodes, of which w are wrong."""
+    first, last = (torch.searchsorted(-_SET_CUTS, -x.contiguous()) for x in (p, highest_children(p, edges)))
+
+    def counts(nodes: Tensor) -> Tensor:
+        changes = torch.zeros(len(p), len(_SET_CUTS) + 1, dtype=torch.long)
+        return changes.scatter_add_(1, first, nodes).scatter_add_(1, last, -nodes).cumsum(1)[:, :-1]
+
+    k, w = counts(torch.ones_like(first)), counts((truth == 0).long())
+    return torch.stack([k, w, k * k, w * w, k * w]).sum(1)
+
+
+def promised_cut(guide: Tensor, held_out: Tensor, precision: float, confidence_level: float) -> float:
+    """The probability that a node needs for `precision` to hold, from two `tally_sets`; or a `Refusal`."""
+
+    def cut(precision: float) -> float | None:
+        return last_to_pass(
+            _clustered_p_values(guide, precision), _clustered_p_values(held_out, precision), confidence_level
+        )
+
+    if (found := cut(precision)) is not None:
+        return found
+    best = most_that_passes(cut, precision)
+    raise Refusal(
+        f"a precision of {precision:g} cannot be promised at {confidence_level:.0%} confidence: "
+        + (f"the most is {best:g}" if best else "none can")
+        + "; ask for less, train with more rows, or give `hierloss calibrate` a larger audit"
+    )
+
+
+def _clustered_p_values(tally: Tensor, precision: float) -> np.ndarray:
+    """The chance of so few mistakes, were the precision no better than promised."""
+    k, w, kk, ww, kw = tally.double().numpy()
+    rate, together = w / k.clip(1), kk / k.clip(1)
+    # One more mistake is assumed, of a whole row: few mistakes say little about how they cluster.
+    effect = (ww - 2 * rate * kw + rate**2 * kk + together**2) / (w * (1 - rate) + together.clip(1))
+    nodes, wrong = k / effect.clip(1), w / effect.clip(1)
+    return np.where(nodes > wrong, betainc((nodes - wrong).clip(1e-9), wrong + 1, precision), 1)

@@ -76,7 +76,7 @@ def as_frame(tree: Hierarchy, answers: Answers, *, reason: bool) -> pd.DataFrame
 
 def score(tree: Hierarchy, answers: Answers, target: Tensor) -> dict[str, float]:
     """The metrics over all rows, and three more of the answered rows: those not flagged for review."""
-    from hierloss.metrics._summary import calibration_error, summarize  # slow to load
+    from hierloss.metrics._answers import calibration_error, summarize  # slow to load
 
     answered, correct = ~answers.flagged, is_correct(tree, answers.nodes, target)
     return summarize(tree, answers.nodes, target) | {

@@ -14,7 +14,7 @@ from hierloss._classifier.familiarity import Familiarity, with_lead
 from hierloss._classifier.judge import Judge, in_batches
 from hierloss._classifier.memory import Usual
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.row_tuples import taken
+from hierloss._core.tensors import taken
 from hierloss.methods import Method
 
 _USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps

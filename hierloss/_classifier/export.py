@@ -16,7 +16,7 @@ from hierloss._classifier.archive import hash_characters, lower_case
 from hierloss._classifier.judge import Judge
 from hierloss._classifier.parts import method_key
 from hierloss._core.head import CascadeHead
-from hierloss._tables.atomic import atomic_file, naming
+from hierloss._tables.writers import atomic_file, naming
 from hierloss.encoders import Encoder, TextEncoder
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._spelling import MOST_CHARACTERS, code_points

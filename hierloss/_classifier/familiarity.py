@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hierloss._core.transfers import to_device
+from hierloss._core.tensors import to_device
 from hierloss.encoders import Encoder
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._views import Views

@@ -12,7 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from hierloss._data.columns import Columns
-from hierloss._tables.atomic import naming
+from hierloss._tables.writers import naming
 
 FORMAT = 3  # of model folders and checkpoints alike
 MANIFEST = "model.json"

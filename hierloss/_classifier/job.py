@@ -14,8 +14,7 @@ from hierloss._classifier.cases import Cases, cases_of, encode_within
 from hierloss._classifier.familiarity import embed_with_signs
 from hierloss._classifier.judge import Judge
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.row_tuples import concatenated
-from hierloss._core.transfers import to_cpu
+from hierloss._core.tensors import concatenated, to_cpu
 from hierloss._data.corpus import UNCHECKED
 from hierloss._data.labels import read_labels
 from hierloss._data.records import Record

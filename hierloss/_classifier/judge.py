@@ -14,11 +14,10 @@ from hierloss._classifier.answers import Answers
 from hierloss._classifier.cases import Cases, Reason
 from hierloss._classifier.familiarity import with_lead
 from hierloss._classifier.memory import Memory
+from hierloss._core.decoder import majority_node
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.majority import majority_node
-from hierloss._core.row_tuples import concatenated
-from hierloss._core.sums import take_columns
-from hierloss._core.transfers import to_device
+from hierloss._core.tables import take_columns
+from hierloss._core.tensors import concatenated, to_device
 from hierloss.encoders._encoder import device_of
 from hierloss.methods import Method
 

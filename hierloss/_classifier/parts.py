@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
-from hierloss._core.graphs.graph import LabelGraph
+from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._tables.spelling import tidy
 from hierloss.encoders import Encoder, TextEncoder

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._calibration.calibrator import fit_platt
-from hierloss._calibration.set_promise import listed, promised_cut, tally_sets
+from hierloss._calibration.promise import listed, promised_cut, tally_sets
 from hierloss._classifier.calibrating import check_unseen
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import CHUNK_ROWS
 from hierloss._classifier.memory import Memory
-from hierloss._core.graphs.graph import LabelGraph
-from hierloss._core.graphs.sets import filled
+from hierloss._core.graph import LabelGraph
+from hierloss._core.tables import filled
 from hierloss._data.columns import Columns, refuse_for_sets
 from hierloss._data.rows import Rows, count, given_inputs, take_inputs
 from hierloss._data.sets import SetReader

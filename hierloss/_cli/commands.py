@@ -63,7 +63,7 @@ def _predict_sets(arguments: Namespace, file: RowFile) -> None:
 
 def _predict_nodes(arguments: Namespace, file: RowFile) -> None:
     from hierloss._classifier.job import Job
-    from hierloss._core.row_tuples import concatenated
+    from hierloss._core.tensors import concatenated
 
     options, kept = inputs.answer_options(arguments), []
     job = Job(_model(arguments), **options, top_k=arguments.top_k, uses_within=bool(arguments.within))

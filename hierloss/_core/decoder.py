@@ -1,25 +1,136 @@
-"""The cascade decoder."""
+"""Scores into answers: the cascade's rule and its thresholds, and Theorem 1's rule for probabilities."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from hierloss._core.checks import check_width
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.loss import Scores, columns_last, first_of
-from hierloss._core.sums import take_columns
-from hierloss._core.tables import Tables
-from hierloss._core.thresholds import Proposals, decide, labelled, theorem6_thresholds, tune_thresholds
-from hierloss._core.transfers import to_device
+from hierloss._core.tables import Tables, common_level, sum_downward_, sum_upward_, take_columns
+from hierloss._core.targets import Classes, checked_classes, checked_target
+from hierloss._core.tensors import (
+    at_least_float32,
+    check_rows,
+    check_width,
+    is_eager_cpu,
+    require,
+    row_max,
+    to_device,
+)
 from hierloss._core.tree_module import Constant, TreeModule
-from hierloss._core.wide import is_eager_cpu, row_max
 
 Best = tuple[Tensor, Tensor]  # each row's best score, and where it is
 # An accelerator takes all levels at once while that copies few scores. With more, its launches cost little.
 _MOST_COLUMNS, _MOST_SCORES = 2**18, 2**24
+
+
+class Proposals(NamedTuple):
+    """What each level would answer, and how sure it is; both `[..., h]`."""
+
+    confidence: Tensor
+    nodes: Tensor
+
+
+def decide(proposals: Proposals, thresholds: Tensor, root: int) -> Tensor:
+    """The node of the deepest level whose confidence is above its threshold, else the root."""
+    return deepest(proposals.confidence > thresholds, F.pad(proposals.nodes, (1, 0), value=root))
+
+
+def deepest(confident: Tensor, values: Tensor) -> Tensor:
+    """Each row's value at its deepest confident level. `values` has one more, for the root."""
+    levels = torch.arange(values.shape[-1], device=values.device)
+    chosen = (F.pad(confident.long(), (1, 0)) * levels).amax(-1, keepdim=True)
+    return values.gather(-1, chosen).squeeze(-1)
+
+
+def theorem6_thresholds(tree: Hierarchy) -> Tensor:
+    """τ_j = (α_j − β_j) / (α_j + β_j).
+
+    α_j is the diameter of the tree cut at level j, and β_j the longest edge into level j. The paper
+    takes α_j over the nodes at level j alone, which breaks its bound on uneven trees.
+    """
+    tables, thresholds = tables_of(tree), []
+    lengths = tables.lengths.double()
+    depths = sum_downward_(lengths[None].clone(), tables)[0]
+    for level in range(1, tree.height + 1):
+        nodes = tables.down_to(level)
+        farthest = nodes[depths[nodes].argmax()]  # from the root, and so one end of a longest path
+        forks = tables.ancestors[nodes, common_level(tables.ancestors, tables.levels, nodes, farthest)]
+        α = (depths[farthest] + depths[nodes] - 2 * depths[forks]).max()
+        β = lengths[tables.at(level)].max()
+        thresholds.append(float((α - β) / (α + β)))
+    return torch.tensor(thresholds, dtype=torch.float32, device="cpu")
+
+
+def labelled(
+    proposals: Proposals, target: Tensor, tree: Hierarchy, ignore_index: int
+) -> tuple[Proposals, Tensor]:
+    """The rows that count, with their checked targets."""
+    nodes, counted = checked_target(target, tree, ignore_index, any_node=True)
+    check_rows(proposals.confidence, target)
+    return Proposals(proposals.confidence[counted], proposals.nodes[counted]), nodes[counted]
+
+
+def tune_thresholds(tree: Hierarchy, batches: Iterable[tuple[Proposals, Tensor]], default: Tensor) -> Tensor:
+    """Thresholds with a low tree distance on `(proposals, target)` batches, never above `default`'s.
+
+    Only a confidence and a cost per row and level are kept. The search starts from the best threshold
+    that all levels share, and from `default`, and moves one level at a time to its exact optimum.
+    """
+    confidences, costs = [], []
+    for (confidence, nodes), target in batches:
+        answers = F.pad(nodes, (1, 0), value=tree.root)
+        confidences.append(confidence.detach().float().nan_to_num(-torch.inf, 1e30, -torch.inf).cpu())
+        costs.append(tree.distance(answers, target[:, None]).cpu().double())
+    if not sum(map(len, costs)):
+        raise ValueError("there are no rows to tune the thresholds on")
+    confidence, cost = torch.cat(confidences), torch.cat(costs)
+    default = default.float().cpu()
+    starts = [_best_shared(confidence, cost, default), default]
+    found = [_descend(confidence, cost, start) for start in starts]
+    return min(found, key=lambda thresholds: float(deepest(confidence > thresholds, cost).sum()))
+
+
+def _best_shared(confidence: Tensor, cost: Tensor, default: Tensor) -> Tensor:
+    # Under one threshold, level j or a deeper one answers wherever the best of them clears it.
+    best_below = confidence.flip(1).cummax(1).values.flip(1)
+    shared = _best_cut(best_below.flatten(), cost.diff().flatten(), default.mean())
+    return shared.repeat(len(default))
+
+
+def _descend(confidence: Tensor, cost: Tensor, thresholds: Tensor) -> Tensor:
+    thresholds = thresholds.clone()
+    while True:
+        before = thresholds.clone()
+        for j in reversed(range(len(thresholds))):
+            confident = confidence > thresholds
+            rows = ~confident[:, j + 1 :].any(1)
+            otherwise = deepest(confident[rows, :j], cost[rows, : j + 1])
+            thresholds[j] = _best_cut(confidence[rows, j], cost[rows, j + 1] - otherwise, thresholds[j])
+        if torch.equal(before, thresholds):
+            return thresholds
+
+
+def _best_cut(confidence: Tensor, extra_cost: Tensor, current: Tensor) -> Tensor:
+    """The τ that minimises the sum of `extra_cost` where `confidence > τ`; `current` unless one is better."""
+    usable = confidence > -torch.inf
+    values, groups = confidence[usable].unique(return_inverse=True)
+    if not len(values):
+        return current
+    sums = extra_cost.new_zeros(len(values) + 1).index_add_(0, groups, extra_cost[usable])
+    totals = sums.flip(0).cumsum(0).flip(0)  # totals[k]: the cost of answering from values[k] upward
+    below = torch.cat([values[:1] - 1 - values[:1].abs(), values])
+    above = torch.cat([values, values[-1:]])
+    middle = (below + above) / 2
+    cuts = torch.where(middle < above, middle, below)
+    best = totals <= totals.min() + 1e-9 * extra_cost.abs().max()
+    if best[(values <= current).sum()]:
+        return current
+    return cuts[best][(cuts[best] - current).abs().argmin()]
 
 
 class CascadeDecoder(TreeModule):
@@ -145,3 +256,46 @@ def checked_thresholds(thresholds: float | Sequence[float] | Tensor, tree: Hiera
             f"thresholds must be one number, or one for each of {tree.height} levels: {thresholds}"
         )
     return values.expand(tree.height).clone()
+
+
+class MajorityDecoder(TreeModule):
+    """The deepest node whose subtree has a probability above ½, which minimises expected tree distance.
+
+    It takes probabilities `[..., classes]` from any model and gives node ids. A row of NaN gives the root.
+
+    Args:
+        tree: The labels.
+        classes: The node id of each column, if they are not `tree.labels`. A tree from
+            `Hierarchy.from_classes` needs none.
+
+    >>> tree = Hierarchy.from_classes(["b > c", "b > d", "a"])
+    >>> tree.decode(MajorityDecoder(tree)(torch.tensor([[0.3, 0.3, 0.4]])))
+    ['b']
+    """
+
+    def __init__(self, tree: Hierarchy, *, classes: Classes | None = None) -> None:
+        super().__init__(tree)
+        self._classes = Constant(checked_classes(classes, tree, "the probabilities"))
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        check_width(probabilities, len(self._classes.cpu), "one probability per class")
+        rows = probabilities.detach().reshape(-1, probabilities.shape[-1])
+        if not torch.compiler.is_exporting():
+            require(~(rows < 0), rows, "is no probability; apply softmax to logits first")
+            totals = rows.sum(1, dtype=at_least_float32(rows.dtype))
+            require(~(totals > 1.02), totals, "is the sum of a row of probabilities, which must not exceed 1")
+        tables = self._tables(rows.device)
+        mass = subtree_probabilities(rows, self._classes.on(rows.device), tables)
+        return majority_node(mass, tables).view(probabilities.shape[:-1])
+
+
+def subtree_probabilities(rows: Tensor, classes: Tensor, tables: Tables) -> Tensor:
+    """`[rows, n]`: each node's sum of the probabilities of the `classes` in its subtree."""
+    rows = rows.to(at_least_float32(rows.dtype))
+    mass = rows.new_zeros(rows.shape[0], tables.starts[-1]).scatter_add(1, classes.expand_as(rows), rows)
+    return sum_upward_(mass, tables)
+
+
+def majority_node(mass: Tensor, tables: Tables) -> Tensor:
+    """Each row's deepest node with a probability above ½. Those lie on one path: it is the last by level."""
+    return tables.by_level[torch.where(mass > 0.5, tables.ranks.int(), 0).amax(-1).long()]

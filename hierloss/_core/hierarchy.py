@@ -1,7 +1,8 @@
-"""The tree of labels."""
+"""The tree of labels, and how it is shown: as an outline, and as a picture."""
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
@@ -11,23 +12,23 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hierloss._core import display
-from hierloss._core.checks import check_width, checked_nodes
-from hierloss._core.graphs.sets import filled, with_ancestors
-from hierloss._core.lookup import Lookup
 from hierloss._core.nodes import (
+    Lookup,
     Nodes,
+    Path,
     checked_order,
+    join_path,
     nodes_from_edges,
     nodes_from_paths,
     places_in,
     renumbered,
 )
-from hierloss._core.paths import Path, join_path
-from hierloss._core.sums import take_columns
-from hierloss._core.tables import Tables, build_tables, path_length
+from hierloss._core.tables import Tables, build_tables, filled, path_length, take_columns, with_ancestors
+from hierloss._core.tensors import check_width, checked_nodes
 
 Names = Iterable[str | Sequence[str]]  # of nodes, each a string or a tuple
+_LISTED = (10, 3)  # the children in an outline, at the first and at the second level
+_DRAWN = 20  # the most children of one node in a picture
 
 
 class Origin(NamedTuple):
@@ -302,7 +303,7 @@ class Hierarchy:
         """Draw a node, by default the root, and `depth` levels below it. Returns the figure and the axes."""
         if depth < 0:
             raise ValueError(f"depth must not be negative, got {depth}")
-        return display.plot(self, self._id(node), depth, ax)
+        return _plot(self, self._id(node), depth, ax)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Hierarchy) and self.fingerprint == other.fingerprint
@@ -314,7 +315,7 @@ class Hierarchy:
         return f"Hierarchy(nodes={len(self)}, labels={len(self._tables.labels)}, height={self.height})"
 
     def __str__(self) -> str:
-        return f"{display.size_of(self)}\n{display.outline(self, whole=len(self) <= 40)}"
+        return f"{size_of(self)}\n{outline(self, whole=len(self) <= 40)}"
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
@@ -417,3 +418,72 @@ def _origin(classes: list[int] | None, listed: list[int] | None, labels: list[in
     if listed is None or not set(listed) <= set(labels):
         return Origin(classes, listed, 0, is_shuffled=False)
     return Origin(classes, listed, len(listed), is_shuffled=listed != sorted(listed))
+
+
+def size_of(tree: Hierarchy) -> str:
+    """The numbers of nodes, leaves and levels, in a line."""
+    weighted = bool((tree.lengths[tree.levels > 0] != 1).any())
+    extras = ", with codes" * bool(tree.codes) + ", with edge lengths" * weighted
+    return f"{len(tree):,} nodes with the root, {len(tree.leaves):,} leaves, height {tree.height}{extras}"
+
+
+def outline(tree: Hierarchy, *, whole: bool = False) -> str:
+    """The tree's first branches, or all of them, with each level indented."""
+    limits = [len(tree)] * tree.height if whole else _LISTED
+
+    def branches(node: int, level: int) -> list[str]:
+        below, indent = tree.children(node).tolist() if level < len(limits) else [], "  " * (level + 1)
+        shown, lines = below and below[: limits[level]], []
+        for child in shown:
+            lines += [indent + _caption(tree, child, 100), *branches(child, level + 1)]
+        return lines + [f"{indent}… and {len(below) - len(shown):,} more"] * (len(below) > len(shown))
+
+    return "\n".join([f"{_caption(tree, tree.root, 100)} (root)".strip(), *branches(tree.root, 0)])
+
+
+def _plot(tree: Hierarchy, top: int, depth: int, ax: Any) -> Any:
+    """Draw `top` on the left, and each of `depth` levels below it in a column to the right."""
+    from matplotlib import pyplot as plt
+
+    captions: list[tuple[int, float, str]] = []  # column, row and text
+    edges: list[tuple[int, float, float]] = []  # the parent's column and row, and the child's row
+    rows = 0
+
+    def place(text: str, children: list[int], column: int) -> float:
+        """A childless node takes the next free row, and any other lies midway between its children."""
+        nonlocal rows
+        below = [place_node(child, column + 1) for child in children[:_DRAWN]]
+        if len(children) > _DRAWN:
+            below.append(place(f"… and {len(children) - _DRAWN:,} more", [], column + 1))
+        row = (below[0] + below[-1]) / 2 if below else (rows := rows + 1)
+        captions.append((column, row, text))
+        edges.extend((column, row, child) for child in below)
+        return row
+
+    def place_node(node: int, column: int) -> float:
+        children, text = tree.children(node).tolist(), _caption(tree, node, 36) or "(root)"
+        if children and column == depth:
+            return place(f"{text} (+{len(children):,})", [], column)
+        return place(text, children, column)
+
+    place_node(top, 0)
+    columns = 1 + max(column for column, _, _ in captions)
+    if ax is None:
+        _, ax = plt.subplots(figsize=(3.4 * columns, 0.5 + 0.24 * rows), layout="constrained")
+    for column, parent, child in edges:
+        x = [column, column + 0.92, column + 0.92, column + 1]
+        ax.plot(x, [parent, parent, child, child], color="#93a1b0", linewidth=0.8)
+    box = {"facecolor": "white", "edgecolor": "none", "pad": 2}
+    for column, row, text in captions:
+        ax.text(column, row, text, va="center", fontsize=8, bbox=box, parse_math=False)
+    ax.set(xlim=(-0.02, columns), ylim=(rows + 0.7, 0.3))
+    ax.axis("off")
+    return ax.figure, ax
+
+
+def _caption(tree: Hierarchy, node: int, width: int) -> str:
+    name = tree.names[node]
+    code = f" [{tree.codes[node]}]" if tree.codes and tree.codes[node] != name else ""
+    name = " ".join(name.split())
+    caption = (name if len(name) <= width else name[: width - 1] + "…") + code
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], caption)

@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.checks import at_least_float32
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.sums import sum_downward_, sum_into_columns_, take_columns
-from hierloss._core.tables import Tables
+from hierloss._core.tables import Tables, sum_downward_, sum_into_columns_, take_columns
+from hierloss._core.tensors import at_least_float32, is_eager_cpu, row_blocks, row_max
 from hierloss._core.tree_module import Constant, TreeModule
-from hierloss._core.wide import is_eager_cpu, row_blocks, row_max
 
 _CERTAIN = 30.0  # the score of a set that holds every label; one that holds none gets its negative
 _NOTHING = -1e30  # log 0, but with finite gradients

@@ -7,13 +7,18 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_tensor, at_least_float32, check_width
-from hierloss._core.classes import Classes
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.targets import Beliefs, Labels, Shares, Targets, is_soft
-from hierloss._core.transfers import to_device
+from hierloss._core.targets import Beliefs, Classes, Labels, Shares, Targets, is_soft
+from hierloss._core.tensors import (
+    as_tensor,
+    at_least_float32,
+    check_width,
+    is_eager_cpu,
+    is_transformed,
+    row_blocks,
+    to_device,
+)
 from hierloss._core.tree_module import Constant, TreeModule
-from hierloss._core.wide import is_eager_cpu, is_transformed, row_blocks
 
 Reduction = Literal["mean", "sum", "none"]
 Scores = Tensor | Sequence[Tensor]

@@ -1,11 +1,56 @@
-"""Paths, edges and parent maps into a checked list of nodes in the canonical order."""
+"""A tree's nodes in plain Python: paths as text, the checked list of nodes, and the lookup of a label.
 
+In a path, a name that holds the separator is written with a backslash before it.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from difflib import get_close_matches
+from functools import cached_property
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from hierloss._core.paths import clean_name, parse_path
+Path = tuple[str, ...]
+
+
+def clean_name(name: object, *, within: object) -> str:
+    """A node's name without its padding; `within` is the path or edge to quote if it is no name."""
+    if isinstance(name, str):
+        if stripped := name.strip():
+            return stripped
+        raise ValueError(f"{within!r} holds an empty name; every node needs one")
+    if isinstance(name, Integral) and not isinstance(name, bool):
+        return str(name)
+    raise TypeError(f"{within!r} holds {name!r}, which is not a name; names are strings")
+
+
+def split_path(text: str, sep: str = ">") -> Path:
+    r"""The names in a written path, empty ones included.
+
+    >>> split_path(r"Age > \> 65")
+    ('Age', '> 65')
+    """
+    if "\\" not in text:
+        return tuple(map(str.strip, text.split(sep)))
+    names = re.split(rf"(?<!\\){re.escape(sep)}", text)
+    return tuple(name.replace("\\" + sep, sep).strip() for name in names)
+
+
+def join_path(names: Iterable[str]) -> str:
+    """The inverse of `split_path`."""
+    return " > ".join(name.replace(">", r"\>") for name in names)
+
+
+def parse_path(path: str | Sequence[str], sep: str = ">") -> Path:
+    """The checked names of a path given as a string or a tuple. A blank string is the root."""
+    if isinstance(path, str):
+        names: Sequence[str] = split_path(path, sep) if path.strip() else ()
+    elif isinstance(path, tuple | list):
+        names = path
+    else:
+        raise TypeError(f"{path!r} is not a path; write 'A > B' or ('A', 'B')")
+    return tuple(clean_name(name, within=path) for name in names)
 
 
 class Nodes(NamedTuple):
@@ -159,3 +204,74 @@ def _distinct(titles: list[str], codes: list[str], parents: list[int]) -> list[s
         f"{title} ({code})" if uses[parent, title] > 1 else title
         for title, code, parent in zip(titles, codes, parents, strict=True)
     ]
+
+
+class Lookup:
+    """Finds a node by its path, then by its code, then by a name that only it has."""
+
+    def __init__(self, nodes: Nodes, root: int, sep: str) -> None:
+        self.nodes, self.root, self.sep = nodes, root, sep
+        self.names = nodes.titles or nodes.keys
+
+    def path(self, node: int) -> Path:
+        names = []
+        while node != self.root:
+            names.append(self.names[node])
+            node = self.nodes.parents[node]
+        return tuple(reversed(names))
+
+    def find(self, label: str | Sequence[str]) -> int:
+        if isinstance(label, tuple | list):
+            if (node := self._walk([str(name).strip() for name in label])) is None:
+                raise self._unknown(label, str(label[-1]))
+            return node
+        if not isinstance(label, str):
+            raise TypeError(f"a label is a string or a tuple of names, got {label!r}; write a code as text")
+        if not (text := label.strip()):
+            raise ValueError(f"the label {label!r} is empty; the root is written ()")
+        for node in (self._walk(split_path(text)), self._walk(split_path(text, self.sep))):
+            if node is not None:
+                return node
+        if text in self._by_code:
+            return self._by_code[text]
+        match self._by_name.get(text):
+            case None:
+                raise self._unknown(label, split_path(text, self.sep)[-1])
+            case [node]:
+                return node
+            case several:
+                raise ValueError(
+                    f"{label!r} names {len(several)} nodes, {self._quote(several)}; give its path"
+                )
+
+    def _walk(self, names: Sequence[str]) -> int | None:
+        node = self.root
+        for name in names:
+            if (node, name) not in self._children:
+                return None
+            node = self._children[node, name]
+        return node
+
+    def _unknown(self, label: object, name: str) -> ValueError:
+        nearest = [self._by_name[match][0] for match in get_close_matches(name, self._by_name)]
+        hint = f"; the nearest are {self._quote(nearest)}" if nearest else ""
+        return ValueError(f"{label!r} is no path, code or name in this tree{hint}")
+
+    def _quote(self, nodes: Sequence[int]) -> str:
+        return ", ".join(repr(join_path(self.path(node))) for node in nodes[:10])
+
+    @cached_property
+    def _children(self) -> dict[tuple[int, str], int]:
+        places = enumerate(zip(self.nodes.parents, self.names, strict=True))
+        return {place: node for node, place in places if node != self.root}
+
+    @cached_property
+    def _by_code(self) -> dict[str, int]:
+        return {code: node for node, code in enumerate(self.nodes.keys)} if self.nodes.titles else {}
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        by_name: dict[str, list[int]] = {}
+        for node, name in enumerate(self.names):
+            by_name.setdefault(name, []).append(node)
+        return by_name

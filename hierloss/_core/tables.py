@@ -1,13 +1,21 @@
-"""A tree and its score layout as index tensors, in O(n · h) memory."""
+"""A tree and its score layout as index tensors in O(n · h) memory, and the sums and sets that use them.
 
-from collections.abc import Sequence
+A set of nodes is a row of `n - 1` columns, of which column i - 1 is node i.
+
+The CPU sums level by level, which is the least arithmetic. An accelerator pays for each operation instead, so
+it goes through `Tables.lineage`, in as many operations whatever the height.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hierloss._core.transfers import to_device
+from hierloss._core.tensors import is_eager_cpu, to_device
+
+Parents = list[list[int]]  # of each node; the root has none
 
 
 class Tables(NamedTuple):
@@ -146,3 +154,83 @@ def path_length(ancestors: Tensor, levels: Tensor, lengths: Tensor, a: Tensor, b
     above_a, above_b = ancestors[a], ancestors[b]
     edges = lengths[above_a] * (j <= levels[a, None]) + lengths[above_b] * (j <= levels[b, None])
     return (edges * (above_a != above_b)).sum(-1)
+
+
+def sum_upward_(values: Tensor, tables: Tables) -> Tensor:
+    """Add to each node's column of `values` `[rows, n]` those of its descendants, in place."""
+    if is_eager_cpu(values):
+        for level in range(len(tables.starts) - 2, 0, -1):
+            nodes = tables.at(level)
+            values.scatter_add_(1, _in_each_row(tables.parents[nodes], values), _copied(values, nodes))
+        return values
+    below, above = tables.lineage
+    parents = _in_each_row(tables.parents, values)
+    of_children = torch.zeros_like(values).scatter_add(1, parents, _without_root(values, tables))
+    return values.scatter_add_(1, _in_each_row(above, values), take_columns(of_children, below))
+
+
+def sum_into_columns_(values: Tensor, tables: Tables) -> Tensor:
+    """Give each score column of `values` `[rows, c]` the sum over the labels that it stands for, in place.
+
+    Beforehand the first n columns hold each node's own value.
+    """
+    n = tables.starts[-1]
+    values[:, n:] = take_columns(values, tables.column_nodes[n:])
+    of_root = values[:, tables.root].clone()  # its column stands for the root alone
+    sum_upward_(values[:, :n], tables)
+    values[:, tables.root] = of_root
+    return values
+
+
+def sum_downward_(values: Tensor, tables: Tables) -> Tensor:
+    """Add to each node's column of `values` `[rows, n]` those of its ancestors, in place."""
+    if is_eager_cpu(values):
+        for level in range(1, len(tables.starts) - 1):
+            nodes = tables.at(level)
+            values.scatter_add_(1, _in_each_row(nodes, values), _copied(values, tables.parents[nodes]))
+        return values
+    below, above = tables.lineage
+    paths = torch.zeros_like(values).scatter_add(1, _in_each_row(below, values), _copied(values, above))
+    return values.add_(_without_root(take_columns(paths, tables.parents), tables))
+
+
+def take_columns(values: Tensor, columns: Tensor) -> Tensor:
+    """`values[..., columns]`, in a fraction of its time on the CPU."""
+    return values.gather(-1, _in_each_row(columns, values))
+
+
+def _copied(values: Tensor, columns: Tensor) -> Tensor:
+    """`take_columns`, after which `values` may change: the backward pass of `gather` would need them."""
+    return values.index_select(-1, columns) if values.requires_grad else take_columns(values, columns)
+
+
+def _in_each_row(columns: Tensor, values: Tensor) -> Tensor:
+    return columns.expand(*values.shape[:-1], -1)
+
+
+def _without_root(values: Tensor, tables: Tables) -> Tensor:
+    return values.masked_fill(tables.levels == 0, 0)
+
+
+def with_ancestors(parents_of: Callable[[int], Iterable[int]], nodes: Iterable[int]) -> tuple[int, ...]:
+    """The nodes and all that are above them, in order and without the root."""
+    found, waiting = {0}, list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += parents_of(node)
+    return tuple(sorted(found)[1:])
+
+
+def filled(sets: Sequence[Sequence[int]], size: int) -> Tensor:
+    """Floats `[rows, size - 1]` that are 1 at each row's nodes."""
+    places = torch.tensor([(row, v - 1) for row, nodes in enumerate(sets) for v in nodes], dtype=torch.long)
+    return torch.zeros(len(sets), size - 1).index_put_(places.view(-1, 2).unbind(1), torch.ones(()))
+
+
+def highest_children(values: Tensor, edges: Tensor) -> Tensor:
+    """For values from 0 up, `[rows, n - 1]`, each node's highest among its children; 0 for a leaf."""
+    parents, children = (edges[edges[:, 0] > 0] - 1).to(values.device).unbind(1)
+    return torch.zeros_like(values).scatter_reduce_(
+        1, parents.expand(len(values), -1), values[:, children], "amax"
+    )

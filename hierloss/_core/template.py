@@ -6,13 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import at_least_float32, check_rows
-from hierloss._core.classes import checked_target
-from hierloss._core.decoder import checked_thresholds
+from hierloss._core.decoder import Proposals, checked_thresholds, decide, labelled, tune_thresholds
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.loss import Reduction, check_reduction, reduce_rows
-from hierloss._core.thresholds import Proposals, decide, labelled, tune_thresholds
-from hierloss._core.transfers import to_device
+from hierloss._core.targets import checked_target
+from hierloss._core.tensors import at_least_float32, check_rows, to_device
 from hierloss._core.tree_module import TreeModule
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import Tables
-from hierloss._core.transfers import to_device
+from hierloss._core.tensors import to_device
 
 
 class Constant:

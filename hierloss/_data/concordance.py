@@ -9,17 +9,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from hierloss._core.display import coded_name
+from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import join_path
+from hierloss._core.nodes import join_path
 from hierloss._data.labels import Labels, path_of, read_labels
 from hierloss._data.matching import Label, Matcher
 from hierloss._data.problems import LabelCheck
 from hierloss._tables.reading import read_table
 from hierloss._tables.spelling import fold, quote, quote_all
 from hierloss._tables.table import Table, frame_table
-from hierloss._taxonomies.vocabulary import words
-from hierloss._taxonomies.words import is_code
+from hierloss._taxonomies.words import is_code, words
 
 _OLD, _NEW = {"old", "from", "source", "previous", "former"}, {"new", "to", "target", "current", "revised"}
 

@@ -18,7 +18,7 @@ from hierloss._data.targets import encode_labels
 from hierloss._tables.reading import read_table
 from hierloss._tables.spelling import quote_all, tidy
 from hierloss._tables.table import frame_table
-from hierloss._taxonomies.vocabulary import ASIDE, EXCLUSION, PARENT, words
+from hierloss._taxonomies.words import ASIDE, EXCLUSION, PARENT, words
 
 _BREAK = re.compile(r"[\r\n;|•]+|(?<=\w\w\.)\s+(?=[A-Z])")  # between the items of a list, or sentences
 _ELSEWHERE = re.compile(  # from an item with these words on, a note is about other labels

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from hierloss._core.graphs.graph import LabelGraph
+from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import split_path
+from hierloss._core.nodes import split_path
 from hierloss._data.matching import Label
-from hierloss._tables.records import cell_text
 from hierloss._tables.spelling import tidy
-from hierloss._tables.table import Table
+from hierloss._tables.table import Table, cell_text
 
 _CODE = re.compile(r"^[A-Z]{0,2}\d[\d.-]*\s|\.\d+$")  # as in `11-1011 Chief Executives` and `dog.02084071`
 _LOOSE = re.compile(r"(?<![^ ])[-']+|[-']+(?![^ ,])|--+")  # hyphens and apostrophes that join no letters

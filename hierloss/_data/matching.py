@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cached_property
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import join_path, split_path
+from hierloss._core.nodes import join_path, split_path
 from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all, tidy
 from hierloss._taxonomies.lines import OTHER_MARKS
 from hierloss._taxonomies.words import is_code

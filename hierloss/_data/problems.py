@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import join_path, split_path
+from hierloss._core.nodes import join_path, split_path
 from hierloss._data.labels import Labels, NoValue, path_of
 from hierloss._data.matching import Label, Matcher
 from hierloss._tables.spelling import fold, quote

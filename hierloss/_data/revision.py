@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from hierloss._core.display import coded_name
+from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.concordance import Concordance
 

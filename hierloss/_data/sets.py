@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hierloss._core.graphs.graph import LabelGraph, TreeGraph, as_graph
-from hierloss._core.graphs.sets import filled
+from hierloss._core.graph import LabelGraph, TreeGraph, as_graph
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.nodes import nodes_from_parents
-from hierloss._core.paths import split_path
+from hierloss._core.nodes import nodes_from_parents, split_path
+from hierloss._core.tables import filled
 from hierloss._data import remarks
 from hierloss._data.columns import Columns, Kind
 from hierloss._data.corpus import Corpus, counts_of
@@ -29,8 +28,8 @@ from hierloss._data.rows import Rows
 from hierloss._data.splits import Split, joined, row_keys, split_rows
 from hierloss._data.targets import encode_labels, tree_from_labels
 from hierloss._settings import FileData
-from hierloss._tables.records import cell_text
 from hierloss._tables.spelling import tidy
+from hierloss._tables.table import cell_text
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 from hierloss._taxonomies.words import is_code
 

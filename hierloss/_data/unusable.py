@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import join_path
+from hierloss._core.nodes import join_path
 from hierloss._data.columns import is_review
 from hierloss._data.labels import Labels, path_of, read_labels
 from hierloss._data.problems import LabelCheck

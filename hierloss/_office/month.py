@@ -16,7 +16,7 @@ from hierloss._classifier.cases import Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import Job, expected_share
 from hierloss._classifier.memory import Usual
-from hierloss._core.display import coded_name
+from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.rows import read_unlabelled
 from hierloss._report.summary import Count, Month, write_summary

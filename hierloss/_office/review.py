@@ -17,9 +17,9 @@ from hierloss._classifier.answers import Answers
 from hierloss._classifier.cases import Cases, Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.job import Job
-from hierloss._core.display import coded_name
+from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.paths import join_path
+from hierloss._core.nodes import join_path
 from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS
 from hierloss._data.labels import path_of
 from hierloss._data.matching import Matcher

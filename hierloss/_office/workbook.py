@@ -8,9 +8,8 @@ from zipfile import BadZipFile, ZipFile
 import pandas as pd
 
 from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS, is_review
-from hierloss._tables.atomic import atomic_file
 from hierloss._tables.table import Table
-from hierloss._tables.xlsx import check_fits, new_sheet, python_values
+from hierloss._tables.writers import atomic_file, check_fits, new_sheet, python_values
 
 WHY, REPEATS, LINES = "why flagged", "rows like this", "on lines"
 EXAMPLES = [f"similar row {k}" for k in range(1, 4)]

@@ -6,11 +6,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hierloss._core.display import outline, size_of
-from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.hierarchy import Hierarchy, outline, size_of, tables_of
 from hierloss._report.outcomes import Findings, OperatingPoint, Outcomes, likely_range
 from hierloss._report.plots import counts_plot, learning_plot, reliability_plot, tradeoff_plot
-from hierloss._tables.atomic import write_text
+from hierloss._tables.writers import write_text
 
 
 def write_report(path: str | Path, findings: Findings) -> None:

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from pandas import DataFrame
 
 from hierloss._report.outcomes import Bin, OperatingPoint
-from hierloss._tables.atomic import atomic_file
+from hierloss._tables.writers import atomic_file
 
 INK, MUTED, RULE = "#1c2733", "#566372", "#e2e6eb"
 BLUE, PALE_BLUE, ORANGE = "#1f5f99", "#93bfe3", "#c8501e"

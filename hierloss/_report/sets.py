@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hierloss._core.graphs.graph import LabelGraph
+from hierloss._core.graph import LabelGraph
 from hierloss._report.page import write_page
 from hierloss._report.plots import learning_plot
 

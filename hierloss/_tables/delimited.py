@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from hierloss._tables.limits import MAX_CELL, long_cell
-from hierloss._tables.source import Row, Source
+from hierloss._tables.source import MAX_CELL, Row, Source, long_cell
 from hierloss._tables.spelling import fold
 
 SEPARATORS = "\t,;|"

@@ -10,12 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hierloss._tables import delimited, records
-from hierloss._tables.limits import MAX_CELL, check_cells, long_cell
-from hierloss._tables.records import TypedRow, cell_text
-from hierloss._tables.source import File, Source
+from hierloss._tables import delimited
+from hierloss._tables.source import MAX_CELL, File, Source, check_cells, long_cell
 from hierloss._tables.spelling import quote, quote_all
-from hierloss._tables.table import Table, joined
+from hierloss._tables.table import Table, TypedRow, cell_text, is_json, joined, read_parquet, read_records
 from hierloss._tables.workbooks import note_on_broken, read_sheets
 
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 4096, 500_000
@@ -112,8 +110,8 @@ def open_table(
             f"Text read as {source.encoding}, as in {quote(sample[:80])}; if that is garbled, name its "
             "encoding (--encoding; in a run, data.encoding=)."
         )
-    if records.is_json(source):
-        header = list(dict.fromkeys(key for _, record in records.read_records(source) for key in record))
+    if is_json(source):
+        header = list(dict.fromkeys(key for _, record in read_records(source) for key in record))
         return TableFile(source, partial(_json_parts, source, header), notes, keep=keep)
 
     sep, titles = delimited.find_layout(source, expect)
@@ -174,7 +172,7 @@ def _text_parts(source: Source, sep: str, quoting: str, titles: int, *, guessed:
 
 
 def _json_parts(source: Source, header: list[str]) -> Iterator[Table]:
-    rows = ((line, list(map(record.get, header))) for line, record in records.read_records(source))
+    rows = ((line, list(map(record.get, header))) for line, record in read_records(source))
     return _parts(source, header, rows, typed=True)
 
 
@@ -201,7 +199,7 @@ def _parts(source: Source, header: list[str], rows: Iterable[TypedRow], *, typed
 
 def _parquet_parts(source: Source) -> Iterator[Table]:
     rows = 0
-    for typed in records.read_parquet(source):
+    for typed in read_parquet(source):
         texts = [
             column.cast(pa.large_string()).fill_null("")
             if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type)

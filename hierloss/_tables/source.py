@@ -1,4 +1,7 @@
-"""A file's content, unpacked, and what sort of thing it is. The suffix plays no part."""
+"""A file's content, unpacked within limits, and what sort of thing it is. The suffix plays no part.
+
+Environment variables raise the limits on what a small file may unpack to.
+"""
 
 import bz2
 import codecs
@@ -18,9 +21,9 @@ from typing import IO, Any, Literal
 import chardet
 import pyarrow as pa
 
-from hierloss._tables.limits import MAX_CELL, check_size
 from hierloss._tables.spelling import quote_all
 
+MAX_CELL = 1_000_000  # characters
 File = str | os.PathLike[str]
 Row = tuple[int, list[str]]  # a line number and its cells
 DAMAGED = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
@@ -29,6 +32,39 @@ _ENCODINGS = [  # Unicode, and what Excel writes in most of the world
     *["cp932", "cp949", "gb18030", "big5hkscs"],
 ]
 _NO_EVIDENCE = bytes([*range(1, 10), 11, 12, *range(14, 32), *b"<#"])  # controls, and quoted declarations
+
+
+def check_size(file: Path, size: int) -> None:
+    """Refuse a file that unpacks to `size` bytes, if that is past the limit."""
+    if size > 1e9 * (limit := _limit("HIERLOSS_MAX_UNPACKED_GB", 1)):
+        raise ValueError(
+            f"{file} unpacks to more than the limit of {limit:g} GB; if it is meant to, raise the limit "
+            "with the environment variable HIERLOSS_MAX_UNPACKED_GB"
+        )
+
+
+def check_cells(file: Path, cells: int, *, last: str = "") -> None:
+    """Refuse a file of too many cells. `last` names the far corner of the sheet that passed the limit."""
+    if cells > (limit := _limit("HIERLOSS_MAX_CELLS", 20e6)):
+        stray = f"remove any stray cell (a sheet reaches to {last}), or " if last else ""
+        raise ValueError(
+            f"{file} spans more than the limit of {limit:,.0f} cells; {stray}raise the limit with the "
+            "environment variable HIERLOSS_MAX_CELLS"
+        )
+
+
+def long_cell(file: Path | str, line: int) -> ValueError:
+    return ValueError(
+        f"{file}, line {line}: a cell is longer than the limit of {MAX_CELL:,} characters; "
+        "shorten it, or look for a quote that is never closed"
+    )
+
+
+def _limit(variable: str, default: float) -> float:
+    try:
+        return float(os.environ.get(variable) or default)
+    except ValueError:
+        raise ValueError(f"{variable} is {os.environ[variable]!r}; set it to a number") from None
 
 
 class Source:

@@ -1,9 +1,12 @@
-"""Rows of a table in memory, with every cell as text."""
+"""Rows of a table in memory with every cell as text, and the formats whose cells have types."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import datetime
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,110 @@ import pandas as pd
 import pyarrow as pa
 
 from hierloss._tables.delimited import HEADER_WITHIN
-from hierloss._tables.records import cell_text
+from hierloss._tables.source import Source, check_size
 from hierloss._tables.spelling import fold, nearest, quote, quote_all, tidy
+
+TypedRow = tuple[int, list[Any]]
+
+
+def cell_text(value: object) -> str:
+    """A typed cell as a person would write it.
+
+    >>> [cell_text(value) for value in (11.0, 1.5, None, datetime.datetime(2024, 1, 31))]
+    ['11', '1.5', '', '2024-01-31']
+    """
+    match value:
+        case str():
+            return value
+        case None:
+            return ""
+        case float() if value != value:
+            return ""
+        case datetime.datetime() if value.time() == datetime.time() and value.tzinfo is None:
+            return value.date().isoformat()
+        case np.ndarray() | np.generic():
+            return cell_text(value.tolist())
+        case list() | tuple() | dict():
+            return json.dumps(value, ensure_ascii=False, default=_json_value)
+    return str(int_if_whole(value))
+
+
+def read_parquet(source: Source) -> Iterator[pa.Table]:
+    """A Parquet file in at least one piece, without the row numbers that pandas may have stored."""
+    from pyarrow import parquet
+
+    try:
+        with source.binary() as stream:
+            file, size = parquet.ParquetFile(stream), 0
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_size(source.file, sum(group.total_byte_size for group in groups))
+            kept = [at for at, name in enumerate(file.schema_arrow.names) if name != "__index_level_0__"]
+            yield file.schema_arrow.empty_table().select(kept)
+            for batch in file.iter_batches(4096):
+                check_size(source.file, size := size + batch.nbytes)
+                yield pa.Table.from_batches([batch]).select(kept)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{source.file} cannot be read as Parquet ({error}); save it again") from None
+
+
+def is_json(source: Source) -> bool:
+    """Whether the text opens as a JSON object or list does."""
+    opening = "".join("".join(line[:200] for line in source.head if not line.startswith("//")).split())
+    return opening.startswith(('{"', "{}", "[{", '["', "[[", "[]"))
+
+
+def read_json(source: Source) -> Iterator[tuple[int, Any]]:
+    """The one value of a JSON file, or each value of JSON Lines, with its line. `1.10` stays `1.10`."""
+    decoder = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_without_repeats, strict=False)
+    line, by_line = 1, True
+    try:
+        try:
+            decoder.decode(next(text for text in source.head if text.strip()))
+        except json.JSONDecodeError as error:
+            by_line = bool(error.doc[error.pos :].strip())  # not cut short by the end of the line
+        for line, text in enumerate(source.lines() if by_line else ["".join(source.lines())], 1):
+            if text.strip():
+                yield line, decoder.decode(text.rstrip())
+    except json.JSONDecodeError as error:
+        near = quote(error.doc[max(error.pos - 20, 0) : error.pos + 20])
+        raise ValueError(
+            f"{source.file}, line {line + error.lineno - 1}: this is not valid JSON near {near}: {error.msg}"
+        ) from None
+    except RecursionError:
+        raise ValueError(f"{source.file} is nested too deeply to be read") from None
+    except KeyError as error:
+        raise ValueError(
+            f"{source.file}: one object has the key {quote(*error.args)} twice; keep one"
+        ) from None
+
+
+def read_records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each JSON object with its line. Those of a list are numbered by their place in it."""
+    for start, value in read_json(source):
+        for line, record in enumerate(value, 1) if isinstance(value, list) else [(start, value)]:
+            if not isinstance(record, dict):
+                raise ValueError(
+                    f"{source.file}, line {start}: {quote(cell_text(record))} is not a row; "
+                    'write each as an object, such as {"text": "…"}'
+                )
+            yield line, record
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, or a `KeyError` for a key that it has twice."""
+    if len(merged := dict(pairs)) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise KeyError(next(key for key, following in pairwise(keys) if key == following))
+    return merged
+
+
+def int_if_whole(value: object) -> object:
+    """A float as an int, if it is one."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _json_value(value: object) -> object:
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,8 @@ from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
-from hierloss._tables.limits import check_cells, check_size
-from hierloss._tables.records import TypedRow, int_if_whole
-from hierloss._tables.source import DAMAGED, Source
+from hierloss._tables.source import DAMAGED, Source, check_cells, check_size
+from hierloss._tables.table import TypedRow, int_if_whole
 
 _CELL = re.compile(  # a cell with content: its prefix, column, row, type and content
     rb'<(\w+:|)c(?=[\s>])(?:(?=[^>]*?\sr="([A-Z]{1,3})(\d{1,8})")|)(?:(?=[^>]*?\st="(\w+)")|)[^<>]*(?<!/)>'

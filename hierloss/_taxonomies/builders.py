@@ -4,8 +4,7 @@ import math
 from collections import Counter
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.nodes import Nodes, in_level_order, nodes_from_parents
-from hierloss._core.paths import join_path
+from hierloss._core.nodes import Nodes, in_level_order, join_path, nodes_from_parents
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import commonest, fold, quote, quote_all
 from hierloss._taxonomies.spec import option

@@ -10,8 +10,15 @@ from hierloss._taxonomies.codes import code_parents, nest_by_design
 from hierloss._taxonomies.grid import Column, Grid
 from hierloss._taxonomies.levels import within
 from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option, two_readings
-from hierloss._taxonomies.vocabulary import DEPTH, NAME, has_header_word
-from hierloss._taxonomies.words import are_codes, are_row_numbers, is_code, is_sentence
+from hierloss._taxonomies.words import (
+    DEPTH,
+    NAME,
+    are_codes,
+    are_row_numbers,
+    has_header_word,
+    is_code,
+    is_sentence,
+)
 
 _SYNTAX = re.compile(
     r'^(</?[A-Za-z?!][^ ]*[ >]|[{}]|\[\w+\]$|@\w+ |"[^"]*" ?[:,;@])|(="|::=|[;{]$| [.=] ?$|\w\(\))'

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold, quote, quote_all, tidy
-from hierloss._taxonomies.vocabulary import (
+from hierloss._taxonomies.words import (
     CODE,
     DEPTH,
     DESCRIPTION,
@@ -18,9 +18,11 @@ from hierloss._taxonomies.vocabulary import (
     NUMBER,
     PARENT,
     RANK,
+    are_codes,
+    is_date,
+    is_sentence,
     words,
 )
-from hierloss._taxonomies.words import are_codes, is_date, is_sentence
 
 _WRAPPED = re.compile(r'="(.*)"|[<(]blank[>)]')  # a spreadsheet's digits as text, and its empty cell
 

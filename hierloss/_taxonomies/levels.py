@@ -8,18 +8,20 @@ from typing import NamedTuple
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.spec import Level, option
-from hierloss._taxonomies.vocabulary import (
+from hierloss._taxonomies.words import (
     CODE,
     DEPTH,
     DESCRIPTION,
     NAME,
     NOTE,
     RANK,
+    bare_code,
+    is_code,
+    is_date,
     language_words,
     text_kind,
     words,
 )
-from hierloss._taxonomies.words import bare_code, is_code, is_date
 
 
 class _Candidate(NamedTuple):

@@ -4,17 +4,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hierloss._core.paths import join_path
+from hierloss._core.nodes import join_path
 from hierloss._settings import TaxonomyOptions
-from hierloss._tables import records
-from hierloss._tables.records import cell_text
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import quote_all, tidy
+from hierloss._tables.table import cell_text, read_json
 from hierloss._taxonomies.builders import Branches, Links
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.languages import choose_language, in_language
-from hierloss._taxonomies.spec import Reading, Text
-from hierloss._taxonomies.vocabulary import (
+from hierloss._taxonomies.spec import Reading, Text, choose_language, in_language
+from hierloss._taxonomies.words import (
     CODE,
     DESCRIPTION,
     NAME,
@@ -22,20 +20,20 @@ from hierloss._taxonomies.vocabulary import (
     PARENT,
     PATH,
     RANK,
+    is_code,
     only_header_words,
     text_kind,
     words,
 )
-from hierloss._taxonomies.words import is_code
 
 _CHILDREN = frozenset({"children", "childs", "child", "nodes", "items", "narrower", "subs", "kids"})
 _LANGUAGE = re.compile("[a-z]{2}(-[A-Za-z]+)?")
 _METADATA = frozenset({"version", "meta", "metadata", "schema", "license", "comment"})
 
 
-def read_json(source: Source, options: TaxonomyOptions) -> Reading | Grid:
+def read_nested_json(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     """The tree of nested JSON, or the grid of JSON that is a table."""
-    values = [value for _, value in records.read_json(source)]
+    values = [value for _, value in read_json(source)]
     value = _in_one_language(_unwrapped(values[0]) if len(values) == 1 else values, options.language)
     grid = None if options.kind == "json" else _as_grid(value)
     return _read_nested(value, options) if grid is None else grid

@@ -12,12 +12,11 @@ from itertools import pairwise
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies.codes import Parents, code_parents, many_nest, nest_by_design, nested_share, orphans
 from hierloss._taxonomies.grid import Column, Grid, place
+from hierloss._taxonomies.layouts import NO_PARENT, level_ranks
 from hierloss._taxonomies.levels import guess_levels, has_named_codes, has_numbered_levels, is_stepped
 from hierloss._taxonomies.lines import path_mark
-from hierloss._taxonomies.links import NO_PARENT
-from hierloss._taxonomies.outlines import level_ranks
 from hierloss._taxonomies.spec import INDENT, Spec, two_readings
-from hierloss._taxonomies.vocabulary import (
+from hierloss._taxonomies.words import (
     CHILD,
     CODE,
     DEPTH,
@@ -29,11 +28,14 @@ from hierloss._taxonomies.vocabulary import (
     PARENT,
     PATH,
     RANK,
+    are_codes,
+    are_row_numbers,
+    bare_code,
+    is_number,
     language_words,
     text_kind,
     words,
 )
-from hierloss._taxonomies.words import are_codes, are_row_numbers, bare_code, is_number
 
 
 class Roles:

@@ -1,12 +1,13 @@
-"""How a taxonomy file is read, and what comes of reading it."""
+"""How a taxonomy file is read, in which language, and what comes of reading it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 from hierloss._core.nodes import Nodes
-from hierloss._tables.spelling import quote
+from hierloss._tables.spelling import quote, quote_all
 
 INDENT = -1  # as `Spec.level`: the white space before a row's text
 _FORMATS = {
@@ -19,6 +20,7 @@ _FORMATS = {
     "claml": "ClaML",
     "xml": "XML",
 }
+Tagged = tuple[str | None, str]  # a language tag, if there is one, and a text
 
 
 class Level(NamedTuple):
@@ -151,3 +153,32 @@ def option(name: str, *values: str) -> str:
 def two_readings(first: str, second: str, *kinds: str) -> ValueError:
     """The error for a file that could be read in two ways, which these `kinds` choose between."""
     return ValueError(f"either {first}, or {second}; set {option('kind', *kinds)} for the one or the other")
+
+
+def choose_language(tags: Iterable[str | None], wanted: str | None) -> str | None:
+    """The language to read, given a file's tags: the wanted one, or else English, or else the commonest."""
+    uses = Counter(tag.lower() for tag in tags if tag)
+    if wanted is None or not uses:
+        commonest = max(sorted(uses), key=uses.__getitem__, default=None)
+        has_english = any(_is_language(tag, "en") and 10 * uses[tag] > max(uses.values()) for tag in uses)
+        return "en" if has_english else commonest
+    if not any(_is_language(tag, wanted) for tag in uses):
+        raise ValueError(
+            f"its languages are {quote_all(sorted(uses), most=40)}; set {option('language')} to one"
+        )
+    return wanted
+
+
+def in_language(texts: Iterable[Tagged], language: str | None, *, or_any: bool = False) -> list[str]:
+    """The texts in that language, and then those in none. With `or_any`, the others follow."""
+
+    def is_wanted(tag: str | None) -> bool:
+        return bool(tag and language and _is_language(tag, language))
+
+    ordered = sorted(texts, key=lambda pair: (not is_wanted(pair[0]), pair[0] or ""))
+    return [text for tag, text in ordered if text and (or_any or not tag or is_wanted(tag))]
+
+
+def _is_language(tag: str, language: str) -> bool:
+    """Whether a tag is that language or a variant of it, as `en-GB` is of `en`."""
+    return f"{tag}-".lower().startswith(f"{language}-".lower())

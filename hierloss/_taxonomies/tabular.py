@@ -7,18 +7,21 @@ from dataclasses import replace
 from hierloss._core.nodes import Nodes
 from hierloss._settings import TaxonomyOptions, as_list
 from hierloss._tables import delimited
-from hierloss._tables.limits import MAX_CELL, long_cell
-from hierloss._tables.records import cell_text
-from hierloss._tables.source import Row, Source
+from hierloss._tables.source import MAX_CELL, Row, Source, long_cell
 from hierloss._tables.spelling import fold, quote, quote_all
+from hierloss._tables.table import cell_text
 from hierloss._tables.workbooks import Sheet, note_on_broken, read_sheets
 from hierloss._taxonomies.checks import check_codes, check_lines, check_reading, compare_readings
 from hierloss._taxonomies.grid import Grid, indent, tidy_row
-from hierloss._taxonomies.header import guess_header
-from hierloss._taxonomies.lines import SPLITS, guess_delimiter, guess_split, without_comments
-from hierloss._taxonomies.links import read_edges, read_parents
-from hierloss._taxonomies.outlines import read_codes, read_outline
-from hierloss._taxonomies.paths import read_levels, read_paths
+from hierloss._taxonomies.layouts import (
+    read_codes,
+    read_edges,
+    read_levels,
+    read_outline,
+    read_parents,
+    read_paths,
+)
+from hierloss._taxonomies.lines import SPLITS, guess_delimiter, guess_header, guess_split, without_comments
 from hierloss._taxonomies.roles import Roles
 from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option
 

@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from hierloss._core.display import outline, size_of
-from hierloss._core.graphs.graph import LabelGraph, as_graph, with_edges
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.graph import LabelGraph, as_graph, with_edges
+from hierloss._core.hierarchy import Hierarchy, outline, size_of
 from hierloss._settings import TaxonomyOptions
-from hierloss._tables import records
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import File, Source
-from hierloss._taxonomies import markup, nested_json, obo, rdf, tabular
+from hierloss._tables.table import is_json
+from hierloss._taxonomies import nested_json, tabular
 from hierloss._taxonomies.builders import checked_hierarchy
 from hierloss._taxonomies.checks import check_nesting
-from hierloss._taxonomies.claml import read_claml
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.nested_xml import read_xml
-from hierloss._taxonomies.newick import is_newick, read_newick
 from hierloss._taxonomies.spec import Reading, Spec, Text
+from hierloss._taxonomies.standards import RDF_FORMATS, is_newick, read_newick, read_obo, read_rdf
+from hierloss._taxonomies.xml import is_xml, read_claml, read_xml, top_tag
 
 _TURTLE = re.compile(r"^\s*(@prefix|@base|PREFIX|BASE)\s[^\n]*<|^<\w+:[^\s<>]*>\s+(a\s|<\w+:)", re.MULTILINE)
 
@@ -40,7 +38,7 @@ class Taxonomy:
     @cached_property
     def graph(self) -> LabelGraph:
         """A file of edges or an ontology gives the graph of its edges; any other tree keeps its paths."""
-        is_edges = self.spec.kind == "edges" or self.spec.format in ("obo", *rdf.FORMATS)
+        is_edges = self.spec.kind == "edges" or self.spec.format in ("obo", *RDF_FORMATS)
         if not (self.other_edges or (is_edges and (self.tree.lengths[1:] == 1).all())):
             return as_graph(self.tree)
         try:
@@ -92,12 +90,12 @@ def _guess_format(source: Source, options: TaxonomyOptions) -> str:
     if options.kind in ("json", "newick"):
         return options.kind
     head = "".join(line[:10_000] for line in source.head)
-    if records.is_json(source):
+    if is_json(source):
         return "jsonld" if re.search(r'"@(context|graph|id)"\s*:', head) else "json"
     if _TURTLE.search(head):
         return "turtle"
-    if markup.is_xml(head):
-        return {"RDF": "rdfxml", "ClaML": "claml"}.get(markup.top_tag(source), "xml")
+    if is_xml(head):
+        return {"RDF": "rdfxml", "ClaML": "claml"}.get(top_tag(source), "xml")
     if re.search(r"^(format-version: |\[Term\]\s*^id: )", head, re.MULTILINE):
         return "obo"
     return "newick" if options.kind is None and is_newick(source) else "text"
@@ -117,12 +115,14 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     if spec.format == "newick":
         return spec, read_newick(source, options)
     if spec.format == "obo":
-        return spec, obo.read_obo(source, options)
-    if spec.format in rdf.FORMATS:
-        return rdf.read_rdf(source, spec, options)
+        return spec, read_obo(source, options)
+    if spec.format in RDF_FORMATS:
+        return read_rdf(source, spec, options)
     if spec.format == "claml":
         return read_claml(source, spec, options)
-    found = read_xml(source, options) if spec.format == "xml" else nested_json.read_json(source, options)
+    found = (
+        read_xml(source, options) if spec.format == "xml" else nested_json.read_nested_json(source, options)
+    )
     if isinstance(found, Grid):
         return tabular.read_grid(found, spec, options)
     if not (options.format or options.kind):

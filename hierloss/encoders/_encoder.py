@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hierloss._core.transfers import CPU, to_device
+from hierloss._core.tensors import CPU, to_device
 
 FEATURE_LENGTH = 6.0  # the typical length of a feature vector, for which the learning rates are set
 

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from hierloss._core.transfers import to_device
+from hierloss._core.tensors import to_device
 from hierloss._settings import MlpEncoderSettings as Defaults
 from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder, Prepared
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.transfers import CPU, to_device
+from hierloss._core.tensors import CPU, to_device
 from hierloss._settings import ENCODER_PRESETS
 from hierloss._settings import TextEncoderSettings as Defaults
 from hierloss.encoders._cache import VectorCache

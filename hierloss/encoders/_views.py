@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_weights
-from hierloss._core.transfers import CPU
+from hierloss._core.tensors import CPU
 from hierloss.encoders._bags import BagEncoder, Bags
 from hierloss.encoders._columns import OtherColumns
 from hierloss.encoders._encoder import Encoder, Prepared, batch_to, device_of
@@ -16,7 +16,7 @@ from hierloss.encoders._spelling import Spelling
 from hierloss.encoders._text import TextEncoder
 from hierloss.encoders._whitening import features_of
 from hierloss.methods import Method
-from hierloss.methods._headed import HiddenLayer
+from hierloss.methods._method import HiddenLayer
 
 
 class ViewsBatch(NamedTuple):

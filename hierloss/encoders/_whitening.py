@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hierloss._core.transfers import CPU
+from hierloss._core.tensors import CPU
 from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import FEATURE_LENGTH, Embedded, Encoder
 

@@ -9,13 +9,13 @@ from torch import Tensor, distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss._core.classes import Classes, checked_classes
 from hierloss._core.hierarchy import Hierarchy, full_labels
+from hierloss._core.targets import Classes, checked_classes
 from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import evaluating
 from hierloss.hf._model import HierarchicalModel, check_class_names
 from hierloss.methods import Cascade
-from hierloss.metrics._summary import summarize
+from hierloss.metrics._answers import summarize
 
 # The sample of training rows from which a new head starts.
 _ROWS_PER_LABEL, _FEWEST_ROWS, _MOST_ROWS = 16, 2_000, 100_000

@@ -1,13 +1,18 @@
 """Every system for classifying into a tree, behind the one contract of `Method`."""
 
-from hierloss.methods._all_vs_all import AllVsAll
-from hierloss.methods._best_label import FlatOva, HsvmMargin, HsvmSlack, Ranking
-from hierloss.methods._cascade import Cascade, OvaCascade
+from hierloss.methods._cascade import Cascade, OvaCascade, Softmax
 from hierloss.methods._method import Method, Root
-from hierloss.methods._other_cascades import BepCascade, CsCascade
-from hierloss.methods._plug_in import PlugIn
-from hierloss.methods._softmax import Softmax
-from hierloss.methods._top_down import TopDown
+from hierloss.methods._rivals import (
+    AllVsAll,
+    BepCascade,
+    CsCascade,
+    FlatOva,
+    HsvmMargin,
+    HsvmSlack,
+    PlugIn,
+    Ranking,
+    TopDown,
+)
 
 __all__ = [
     "AllVsAll",

@@ -1,4 +1,4 @@
-"""The cascade hinge loss and its decoder, on either kind of head."""
+"""The cascade hinge loss and its decoder on either kind of head, and the same head with a softmax."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,20 +9,23 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss._core.checks import at_least_float32, check_rows, check_width
-from hierloss._core.classes import Classes
-from hierloss._core.decoder import CascadeDecoder
+from hierloss._core.coupled import CoupledStep
+from hierloss._core.decoder import CascadeDecoder, MajorityDecoder
 from hierloss._core.fused import blocked_proposals, fused_cascade_loss
-from hierloss._core.fused.coupled import CoupledStep
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.loss import CascadeHingeLoss, Scores, plain_hinge, weighted_mean, weighted_rows
-from hierloss._core.majority import MajorityDecoder
-from hierloss._core.targets import Beliefs, Labels, Shares, is_soft
+from hierloss._core.loss import (
+    CascadeHingeLoss,
+    Scores,
+    plain_hinge,
+    reduce_rows,
+    weighted_mean,
+    weighted_rows,
+)
+from hierloss._core.targets import Beliefs, Classes, Labels, Shares, checked_target, is_soft
+from hierloss._core.tensors import at_least_float32, check_rows, check_width, is_eager_cpu, is_transformed
 from hierloss._core.tree_module import Constant
-from hierloss._core.wide import is_eager_cpu, is_transformed
-from hierloss.methods._headed import Headed
-from hierloss.methods._method import Batches
+from hierloss.methods._method import Batches, Headed
 
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
@@ -209,3 +212,38 @@ class OvaCascade(_HingeCascade):
 
     def _operands(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.hidden(features) - self.head.center, self.head.weight, self.head.bias
+
+
+class Softmax(Headed):
+    """The head of `Cascade` trained with cross-entropy, with a fitted temperature and `MajorityDecoder`."""
+
+    logit_scale: Tensor
+
+    def __init__(
+        self, in_features: int, tree: Hierarchy, *, hidden: int = 0, partial_labels: bool = False
+    ) -> None:
+        super().__init__(
+            CascadeHead(in_features, tree, kind="coupled"), hidden=hidden, partial_labels=partial_labels
+        )
+        self.decoder = MajorityDecoder(tree, classes=tree.labels)
+        self._add_buffer("logit_scale", torch.ones((), device="cpu"))
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        tables = self._tables(features.device)
+        if self._target_options:  # −log of the probability of the target's subtree
+            nodes, counted = checked_target(target, self.tree, any_node=True)
+            within = tables.ancestors[tables.labels].T[tables.levels[nodes]] == nodes[..., None]
+            within &= tables.is_broader[nodes][..., None] | (tables.labels == nodes[..., None])
+            log_p = self.label_logits(features).float().log_softmax(-1)
+            return reduce_rows(-log_p.masked_fill(~within, -torch.inf).logsumexp(-1), counted, "mean")
+        labels, counted = self._labels(features, target)
+        index = torch.searchsorted(tables.labels, labels)
+        losses = F.cross_entropy(self.label_logits(features).float(), index, reduction="none")
+        return reduce_rows(losses, counted, "mean")
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.decoder((self.label_logits(features).float() * self.logit_scale).softmax(-1))
+
+    def tune(self, batches: Batches) -> None:
+        rows = [(features, self._exact(target)) for features, target in batches]
+        self.logit_scale.fill_(fit_logit_scale(self.tree.labels, self.label_logits, rows))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._core.graphs.graph import LabelGraph
-from hierloss._core.graphs.modules import GraphHead, GraphLogisticLoss
-from hierloss.methods._headed import HiddenLayer
+from hierloss._core.graph import LabelGraph
+from hierloss._core.graph_modules import GraphHead, GraphLogisticLoss
+from hierloss.methods._method import HiddenLayer
 
 _START = 8.0  # the log-odds that a row gains by lying just in the direction of a node's mean
 

@@ -1,9 +1,17 @@
 """torchmetrics metrics that know the tree, or the graph."""
 
-from hierloss.metrics._accuracy import Accuracy, Correctness, LevelAccuracy, MeanDepth
+from hierloss.metrics._answers import (
+    Accuracy,
+    Correctness,
+    HierarchicalFScore,
+    HierarchicalPrecision,
+    HierarchicalRecall,
+    LevelAccuracy,
+    MeanDepth,
+    TreeDistance,
+    TreeDistanceAtK,
+)
 from hierloss.metrics._confusion import ConfusionMatrix
-from hierloss.metrics._distance import TreeDistance, TreeDistanceAtK
-from hierloss.metrics._overlap import HierarchicalFScore, HierarchicalPrecision, HierarchicalRecall
 from hierloss.metrics._ranking import RankingError
 from hierloss.metrics._sets import MicroAveragePrecision, PrecisionAtK, SetDistance, SetF1
 

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from hierloss._core.checks import as_long, check_rows, check_width, checked_nodes
-from hierloss._core.classes import Classes, check_one_order, checked_target, label_order
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.sums import take_columns
-from hierloss._core.tables import Tables
+from hierloss._core.tables import Tables, take_columns
+from hierloss._core.targets import Classes, check_one_order, checked_target, label_order
+from hierloss._core.tensors import as_long, check_rows, check_width, checked_nodes
 from hierloss._core.tree_module import Constant, check_tree
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hierloss._core.classes import Classes
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.sums import sum_downward_
+from hierloss._core.tables import sum_downward_
+from hierloss._core.targets import Classes
 from hierloss.metrics._metric import LogitMetric, mean
 
 _ONE = 2**30  # a row's error is counted in steps of 1 / _ONE

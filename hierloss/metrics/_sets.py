@@ -9,11 +9,11 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from hierloss._core.checks import as_tensor, checked_nodes, require
-from hierloss._core.graphs.graph import LabelGraph, as_graph
+from hierloss._core.graph import LabelGraph, as_graph
 from hierloss._core.hierarchy import Hierarchy, graph_ids
+from hierloss._core.tensors import as_tensor, checked_nodes, require
 from hierloss._core.tree_module import Constant
-from hierloss.metrics._distance import top_columns
+from hierloss.metrics._answers import top_columns
 from hierloss.metrics._metric import checked_choice, checked_count, mean
 
 Graph = LabelGraph | Hierarchy

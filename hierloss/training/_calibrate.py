@@ -13,7 +13,7 @@ from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.familiarity import signs_of
 from hierloss._classifier.judge import Judge
 from hierloss._classifier.memory import Memory
-from hierloss._core.row_tuples import concatenated, taken
+from hierloss._core.tensors import concatenated, taken
 from hierloss._data import splits
 from hierloss._data.corpus import Corpus
 from hierloss.encoders import Encoder

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from hierloss._tables.atomic import atomic_file
+from hierloss._tables.writers import atomic_file
 from hierloss.encoders._views import Views, is_fine_tuned
 
 

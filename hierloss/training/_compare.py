@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import Timer
 from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._report import write_comparison_plot
 from hierloss._settings import MethodSettings, Settings
-from hierloss._tables.atomic import write_text
+from hierloss._tables.writers import write_text
 from hierloss.encoders import Encoder
-from hierloss.metrics._summary import summarize
+from hierloss.metrics._answers import summarize
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._folder import locked
 from hierloss.training._folds import count_folds

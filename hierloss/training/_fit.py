@@ -10,7 +10,7 @@ from scipy import sparse
 from torch import nn
 
 from hierloss._classifier.classifier import Classifier
-from hierloss._core.graphs.graph import LabelGraph
+from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._settings import (
     ENCODER_DEFAULTS,

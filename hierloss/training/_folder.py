@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
 from hierloss._settings import SETTINGS_HEADING, Settings, TextEncoderSettings
-from hierloss._tables.atomic import write_text
+from hierloss._tables.writers import write_text
 
 _CHECKPOINT = "checkpoints/last.ckpt"
 _FILES = ("config.yaml", _CHECKPOINT, "metrics.json", "report.html")  # beside the folder `model`

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._classifier.judge import in_batches
-from hierloss._core.row_tuples import concatenated
+from hierloss._core.tensors import concatenated
 from hierloss._data import splits
 from hierloss._settings import DataSettings, Settings
 from hierloss.encoders import Encoder

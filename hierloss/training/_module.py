@@ -26,8 +26,8 @@ from hierloss.encoders._encoder import is_frozen
 from hierloss.encoders._views import Views, body_of
 from hierloss.encoders._whitening import WhitenedEncoder, features_of
 from hierloss.methods import Method
-from hierloss.methods._affine import Affine
-from hierloss.metrics._summary import summarize
+from hierloss.methods._rivals import Affine
+from hierloss.metrics._answers import summarize
 from hierloss.training._averaging import allow_averaging
 from hierloss.training._batches import from_every_process, rank_and_world
 from hierloss.training._calibrate import calibrated

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hierloss._classifier.memory import Memory
 from hierloss._classifier.sets import SetCalibration, SetClassifier, logits_of
-from hierloss._core.transfers import to_device
+from hierloss._core.tensors import to_device
 from hierloss._data.sets import SetCorpus
 from hierloss._settings import Settings
 from hierloss.encoders import Encoder

@@ -14,7 +14,7 @@ from hierloss._data.revision import Revision
 from hierloss._data.splits import were_trained_on
 from hierloss._settings import Settings, TrainerSettings
 from hierloss.encoders._views import body_of
-from hierloss.metrics._summary import summarize
+from hierloss.metrics._answers import summarize
 from hierloss.training._recipe import check_start
 
 

@@ -9,7 +9,7 @@ import torch
 
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._classifier.judge import in_batches
-from hierloss._core.display import coded_name
+from hierloss._core.graph import coded_name
 from hierloss._data.corpus import read_corpus
 from hierloss._settings import Settings
 from hierloss.training._datamodule import CorpusDataModule

@@ -7,7 +7,7 @@ from hierloss._core.head import CascadeHead
 from hierloss._data.concordance import Concordance
 from hierloss._data.revision import Revision
 from hierloss.methods import Method
-from hierloss.methods._headed import HiddenLayer
+from hierloss.methods._method import HiddenLayer
 
 
 class WarmStart(L.Callback):

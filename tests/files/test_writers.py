@@ -9,9 +9,8 @@ from pyarrow import parquet
 from python_calamine import CalamineWorkbook
 
 from hierloss._tables import writers
-from hierloss._tables.atomic import atomic_file
 from hierloss._tables.reading import read_table
-from hierloss._tables.writers import check_output, write_table
+from hierloss._tables.writers import atomic_file, check_output, write_table
 
 SUFFIXES = [".csv", ".parquet", ".XLSX"]
 RESULTS = pd.DataFrame(
@@ -126,7 +125,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path, table, suf
     ],
 )
 def test_what_xlsx_cannot_hold_is_refused(tmp_path, cells, message, monkeypatch):
-    monkeypatch.setattr("hierloss._tables.xlsx._XLSX_ROWS", 3)
+    monkeypatch.setattr("hierloss._tables.writers._XLSX_ROWS", 3)
     (tmp_path / "in.csv").write_text("\n".join(["text", *cells]))
     with pytest.raises(ValueError, match=message):
         write(tmp_path / "out.xlsx", read_table(tmp_path / "in.csv"))

@@ -1,9 +1,9 @@
 import pytest
 
-from hierloss._core.fused import linear
+from hierloss._core import fused
 
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     """Even a tiny problem then spans several blocks."""
-    monkeypatch.setattr(linear, "_CPU_BLOCK", 500)
+    monkeypatch.setattr(fused, "_CPU_BLOCK", 500)

@@ -9,7 +9,7 @@ import triton
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from hierloss._core.fused import kernel, linear
+from hierloss._core import fused, kernel
 from tests.fused.problems import OFFSETS, problem, wide_tree
 
 
@@ -38,7 +38,7 @@ def equals_the_plain_loss(offset, internal_labels):
 
 
 if __name__ == "__main__":
-    linear._CPU_BLOCK = 500
+    fused._CPU_BLOCK = 500
     # To choose among several tilings, Triton would need a GPU.
     kernel.mark_active.configs = [triton.Config({"TILE_COLUMNS": 16, "TILE_ROWS": 32})]
     finds_exactly_the_active_columns(70, 40, torch.float32, torch.float32)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from benchmarks.speed.measure import peak_memory
 from hierloss import CascadeDecoder
-from hierloss._core.fused import linear
+from hierloss._core import fused
 from hierloss.functional import blocked_proposals
 from tests.fused.problems import problem, wide_tree
 from tests.reference import seeds, trees
@@ -58,7 +58,7 @@ def test_proposals_that_do_not_fit_are_refused():
 
 
 def test_memory_stays_far_below_that_of_the_scores(monkeypatch):
-    monkeypatch.setattr(linear, "_CPU_BLOCK", 2**16)
+    monkeypatch.setattr(fused, "_CPU_BLOCK", 2**16)
     *head, _, tree = problem(wide_tree(20), (1024,))
     peak = peak_memory(lambda: blocked_proposals(*head, tree), torch.device("cpu"))
     assert peak < 1024 * tree.num_scores * 4 / 10

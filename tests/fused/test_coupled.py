@@ -56,7 +56,7 @@ def test_the_step_is_the_recipes_loss_with_its_gradient(ref, seed, spread, share
 
 
 def test_the_step_in_many_blocks_and_differentiated_twice(monkeypatch):
-    monkeypatch.setattr("hierloss._core.wide._BLOCK", 8)
+    monkeypatch.setattr("hierloss._core.tensors._BLOCK", 8)
     ref = random_tree(2, 12, internal_labels=True)
     model, features = drawn(Cascade(4, ref.tree).double()), torch.randn(3, 4).double().requires_grad_()
     for call in (lambda x: model.loss(x, ref.targets(3)), model.head):

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from benchmarks.speed.measure import peak_memory
-from hierloss._core.fused import hinge, linear
+from hierloss._core import fused
 from hierloss.functional import cascade_hinge_loss, fused_cascade_loss
 from tests.fused.problems import OFFSETS, assert_as_accurate, problem, wide_tree
 from tests.reference import seeds, trees
@@ -45,7 +45,7 @@ def test_gradients_equal_the_plain_ones(ref, seed, offset, rows, reduction, spar
 @pytest.mark.parametrize("internal_labels", [False, True])
 @pytest.mark.parametrize("room", [0, 40, 10**6])
 def test_listed_and_crowded_blocks_mix(offset, sparse_grad, internal_labels, room, monkeypatch):
-    monkeypatch.setattr(hinge, "_MOST_LISTED", room)
+    monkeypatch.setattr(fused, "_MOST_LISTED", room)
     case = problem(wide_tree(6, internal_labels), offset=offset)
     assert_close(case.fused(reduction="none", sparse_grad=sparse_grad), case.plain(reduction="none"))
 
@@ -106,7 +106,7 @@ def test_without_a_bias_and_with_strided_operands(sparse_grad):
 def test_huge_gradients_accumulate_like_any_other(sparse_grad, dtype, monkeypatch):
     case = problem(wide_tree()).to(dtype)
     expected = case.fused()[2]
-    monkeypatch.setattr("hierloss._core.wide._HUGE", 1)
+    monkeypatch.setattr("hierloss._core.tensors._HUGE", 1)
     assert torch.equal(case.fused(sparse_grad=sparse_grad)[2], expected)
     case.weight.requires_grad_()
     fused_cascade_loss(*case, sparse_grad=sparse_grad).backward()
@@ -128,8 +128,8 @@ def test_sparse_gradients_hold_only_active_columns_and_train():
 
 @offsets
 def test_memory_stays_far_below_that_of_the_scores(offset, monkeypatch):
-    monkeypatch.setattr(linear, "_CPU_BLOCK", 2**16)
-    monkeypatch.setattr(hinge, "_MOST_LISTED", 2**13)
+    monkeypatch.setattr(fused, "_CPU_BLOCK", 2**16)
+    monkeypatch.setattr(fused, "_MOST_LISTED", 2**13)
     case = problem(wide_tree(20), (1024,), offset=offset)
     assert peak_memory(case.fused, torch.device("cpu")) < 1024 * case.tree.num_scores * 4 / 10
 

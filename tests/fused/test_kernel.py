@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hierloss import CascadeDecoder
-from hierloss._core.fused import search
+from hierloss._core import fused
 from hierloss.functional import blocked_proposals
 from tests.fused.problems import OFFSETS, assert_as_accurate, problem, wide_tree
 
@@ -30,7 +30,7 @@ def compiled(capability, tiling, dtype, weight_dtype, depth):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from hierloss._core.fused import kernel
+    from hierloss._core import kernel
 
     config = kernel.TILINGS[tiling]
     operands = torch.empty(1, depth, dtype=dtype), torch.empty(1, depth, dtype=weight_dtype)
@@ -64,8 +64,8 @@ def test_compiles_to_pipelined_tensor_core_code(capability, instruction, tiling,
 def test_triton_is_optional_and_imported_only_when_used(monkeypatch):
     script = "import sys, hierloss.functional; assert not {'triton', 'torch._dynamo'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
-    monkeypatch.setattr(search, "find_spec", lambda name: None)
-    monkeypatch.setattr(search, "_triton_starts", lambda: False)
+    monkeypatch.setattr(fused, "find_spec", lambda name: None)
+    monkeypatch.setattr(fused, "_triton_starts", lambda: False)
     case = problem(wide_tree()).to("cuda" if torch.cuda.is_available() else "cpu")
     assert_close(case.fused(), case.plain())
     with pytest.raises(ValueError, match="pip install triton"):
@@ -80,10 +80,10 @@ def test_auto_takes_triton_only_if_its_driver_can_be_built(monkeypatch, has_comp
         return mock.Mock()
 
     monkeypatch.setattr(type(pytest.importorskip("triton.runtime").driver), "active", property(build_driver))
-    monkeypatch.setattr(search, "_triton_starts", search._triton_starts.__wrapped__)
+    monkeypatch.setattr(fused, "_triton_starts", fused._triton_starts.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    chosen = search.choose_search("auto", mock.Mock(is_cuda=True, dtype=torch.float32))
-    assert chosen is (search._triton_search if has_compiler else search._blocked_search)
+    chosen = fused.choose_search("auto", mock.Mock(is_cuda=True, dtype=torch.float32))
+    assert chosen is (fused._triton_search if has_compiler else fused._blocked_search)
 
 
 @pytest.mark.cuda

@@ -44,7 +44,7 @@ def test_the_gpu_comparison_runs_calls_that_give_the_plain_gradients(tmp_path, m
     monkeypatch.setattr(fused, "find_spec", lambda name: None)
     monkeypatch.setattr(fused, "race", race)
     monkeypatch.setattr(heads, "BATCH", 8)
-    monkeypatch.setattr("hierloss._core.fused.linear._CPU_BLOCK", 2**20)
+    monkeypatch.setattr("hierloss._core.fused._CPU_BLOCK", 2**20)
     setting, results = Setting(CPU, tmp_path, tmp_path, rounds=1), {}
     head = fused._batch(heads.generated(1, setting), 8)
     rows = list(fused._on_gpu(head, setting))

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from hierloss import CascadeHingeLoss
-from hierloss._core import log_odds, wide
+from hierloss._core import log_odds, tensors
 from tests.fused.problems import problem, wide_tree
 from tests.reference import grid_scores
 
@@ -16,7 +16,7 @@ def test_row_max_is_max_with_its_ties_and_nans(width, rows):
     values = grid_scores(0, *rows, width + 2)[..., 2:]
     for share, value in [(0.002, 3), (0.0005, torch.nan), (1, -torch.inf)]:
         values[torch.rand(values.shape) < share] = value
-        assert_close(wide.row_max(values), tuple(values.max(-1)), equal_nan=True)
+        assert_close(tensors.row_max(values), tuple(values.max(-1)), equal_nan=True)
 
 
 @pytest.mark.parametrize("internal_labels", [False, True])
@@ -33,5 +33,5 @@ def test_blocks_of_rows_in_linear_space_equal_one_pass_in_log_space(internal_lab
     with monkeypatch.context() as patch:
         patch.setattr(log_odds, "_LINEAR_RANGE", 0)
         expected = step(logits.double())
-    monkeypatch.setattr(wide, "_BLOCK", 3 * tree.num_scores)
+    monkeypatch.setattr(tensors, "_BLOCK", 3 * tree.num_scores)
     assert_close(step(logits), expected, check_dtype=False, atol=1e-3, rtol=1e-4)

@@ -14,8 +14,7 @@ from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
 from hierloss import GraphDecoder, GraphHead, GraphHingeLoss, GraphLogisticLoss, LabelGraph, metrics
-from hierloss._calibration.promise import CUTS, Refusal
-from hierloss._calibration.set_promise import listed, promised_cut, tally_sets
+from hierloss._calibration.promise import CUTS, Refusal, listed, promised_cut, tally_sets
 from tests.reference import seeds, trees
 
 

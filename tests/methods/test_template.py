@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hierloss import CascadeDecoder, CascadeTemplate, Hierarchy
 from hierloss._core.loss import ova_hinge
-from hierloss.methods._other_cascades import _bep_hinge, _cs_hinge, _lead_of_best, _spell
+from hierloss.methods._rivals import _bep_hinge, _cs_hinge, _lead_of_best, _spell
 from tests.reference import grid_scores, random_tree, seeds, trees
 
 TREE = Hierarchy.from_paths(["a", "b > c", "b > d"])

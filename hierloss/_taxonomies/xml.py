@@ -1,18 +1,22 @@
-"""Taxonomies in XML of no standard: an element for each node, nested or one after another."""
+"""Taxonomies in XML: ClaML, in which the WHO publishes ICD, and elements of no standard.
 
+The document type is left out, so that no entity is expanded and nothing is fetched.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import fold, quote_all, tidy
-from hierloss._taxonomies import markup
-from hierloss._taxonomies.builders import Branches
+from hierloss._taxonomies.builders import Branches, Links
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.languages import Tagged, choose_language, in_language
-from hierloss._taxonomies.spec import Reading, Text, option
-from hierloss._taxonomies.vocabulary import (
+from hierloss._taxonomies.spec import Reading, Spec, Tagged, Text, choose_language, in_language, option
+from hierloss._taxonomies.words import (
     CHILD,
     CODE,
     DESCRIPTION,
@@ -22,19 +26,102 @@ from hierloss._taxonomies.vocabulary import (
     NUMBER,
     PARENT,
     RANK,
+    are_codes,
+    is_code,
     text_kind,
     words,
 )
-from hierloss._taxonomies.words import are_codes, is_code
 
+XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_PROLOG = re.compile(
+    r"(?:\s+|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*(?:\[.*?\]\s*)?>)*+", re.DOTALL | re.IGNORECASE
+)
+_TAG = re.compile(r"<(?:[\w.-]+:)?([^\W\d][\w.-]*)(?=[\s/>])")
+_TEXTS = {
+    "definition": "definition",
+    "text": "note",
+    "note": "note",
+    "inclusion": "synonym",
+    "preferredLong": "synonym",
+}
 _OWN_TEXT = "text"  # the name of the field that holds an element's own text
 _NO_NODE = NOTE | PARENT | {"ref", "reference", "header", "meta", "annotation", "annotations", "inclusion"}
 _Fields = dict[str, str]
 
 
+def is_xml(head: str) -> bool:
+    """Whether a text opens as XML does, and not just with a name such as `<none>`."""
+    opening = head.lstrip()
+    return opening.startswith(("<?", "<!")) or bool(_TAG.match(opening) and re.search(r"</|/>|=[\"']", head))
+
+
+def top_tag(source: Source) -> str:
+    return _TAG.findall(body(source).lstrip()[:1000])[0]
+
+
+def body(source: Source) -> str:
+    """The text from the top element on, with its lines where they were."""
+    text = "".join(source.lines())
+    start = prolog.end() if (prolog := _PROLOG.match(text)) else 0
+    if not _TAG.match(text, start):
+        raise ValueError("this is not valid XML: it has no top element")
+    declared = set(re.findall(r"<!ENTITY\s+([\w.-]+)", text[:start])) - {"amp", "lt", "gt", "quot", "apos"}
+    if used := declared.intersection(re.findall(r"&([\w.-]+);", text[start:])):
+        raise ValueError(
+            f"it uses the XML entity &{min(used)};, and entities are not expanded; save it without them, for "
+            "instance with xmllint --noent if you trust the file"
+        )
+    return "\n" * text.count("\n", 0, start) + text[start:]
+
+
+def parse(source: Source) -> ElementTree.Element:
+    """The top element. Tags have no namespace."""
+    try:
+        top = ElementTree.fromstring(body(source))
+    except ElementTree.ParseError as error:
+        raise ValueError(f"this is not valid XML: {error}") from None
+    for element in top.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return top
+
+
+def read_claml(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
+    """Each `Class` is a node under its `SuperClass`."""
+    top = parse(source)
+    language = choose_language((label.get(XML_LANG) for label in top.iter("Label")), options.language)
+    links, texts = Links(options), {}
+    for node in top.iter("Class"):
+        rubrics = [
+            (rubric.get("kind", ""), text)
+            for rubric in node.findall("Rubric")
+            for text in in_language(
+                ((label.get(XML_LANG), _text(label)) for label in rubric.findall("Label")),
+                language,
+                or_any=rubric.get("kind") == "preferred",
+            )[:1]
+        ]
+        code = tidy(node.get("code", ""))
+        title = next((text for kind, text in rubrics if kind == "preferred"), code)
+        for parent in [above.get("code") for above in node.findall("SuperClass")] or [None]:
+            links.add(0, parent, code, title=title)
+        texts[code] = [Text(_TEXTS[kind], text) for kind, text in rubrics if kind in _TEXTS]
+    modified = sum(node.find("ModifiedBy") is not None for node in top.iter("Class"))
+    remarks = [f"Classes whose modifiers are not made into codes: {modified:,}."] * bool(modified)
+    return replace(spec, language=language), Reading(links.nodes(), texts, remarks=remarks)
+
+
+def _text(label: Element) -> str:
+    for part in label.iter():
+        if part.tag == "Reference" and "bracket" in part.get("class", ""):
+            part.text = f" ({part.text or ''})"
+        elif part.tag in ("Reference", "Fragment", "Para", "ListItem"):
+            part.text = f" {part.text or ''}"
+    return tidy("".join(label.itertext()))
+
+
 def read_xml(source: Source, options: TaxonomyOptions) -> Reading | Grid:
     """The tree of nested elements, or the grid of elements that do not nest."""
-    top = markup.parse(source)
+    top = parse(source)
     if top.tag.lower() in ("html", "workbook", "ontology", "schema"):
         raise ValueError(
             f"<{top.tag}> is no format of taxonomies that can be read; export it as CSV or RDF/XML"
@@ -143,7 +230,7 @@ def _is_listed(element: Element, parent: Element) -> bool:
 
 
 def _is_named_by_attribute(element: Element, also: frozenset[str] = frozenset()) -> bool:
-    return any(words(key) & (CODE | NAME | also) for key in element.attrib if key != markup.XML_LANG)
+    return any(words(key) & (CODE | NAME | also) for key in element.attrib if key != XML_LANG)
 
 
 def _fields(element: Element, language: str | None) -> _Fields:
@@ -158,9 +245,7 @@ def _fields(element: Element, language: str | None) -> _Fields:
             values.setdefault(child.tag, []).extend(
                 (_language(x), tidy(" ".join(x.itertext()))) for x in parts
             )
-    fields = {
-        key.rpartition("}")[2]: tidy(value) for key, value in element.attrib.items() if key != markup.XML_LANG
-    }
+    fields = {key.rpartition("}")[2]: tidy(value) for key, value in element.attrib.items() if key != XML_LANG}
     fields |= {tag: [*in_language(texts, language, or_any=True), ""][0] for tag, texts in values.items()}
     return fields | ({_OWN_TEXT: text} if (text := tidy(element.text or "")) else {})
 
@@ -213,4 +298,4 @@ def _texts(
 
 
 def _language(element: Element) -> str | None:
-    return element.get(markup.XML_LANG) or element.get("lang") or element.get("language")
+    return element.get(XML_LANG) or element.get("lang") or element.get("language")

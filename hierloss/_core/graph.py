@@ -12,10 +12,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hierloss._core.checks import as_tensor, checked_nodes, require
-from hierloss._core.graphs.sets import Parents, filled, highest_children, with_ancestors
 from hierloss._core.hierarchy import Hierarchy, graph_ids
-from hierloss._core.paths import clean_name
+from hierloss._core.nodes import clean_name
+from hierloss._core.tables import Parents, filled, highest_children, with_ancestors
+from hierloss._core.tensors import as_tensor, checked_nodes, require
 
 
 class LabelGraph:
@@ -34,6 +34,8 @@ class LabelGraph:
     >>> graph.decode_sets(torch.tensor([[1, 1, 0]]))
     [['Bird', 'Pet']]
     """
+
+    root = 0
 
     def __init__(self, _parents: Parents, _keys: Sequence[str], _titles: Sequence[str] | None = None) -> None:
         if not _parents or not isinstance(_parents[0], list):
@@ -249,6 +251,13 @@ def as_graph(graph: LabelGraph | Hierarchy) -> LabelGraph:
     if not isinstance(graph, LabelGraph | Hierarchy):
         raise TypeError(f"expected a LabelGraph or a Hierarchy, got a {type(graph).__name__}")
     return graph if isinstance(graph, LabelGraph) else TreeGraph(graph)
+
+
+def coded_name(tree: Hierarchy | LabelGraph, node: int) -> str:
+    """A node as `code – title`; by its path if the tree has no codes."""
+    if not tree.codes:
+        return tree.decode([node])[0]
+    return " – ".join(dict.fromkeys([tree.codes[node], tree.names[node]]))
 
 
 def numbered(

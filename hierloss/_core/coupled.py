@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hierloss._core.head import PathSums, add_rows_
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.path_sums import PathSums, add_rows_
 from hierloss._core.targets import Labels
-from hierloss._core.wide import empty_rows, row_blocks
+from hierloss._core.tensors import empty_rows, row_blocks
 
 _FLOOR = -80.0  # logits further below the peak count as this, which keeps their masses normal numbers
 _FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit is further down than this

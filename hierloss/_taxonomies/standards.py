@@ -1,7 +1,8 @@
-"""SKOS concepts and OWL classes, in Turtle, RDF/XML or JSON-LD. Nothing that they refer to is fetched."""
+"""Standard formats of taxonomies: OBO, SKOS and OWL, and Newick. Nothing that a file refers to is fetched."""
 
 import json
 import logging
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import quote, tidy
-from hierloss._taxonomies import markup
-from hierloss._taxonomies.builders import Links
-from hierloss._taxonomies.languages import Tagged, choose_language, in_language
-from hierloss._taxonomies.spec import Reading, Spec, Text
+from hierloss._taxonomies.builders import MAX_DEPTH, Branches, Links, edge_length, too_deep
+from hierloss._taxonomies.spec import Reading, Spec, Tagged, Text, choose_language, in_language
+from hierloss._taxonomies.words import is_number
+from hierloss._taxonomies.xml import body
 
-FORMATS = {"turtle": "turtle", "rdfxml": "xml", "jsonld": "json-ld"}  # rdflib's names for them
+_OBO_TEXTS = {"def": "definition", "comment": "note", "synonym": "synonym", "exact_synonym": "synonym"}
+_VALUE = re.compile(
+    r'"((?:[^"\\]|\\.)*)"(?: *\[| [A-Z]|$)|((?:[^\\]|\\.)*?)(?: +\{[^{}]*=[^{}]*\})?(?: +!.*)?$'
+)
+RDF_FORMATS = {"turtle": "turtle", "rdfxml": "xml", "jsonld": "json-ld"}  # rdflib's names for them
 _BASE = "file:///taxonomy/"  # what relative IRIs are resolved against, and then lose again
 _SKOS, _XL = "http://www.w3.org/2004/02/skos/core#", "http://www.w3.org/2008/05/skos-xl#"
 _RDFS, _OWL = "http://www.w3.org/2000/01/rdf-schema#", "http://www.w3.org/2002/07/owl#"
@@ -36,6 +41,31 @@ _SKOS_CONTEXT = {
     **{term: {"@type": "@id"} for term in ("broader", "narrower", "skos:broader", "skos:narrower")},
     **{term: {"@container": "@language"} for term in ("prefLabel", "altLabel", "definition", "scopeNote")},
 }
+_QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\[[^\]]*\]")
+
+
+def read_obo(source: Source, options: TaxonomyOptions) -> Reading:
+    """Each `[Term]` is a node, under those of its `is_a`. Other relations are not parents."""
+    stanzas: list[tuple[int, str, dict[str, list[str]]]] = [(0, "", {})]
+    for line, text in enumerate(map(str.strip, source.lines()), 1):
+        if text.startswith("["):
+            stanzas.append((line, text, {}))
+        elif (pair := text.partition(":"))[1] and (value := _VALUE.match(pair[2].strip())):
+            plain = re.sub(r"\\(.)", lambda x: " " if x[1] in "ntW" else x[1], value[1] or value[2] or "")
+            stanzas[-1][2].setdefault(pair[0], []).append(tidy(plain))
+
+    links, texts, retired = Links(options), {}, {}
+    for line, _, tags in (stanza for stanza in stanzas if stanza[1] == "[Term]"):
+        if "id" not in tags:
+            raise ValueError(f"line {line}: this term has no id; give it one")
+        code, title = tags["id"][0], tags.get("name", [""])[0]
+        if tags.get("is_obsolete") == ["true"]:
+            retired[code] = title
+            continue
+        for parent in tags.get("is_a") or [""]:
+            links.add(line, parent or None, code, title=title)
+        texts[code] = [Text(kind, text) for tag, kind in _OBO_TEXTS.items() for text in tags.get(tag, ())]
+    return Reading(links.nodes(), texts, retired)
 
 
 class _Statements:
@@ -68,7 +98,7 @@ class _Statements:
 
 def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     """Each concept or class is a node. Its code is its `skos:notation` if that is unique, else its IRI."""
-    text = markup.body(source) if spec.format == "rdfxml" else "".join(source.lines())
+    text = body(source) if spec.format == "rdfxml" else "".join(source.lines())
     text, elsewhere = _self_contained(text) if spec.format == "jsonld" else (text, [])
     statements = _Statements(_parse(text, spec.format))
     parents = _parents(statements)
@@ -138,7 +168,7 @@ def _parse(text: str, format: str) -> Any:
     logger, graph = logging.getLogger("rdflib.term"), Graph()
     was_disabled, logger.disabled = logger.disabled, True  # it warns of every odd IRI and date
     try:
-        graph.parse(data=text, format=FORMATS[format], publicID=_BASE)
+        graph.parse(data=text, format=RDF_FORMATS[format], publicID=_BASE)
     except Exception as error:  # rdflib's parsers raise errors of many kinds
         name = str(Spec(format=format)).removesuffix(".")
         raise ValueError(f"this is not valid {name}: {tidy(str(error))[:300]}") from None
@@ -171,3 +201,60 @@ def _self_contained(text: str) -> tuple[str, list[str]]:
 
 def _last_part(iri: str) -> str:
     return iri.rstrip("/#").replace("#", "/").rpartition("/")[2]
+
+
+def is_newick(source: Source) -> bool:
+    """Whether the text opens a bracket and either ends as a tree does or never gets back out of it."""
+    head = _QUOTED_OR_COMMENT.sub("", "".join(source.head)).strip()
+    if not head.startswith("("):
+        return False
+    first = head.splitlines()[0]
+    return head.endswith(";") or first == head or first.count("(") > first.count(")")
+
+
+def read_newick(source: Source, options: TaxonomyOptions) -> Reading:
+    """An unnamed inner node is named after the first leaf of each of its branches, as in `(A, C)`."""
+    import newick
+
+    text = "".join(line.rstrip("\r\n") for line in source.lines()).strip()  # lines may break within a name
+    depth = 0
+    for bracket in re.findall(r"[()]", _QUOTED_OR_COMMENT.sub("", text)):
+        if (depth := depth + (1 if bracket == "(" else -1)) > MAX_DEPTH:
+            raise ValueError(too_deep(depth))
+    try:
+        if depth:
+            raise ValueError("its brackets do not pair up")
+        trees = newick.loads(text, strip_comments=True)
+    except ValueError as error:
+        raise ValueError(
+            f"this is not valid Newick: {error}; put names with spaces or marks in 'quotes'"
+        ) from None
+    if len(trees) != 1:
+        raise ValueError(f"it holds {len(trees)} trees; keep one")
+
+    nodes = [trees[0]]
+    for node in nodes:  # the list grows as it is walked
+        nodes += node.descendants
+    names = {node: tidy(node.unquoted_name or "") for node in nodes}
+    inner, leaves = ([names[node] for node in nodes if node.is_leaf == leaf] for leaf in (False, True))
+    if "" in leaves:
+        raise ValueError("a leaf has no name; every leaf needs one")
+    numbered = all(is_number(name.split("/")[0]) for name in inner if name)
+    are_support_values = numbered and not all(map(is_number, leaves))
+    first_leaf: dict[newick.Node, str] = {}
+    for node in reversed(nodes):
+        firsts = sorted(first_leaf[child] for child in node.descendants)
+        first_leaf[node] = firsts[0] if firsts else names[node]
+        if firsts and (are_support_values or not names[node]):
+            names[node] = f"({', '.join(firsts[:2])}{', …' * (len(firsts) > 2)})" if node.ancestor else ""
+
+    tree, ids = Branches(options, root=names[nodes[0]]), {nodes[0]: 0}
+    for node in nodes:
+        for name, uses in Counter(names[child] for child in node.descendants).items():
+            if uses > 1:
+                raise ValueError(f"{uses} children of one node are named {quote(name)}; rename all but one")
+        for child in node.descendants:
+            written = child._length  # noqa: SLF001  (its `length` is 0 where none is written)
+            length = edge_length(written, names[child]) if options.lengths else 1.0
+            ids[child] = tree.add(0, ids[node], names[child], length=length)
+    return Reading(tree.nodes())
