@@ -27,7 +27,7 @@ test: .venv/.test
 test-gpu: RUN = $(or $(READY),$(BIN)/python)
 test-gpu: $(if $(READY),,.venv/.test)
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("there is no CUDA device")'
-	$(RUN) -m pytest -q -m cuda tests/devices tests/fused tests/metrics
+	$(RUN) -m pytest -q -m cuda tests/devices tests/core/fused tests/metrics
 	$(RUN) -m benchmarks.speed --device cuda --sections plain fused run --rounds 3 $(ARGS)
 
 benchmark-office: .venv/.benchmarks

@@ -1,10 +1,12 @@
-# The choices of data, encoder, method and trainer are the dataclasses of hierloss/_settings.py.
+# The choices of data, encoder, method, optimizer, scheduler and trainer are in hierloss/_settings.py.
 defaults:
   - schema/run@_here_
   - _self_
   - encoder: text
   - data: demo
   - method: cascade
+  - optimizer: adamw
+  - scheduler: auto
   - trainer: default
   - logger: null
   - callbacks: null

@@ -1,20 +1,35 @@
-"""Every setting of a run, with its type and its default.
+"""Every setting of a run, with its type.
 
-Hydra takes these classes as its structured configs and `hierloss.fit` fills them from its keywords, so
-both have the same defaults. Nothing heavy is imported here.
+A setting that is None was not given. Where a run needs a value for it, `hierloss.training._plan` chooses
+one. Hydra takes these classes as its structured configs and `hierloss.fit` fills them from its keywords, so
+both mean the same. Nothing heavy is imported here.
 """
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 SETTINGS_HEADING = "# The settings of a hierloss run"  # how a run's config.yaml starts
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VAL_FRACTION = 0.1
 AUDIT_ROWS = 300  # in a review workbook
 REQUEST_ROWS, REQUEST_BYTES = 1000, 2_000_000  # the most that the server takes at once
 TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
+
+
+def as_list(things: Any) -> list[Any]:
+    """A setting that may be None, one thing or a list."""
+    if things is None:
+        return []
+    return list(things) if isinstance(things, list) else [things]
+
+
+def _tuple_as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple | range) else value
 
 
 def _at_least(least: float, group: str, settings: object, *names: str) -> None:
@@ -85,9 +100,7 @@ class TaxonomyOptions:
         return [line for x in filter(None, spans) for line in range(int(x[1]), int(x[2] or x[1]) + 1)]
 
     def __post_init__(self) -> None:
-        self.columns, self.skip = (
-            list(x) if isinstance(x, tuple | range) else x for x in (self.columns, self.skip)
-        )
+        self.columns, self.skip = _tuple_as_list(self.columns), _tuple_as_list(self.skip)
         _check_text_options(self)
         _at_least(0, "", self, "header")
         formats = ("text", "json", "xml", "turtle", "rdfxml", "jsonld", "obo", "claml", "newick")
@@ -108,11 +121,11 @@ class DataSettings:
     """What every kind of data has."""
 
     kind: str
-    val_fraction: float = 0.1  # the share of the training rows that stands in for a missing `val`
+    val_fraction: float | None = None  # the share of the training rows that stands in for a missing `val`
     test_fraction: float = 0.1  # and for a missing `test`
     split_seed: int = 0
-    folds: int | None = None  # for out-of-fold validation; None: where the encoder is frozen; 0: never
-    batch_size: int | None = None  # per process; None: 64 for fine-tuning, else 256
+    folds: int | None = None  # for out-of-fold validation; 0 for none
+    batch_size: int | None = None  # per process
 
     def __post_init__(self) -> None:
         _at_least(0.0, "data.", self, "val_fraction", "test_fraction")
@@ -120,6 +133,10 @@ class DataSettings:
         if self.folds == 1:
             raise ValueError("data.folds is 1; give 2 or more, or 0 to split validation rows off instead")
         _at_least(1, "data.", self, "batch_size")
+
+    @property
+    def val_share(self) -> float:
+        return VAL_FRACTION if self.val_fraction is None else self.val_fraction
 
     @property
     def has_sets(self) -> bool:
@@ -142,15 +159,13 @@ class FileData(DataSettings):
     train: Any = None
     val: Any = None
     test: Any = None
-    label: Any = "label"  # a column of paths, codes or names, or a list of one for each level
+    label: Any = None  # a column of paths, codes or names, or a list of one for each level
     taxonomy: Any = None  # None: the tree of the labels of all splits
     partial_labels: bool = False  # whether an inner node as a label means "somewhere below", not "exactly"
     taxonomy_options: TaxonomyOptions = field(default_factory=TaxonomyOptions)
     nest_codes: Any = False  # true nests the labels' codes by their digits, and [2, 4] at these lengths
     label_sep: str | None = None  # what parts the labels of a row that has a set of them
-    graph: bool = (
-        False  # whether the taxonomy may have several parents, and answers are sets, for one label a row
-    )
+    graph: bool = False  # whether a row has one label, in a taxonomy whose nodes may have several parents
     concordance: Any = None  # a table from the codes of an earlier edition to those of `taxonomy`
     skip_invalid: bool = False  # whether to leave out the rows with a bad label, rather than refuse them
     encoding: str | None = None  # of the tables, and so is `quoting`; None: guessed
@@ -160,9 +175,7 @@ class FileData(DataSettings):
         super().__post_init__()
         _check_text_options(self)
         if not isinstance(self.nest_codes, bool):
-            self.nest_codes = (
-                list(self.nest_codes) if isinstance(self.nest_codes, tuple) else as_list(self.nest_codes)
-            )
+            self.nest_codes = as_list(_tuple_as_list(self.nest_codes))
             if not all(isinstance(length, Integral) and int(length) > 0 for length in self.nest_codes):
                 raise ValueError(
                     f"data.nest_codes is {self.nest_codes!r}; give true, or lengths such as [2,4]"
@@ -177,6 +190,9 @@ class FileData(DataSettings):
             raise ValueError("data.concordance needs data.taxonomy, the edition that it leads to")
         if self.nest_codes and self.taxonomy is not None:
             raise ValueError("data.nest_codes makes the tree from the labels; leave out data.taxonomy, or it")
+        for name in ("concordance", "nest_codes", "partial_labels") if self.has_sets else ():
+            if (value := getattr(self, name)) is not None and value is not False:
+                raise not_for_sets(f"data.{name}")
 
 
 @dataclass
@@ -184,7 +200,7 @@ class TextData(FileData):
     """Tables of texts."""
 
     kind: str = "text"
-    text: Any = "text"  # a column, or a list of columns to join
+    text: Any = None  # a column, or a list of columns to join
     categories: Any = None  # other columns to learn from, whose cells are categories
     numbers: Any = None  # and those whose cells are numbers
     label_names: bool = True  # whether a label's name, and what the taxonomy says of it, are training rows
@@ -212,7 +228,7 @@ class EncoderSettings:
     def __post_init__(self) -> None:
         _at_least(0.0, "encoder.", self, "lr", "weight_decay", "words", "dropout", "typos")
         _at_least(0, "encoder.", self, "spelling")
-        if getattr(self, "typos", 0) > 1:
+        if (getattr(self, "typos", None) or 0) > 1:
             raise ValueError(f"encoder.typos is a share from 0 to 1, got {vars(self)['typos']!r}")
         _at_least(1, "encoder.", self, "components", "width", "depth")
 
@@ -222,8 +238,8 @@ class SpellingSettings(EncoderSettings):
     """A text's characters alone."""
 
     kind: str = "spelling"
-    spelling: int = 256  # the width of their features; beside a Hugging Face model, 0 leaves them out
-    typos: float = 0.3  # the share of the training rows that an epoch sees mistyped
+    spelling: int | None = None  # the width of their features; beside a Hugging Face model, 0 for none
+    typos: float | None = None  # the share of the training rows that an epoch sees mistyped
 
 
 @dataclass
@@ -231,16 +247,16 @@ class TextEncoderSettings(SpellingSettings):
     """A Hugging Face model beside the characters; see `hierloss.encoders.TextEncoder`."""
 
     kind: str = "text"
-    name: str = "sentence-transformers/all-MiniLM-L6-v2"
-    freeze: bool = False
+    name: str | None = None
+    freeze: bool | None = None
     revision: str | None = None
     max_length: int | None = None
-    pooling: str = "auto"
+    pooling: str | None = None
     prompt: str | None = None
-    words: float = 0.7
-    dropout: float = 0.2
-    lr: float = 1e-4
-    weight_decay: float = 0.01
+    words: float | None = None
+    dropout: float | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
 
 
 @dataclass
@@ -248,7 +264,7 @@ class LinearEncoderSettings(EncoderSettings):
     """Scaled numeric features, which makes the method a linear model."""
 
     kind: str = "linear"
-    components: int = 1024  # sparse rows with more used columns are projected on this many directions
+    components: int | None = None  # sparse rows with more used columns are projected on this many directions
 
 
 @dataclass
@@ -256,48 +272,50 @@ class MlpEncoderSettings(LinearEncoderSettings):
     """Scaled numeric features through hidden layers."""
 
     kind: str = "mlp"
-    width: int = 512
-    depth: int = 2
-    dropout: float = 0.2
-    lr: float = 3e-3
-    weight_decay: float = 0.1
+    width: int | None = None
+    depth: int | None = None
+    dropout: float | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
 
 
 @dataclass
-class OwnEncoderSettings(EncoderSettings):
-    """A module of the user's; see `hierloss.encoders.Encoder`."""
+class ModuleSettings(EncoderSettings):
+    """Those of a module of the user's, and of a built-in encoder that has no options."""
 
     kind: str = "own"
-    freeze: bool = False  # True freezes all of it, and False leaves it as it is
-    lr: float | None = None  # None: 1e-4 if it holds a Hugging Face model, else 1e-3
-    weight_decay: float = 0.01
+    freeze: bool | None = None  # True freezes all of it, and otherwise it stays as it is
+    lr: float | None = None
+    weight_decay: float | None = None
 
 
 @dataclass
 class MethodSettings:
-    """A method by its key, and AdamW's settings for it."""
+    """A method by its key, and the optimiser's settings for its weights."""
 
     name: str
-    lr: float = 3e-3
-    weight_decay: float = 0.0
+    lr: float | None = None
+    weight_decay: float | None = None
 
     def __post_init__(self) -> None:
-        _at_least(0.0, "method.", self, "lr", "weight_decay")
+        _at_least(0.0, "method.", self, "lr", "weight_decay", "label_smoothing")
 
 
 @dataclass
-class HiddenMethodSettings(MethodSettings):
-    """Those of a method that can have a hidden layer."""
+class HeadedSettings(MethodSettings):
+    """Those of the methods that take the options of cross-entropy, and can have a hidden layer."""
 
-    hidden: int | None = None  # its width; None: 512 on a frozen text encoder, else 0 for no such layer
+    hidden: int | None = None  # its width; 0 for no such layer
+    label_smoothing: float | None = None
+    weight: Any = None  # "balanced", a weight for each of `tree.labels`, or a mapping from labels to weights
 
 
 @dataclass
-class CascadeSettings(HiddenMethodSettings):
+class CascadeSettings(HeadedSettings):
     """Those of the default method."""
 
-    margin: float = 2.0
-    cross_entropy: float = 0.5  # its share of the loss; 0 leaves the hinge alone
+    margin: float | None = None
+    cross_entropy: float | None = None  # its share of the loss; 0 leaves the hinge alone
 
 
 @dataclass
@@ -348,18 +366,59 @@ class Settings(RunSettings):
     encoder: EncoderSettings
     method: MethodSettings
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    # A `_target_` and its arguments. That is a dotted name or, from Python, whatever can be called.
+    optimizer: dict[str, Any] = field(default_factory=lambda: dict(OPTIMIZERS["adamw"]))
+    scheduler: dict[str, Any] = field(default_factory=lambda: dict(SCHEDULERS["auto"]))
+    own_method: dict[str, Any] = field(default_factory=dict)  # likewise, where `method.name` is "own"
     given_encoder: Any = None  # a module, in place of the one that `encoder` would build
     trainer_arguments: dict[str, Any] = field(default_factory=dict)  # any others, such as `callbacks`
-    record: dict[str, Any] = field(default_factory=dict)  # all this as plain values, for config.yaml
+    record: dict[str, Any] = field(default_factory=dict)  # all this as plain values, as it was given
 
 
-def check_answer_options(precision: float | None, confidence_level: float, top_k: int = 0) -> None:
-    """Refuse those options of `predict` that no model could take."""
-    for name, value in (("precision", precision), ("confidence level", confidence_level)):
-        if value is not None and not 0 < value < 1:
-            raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")
-    if top_k < 0:
-        raise ValueError(f"top-k must not be negative, got {top_k}")
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions:
+    """How a model is to answer. `Classifier.predict` describes each."""
+
+    precision: float | None = None
+    confidence_level: float = 0.9
+    min_level: int = 1
+    leaves_only: bool = False
+    top_k: int = 0
+    non_answers: str | Sequence[str] = ()
+    uses_within: bool = False  # whether the rows come with nodes to stay within
+
+    def __post_init__(self) -> None:
+        for name, value in (("precision", self.precision), ("confidence level", self.confidence_level)):
+            if value is not None and not 0 < value < 1:
+                raise ValueError(f"the {name} must be between 0 and 1, such as 0.95; got {value}")
+        if self.top_k < 0:
+            raise ValueError(f"top-k must not be negative, got {self.top_k}")
+
+    def check_for_sets(self) -> None:
+        if self.min_level > 1 or self.leaves_only:
+            raise not_for_sets("leaves_only" if self.leaves_only else "min_level")
+        if self.uses_within:
+            raise not_for_sets("within")
+
+
+_NOT_FOR_SETS = {
+    "data.concordance": "a split code means one of its parts, which a set cannot say",
+    "data.nest_codes": "it is for one code a row; give the codes' tree as data.taxonomy",
+    "data.partial_labels": "an inner node in a set says that none of its children applies",
+    "leaves_only": "a set's nodes lie at many depths",
+    "method.cross_entropy": "it belongs to the softmax over a tree's labels",
+    "method.label_smoothing": "it belongs to the softmax over a tree's labels",
+    "method.margin": "it belongs to the softmax over a tree's labels",
+    "method.weight": "it weighs a row by its one label",
+    "min_level": "a set's nodes lie at many depths",
+    "summary": "it counts each row in one branch",
+    "within": "a set's nodes lie in many branches",
+}
+
+
+def not_for_sets(name: str) -> ValueError:
+    """The error for what has a meaning only where a row has one label in a tree."""
+    return ValueError(f"{name} does not apply to sets of labels, as {_NOT_FOR_SETS[name]}")
 
 
 def check_min_level(min_level: int, height: int) -> None:
@@ -371,50 +430,86 @@ def check_min_level(min_level: int, height: int) -> None:
 class ComparisonSettings:
     """What `hierloss compare` adds."""
 
-    methods: list[str] = field(
-        default_factory=lambda: ["cascade", "ova_cascade", "softmax", "flat_ova", "plug_in", "top_down"]
-    )
+    methods: list[str] | None = None  # None: six for a tree, and all for sets
     seeds: int = 3
 
     def __post_init__(self) -> None:
         _at_least(1, "", self, "seeds")
-        if not self.methods:
+        if self.methods == []:
             raise ValueError("methods is empty; write, for instance, 'methods=[cascade,softmax]'")
 
 
 DATA_DEFAULTS = {data.kind: data for data in (DemoData(), TextData(), FeatureData())}
-ENCODER_DEFAULTS = {
-    encoder.kind: encoder
-    for encoder in (
-        TextEncoderSettings(),
-        SpellingSettings(),
-        LinearEncoderSettings(),
-        MlpEncoderSettings(),
-        OwnEncoderSettings(),
-    )
+# Saved models name their encoder by its key here, so a key is never changed or removed. The classes are
+# given by name, since they load torch.
+ENCODER_CLASSES = {
+    "text": "hierloss.encoders._text:TextEncoder",
+    "views": "hierloss.encoders._views:Views",
+    "linear": "hierloss.encoders._numeric:LinearEncoder",
+    "mlp": "hierloss.encoders._numeric:MlpEncoder",
+    "ranks": "hierloss.encoders._numeric:RankEncoder",
 }
 ENCODER_PRESETS = {
     "multilingual": TextEncoderSettings(name="ibm-granite/granite-embedding-107m-multilingual"),
-    "large": TextEncoderSettings(name="sentence-transformers/all-mpnet-base-v2", lr=4e-5),
+    "large": TextEncoderSettings(name="sentence-transformers/all-mpnet-base-v2"),
 }
-METHOD_DEFAULTS = {
-    method.name: method
-    for method in (
-        CascadeSettings("cascade"),
-        HiddenMethodSettings("ova_cascade"),
-        HiddenMethodSettings("softmax"),
-        MethodSettings("root", lr=0.0),
-        MethodSettings("flat_ova", lr=2e-2, weight_decay=0.1),
-        MethodSettings("hsvm_margin", lr=2e-2, weight_decay=0.1),
-        MethodSettings("hsvm_slack", lr=1e-2, weight_decay=0.1),
-        MethodSettings("plug_in", lr=2e-2, weight_decay=0.1),
-        MethodSettings("cs_cascade", lr=1e-2, weight_decay=0.1),
-        MethodSettings("bep_cascade", lr=2e-2, weight_decay=0.1),
-        MethodSettings("top_down", lr=1e-2, weight_decay=0.3),
-        MethodSettings("all_vs_all", lr=1e-2, weight_decay=0.1),
-        MethodSettings("ranking", lr=2e-2, weight_decay=0.1),
-    )
+METHOD_RATES = {  # AdamW's rate and weight decay for each, where they are not given
+    "cascade": (3e-3, 0.0),
+    "ova_cascade": (3e-3, 0.0),
+    "softmax": (3e-3, 0.0),
+    "root": (0.0, 0.0),
+    "flat_ova": (2e-2, 0.1),
+    "hsvm_margin": (2e-2, 0.1),
+    "hsvm_slack": (1e-2, 0.1),
+    "plug_in": (2e-2, 0.1),
+    "cs_cascade": (1e-2, 0.1),
+    "bep_cascade": (2e-2, 0.1),
+    "top_down": (1e-2, 0.3),
+    "all_vs_all": (1e-2, 0.1),
+    "ranking": (2e-2, 0.1),
+    "own": (3e-3, 0.0),
 }
+METHOD_DEFAULTS = {name: MethodSettings(name) for name in METHOD_RATES} | {
+    "cascade": CascadeSettings("cascade"),
+    "ova_cascade": HeadedSettings("ova_cascade"),
+    "softmax": HeadedSettings("softmax"),
+}
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "adamw": {"_target_": "torch.optim.AdamW"},
+    "adam": {"_target_": "torch.optim.Adam"},
+    "sgd": {"_target_": "torch.optim.SGD", "momentum": 0.9},
+}
+SCHEDULERS: dict[str, dict[str, Any]] = {
+    "auto": {"_target_": None},
+    "linear": {"_target_": "transformers.get_linear_schedule_with_warmup"},
+    "cosine": {"_target_": "transformers.get_cosine_schedule_with_warmup"},
+    "constant": {"_target_": "transformers.get_constant_schedule_with_warmup"},
+}
+
+
+def encoder_defaults() -> dict[str, EncoderSettings]:
+    """The settings of each `encoder.kind`. A run builds `views` and `ranks` itself, where they suit."""
+    plain = [ModuleSettings(key) for key in (*ENCODER_CLASSES, "own") if key not in ("views", "ranks")]
+    with_options = TextEncoderSettings(), SpellingSettings(), LinearEncoderSettings(), MlpEncoderSettings()
+    return {settings.kind: settings for settings in (*plain, *with_options)}
+
+
+def as_given(record: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml without its plan's choices, but for any that have been edited since."""
+    given = {key: dict(value) if isinstance(value, dict) else value for key, value in record.items()}
+    for key, chosen in given.pop("plan", {}).get("chosen", {}).items():
+        group, name = key.split(".")
+        if given[group].get(name) == chosen:
+            given[group][name] = None
+    return given
+
+
+def flattened(record: dict[str, Any], group: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        flat |= flattened(value, f"{group}{key}.") if isinstance(value, dict) else {f"{group}{key}": value}
+    return flat
 
 
 def choose(group: str, choices: dict[str, T], key: object) -> T:
@@ -429,19 +524,11 @@ def changed(group: str, defaults: T, options: Any, also: tuple[str, ...] = ()) -
     for name, value in dict(options or {}).items():
         if name not in known:
             raise ValueError(f"{group} has no option {name!r}; it has {', '.join([*also, *known])}")
-        if isinstance(getattr(defaults, name), bool):
+        if isinstance(getattr(defaults, name), bool) or (name == "freeze" and value is not None):
             _one_of(name, value, True, False)
     return replace(defaults, **options or {})  # type: ignore[type-var]
 
 
 def taxonomy_settings(options: Any) -> TaxonomyOptions:
-    """From keywords of `read_hierarchy`. Whether inner nodes are labels is for the rows to say."""
-    options = {key: value for key, value in dict(options or {}).items() if key != "internal_labels"}
+    """From keywords of `read_hierarchy`."""
     return changed("taxonomy_options", TaxonomyOptions(), options)
-
-
-def as_list(things: Any) -> list[Any]:
-    """A setting that may be None, one thing or a list."""
-    if things is None:
-        return []
-    return list(things) if isinstance(things, list) else [things]

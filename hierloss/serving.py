@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from hierloss._classifier.classifier import Classifier
+from hierloss._classifier.decider import APPROXIMATE
 from hierloss._classifier.folder import digest_of, open_folder
-from hierloss._classifier.job import APPROXIMATE
 from hierloss._settings import REQUEST_BYTES, REQUEST_ROWS
 
 __all__ = ["create_app"]
@@ -120,5 +120,5 @@ def _answers(model: Classifier, query: _Query) -> dict[str, Any]:
         except (ValueError, TypeError) as error:
             raise HTTPException(422, str(error)) from None
     notes = list(dict.fromkeys(str(x.message) for x in caught or () if x.category is UserWarning))
-    notes += [APPROXIMATE] if query.precision and model.memory.approximate else []
+    notes += [APPROXIMATE] if query.precision and model.decider.approximate else []
     return {"answers": json.loads(answers.to_json(orient="records")), "warnings": notes}

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.rows import given_labels
 from hierloss._data.targets import encode_labels, tree_from_labels
-from hierloss._settings import DataSettings
+from hierloss._settings import VAL_FRACTION
 from hierloss._tables.table import cell_text
 from hierloss.training._fit import fit
 
@@ -40,7 +40,7 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         encoder: As for `hierloss.fit`; by default `"text"` for texts and `"linear"` for features.
-        method: The key of a method.
+        method: The key of a method, or a class of your own.
         taxonomy: A taxonomy file or a tree; by default the tree of `y`.
         back_off: Whether an answer may be broader than `classes_`. If not, it is the likeliest of them,
             as it always is where the labels are numbers or a flat list.
@@ -60,7 +60,7 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
     def __init__(
         self,
         encoder: str | nn.Module | None = None,
-        method: str = "cascade",
+        method: Any = "cascade",
         *,
         taxonomy: str | PathLike[str] | Hierarchy | None = None,
         back_off: bool = True,
@@ -68,7 +68,7 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         weight_decay: float | None = None,
         batch_size: int | None = None,
-        val_fraction: float = DataSettings.val_fraction,
+        val_fraction: float = VAL_FRACTION,
         options: dict[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
@@ -98,13 +98,9 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
         passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")
-        if isinstance(X, np.ndarray) and hasattr(
-            self, "feature_names_in_"
-        ):  # so that `model_` goes by name too
-            X, options["columns"] = (
-                pd.DataFrame(X, columns=self.feature_names_in_),
-                list(self.feature_names_in_),
-            )
+        if isinstance(X, np.ndarray) and hasattr(self, "feature_names_in_"):
+            options["columns"] = list(self.feature_names_in_)  # so that `model_` goes by name too
+            X = pd.DataFrame(X, columns=self.feature_names_in_)
         self.model_ = fit((X, y), seed=seed, **{key: getattr(self, key) for key in passed} | options)
         if len(self.model_.trained_on) < 0.1 * len(y):
             warnings.warn(

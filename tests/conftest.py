@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -155,3 +156,20 @@ def cli(capsys):
         return err if fails else out
 
     return call
+
+
+@pytest.fixture
+def docs_folder(toy, tiny_encoder, tmp_path, monkeypatch):
+    """A working folder with rows.csv, and a tiny encoder in place of the default."""
+    from hierloss.encoders import _text
+
+    shutil.copy(toy / "train.csv", tmp_path / "rows.csv")
+    monkeypatch.chdir(tmp_path)
+
+    def on_tiny(opener):
+        return lambda name, *more, **options: opener(
+            name if Path(name).is_dir() else str(tiny_encoder), *more, **options
+        )
+
+    for opener in ("open_pretrained", "ModelFiles"):
+        monkeypatch.setattr(_text, opener, on_tiny(getattr(_text, opener)))

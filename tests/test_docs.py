@@ -1,11 +1,11 @@
 import re
 import shlex
-import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
-from hierloss.encoders import _text
+from tests.toy import office_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,32 +15,36 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.fixture
-def folder(toy, tiny_encoder, tmp_path, monkeypatch):
-    """A working folder with rows.csv, and a tiny encoder in place of the default."""
-    shutil.copy(toy / "train.csv", tmp_path / "rows.csv")
-    monkeypatch.chdir(tmp_path)
-
-    def on_tiny(opener):
-        return lambda name, *more, **options: opener(
-            name if Path(name).is_dir() else str(tiny_encoder), *more, **options
-        )
-
-    for opener in ("open_pretrained", "ModelFiles"):
-        monkeypatch.setattr(_text, opener, on_tiny(getattr(_text, opener)))
-
-
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if examples(page) and page.stem not in ("choosing-a-method", "files", "metrics")],
     ids=lambda page: page.name,
 )
-def test_the_examples_run(page, folder):
+def test_the_examples_run(page, docs_folder):
     exec(examples(page), {})
 
 
-def test_the_commands_for_experiments_run(cli, folder, optuna, monkeypatch):
-    monkeypatch.setattr("hierloss.training._run.write_report", lambda *_: None)
+def test_the_guides_commands_run_as_a_month_goes(cli, docs_folder, office):
+    pd.read_csv(office / "codes.csv", dtype=str).to_excel("naics.xlsx", index=False)
+    office_rows(500).to_excel("archive.xlsx", index=False)
+    month = office_rows(200, 1)
+    month.drop(columns="label").to_excel("new.xlsx", index=False)
+    for line in re.findall(r"^hierloss (.*)", (ROOT / "docs/guide.md").read_text(), re.MULTILINE):
+        command = shlex.split(line)
+        quick = ["trainer.max_epochs=3", "encoder.spelling=16", "method.lr=3e-2"]
+        cli(*command, *(quick if command[0] in ("train", "check") else []))
+        if command[0] == "review":  # the coders' turn
+            sheet = pd.read_excel("review.xlsx", dtype=str)
+            sheet["final code"] = sheet.text.map(dict(month.to_numpy()))
+            sheet.to_excel("review.xlsx", index=False)
+    coded = pd.read_excel("coded.xlsx", dtype={"code": str})
+    assert (coded.code == month.label)[~coded.review].mean() > 0.9
+    assert "test_earlier/tree_distance" in Path("run2/metrics.json").read_text()
+    assert Path("audited_model/model.json").exists() and Path("month.html").exists()
+
+
+def test_the_commands_for_experiments_run(cli, docs_folder, optuna, monkeypatch):
+    monkeypatch.setattr("hierloss.training._results.write_report", lambda *_: None)
     text = (ROOT / "docs/experiments.md").read_text().replace("\\\n", "").replace("n_trials=20", "n_trials=2")
     for line in re.findall(r"^hierloss (.*)", text, re.MULTILINE):
         cli(*shlex.split(line), "trainer.max_epochs=1")

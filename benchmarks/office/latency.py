@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.office.trust import Row, rows_of, trained
 from hierloss import Classifier
-from hierloss._settings import TextEncoderSettings
+from hierloss._settings import TEXT_MODEL
 
 
 def latency(data: Path) -> Iterator[Row]:
@@ -25,7 +25,7 @@ def latency(data: Path) -> Iterator[Row]:
     from sentence_transformers import SentenceTransformer
 
     model, texts = _model(data), list(rows_of(data / "naics", "test").text[:300])
-    encoder, options = SentenceTransformer(TextEncoderSettings.name), onnxruntime.SessionOptions()
+    encoder, options = SentenceTransformer(TEXT_MODEL), onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     with TemporaryDirectory() as folder:
         model.export(file := Path(folder, "model.onnx"))

@@ -14,9 +14,9 @@ import torch
 
 import hierloss
 from hierloss._calibration.promise import Refusal
-from hierloss._classifier.job import Job
 from hierloss._core.tensors import taken
 from hierloss._office.month import month_of
+from hierloss._settings import AnswerOptions
 
 Row = dict[str, Any]
 FROZEN: Any = {"encoder_options": {"freeze": True}}
@@ -119,15 +119,18 @@ def months(data: Path, name: str, count: int = 200, size: int = 1000) -> Iterato
     """Months drawn from a pool of new rows. A shifted one weighs each branch by e^(shift · a normal draw)."""
     rows = rows_of(data / name, "train").sample(frac=1, random_state=0)
     model, pool = trained(data / name, rows[:4000]), rows[4000:12000]
-    job, chance = Job(model), np.random.default_rng(0)
-    answers = job.answer(list(pool.text), branches=True)
+    options, chance = AnswerOptions(), np.random.default_rng(0)
+    answers = model.answer(list(pool.text), options, probabilities=True)
     truth = model.tree.ancestors[model.tree.encode(pool.label), 1].numpy()
     for shift in (0, 0.2, 0.5, 1):
         warned, held, widths = [], [], []
         for _ in range(count):
             weights = np.exp(shift * chance.normal(size=truth.max() + 1))[truth]
             drawn = chance.choice(len(pool), size, replace=False, p=weights / weights.sum())
-            month, true = month_of(job, taken(answers, drawn), ""), np.bincount(truth[drawn], minlength=1000)
+            month, true = (
+                month_of(model.decider, options, taken(answers, drawn), ""),
+                np.bincount(truth[drawn], minlength=1000),
+            )
             warned.append(bool(month.warnings))
             held.append(fmean(x.low <= true[x.node] <= x.high for x in month.counts))
             binomial = sum(2 * 1.96 * np.sqrt(true * (1 - true / size)))

@@ -17,7 +17,7 @@ def figures(corpus: Corpus, seeds: int) -> dict[str, float]:
     val, test = joined([corpus.splits["tuning"], corpus.splits["held_out"]]), corpus.splits["test"]
 
     def table(texts: list[str], nodes: torch.Tensor) -> pd.DataFrame:
-        return pd.DataFrame({"text": texts, "label": tree.decode(nodes)})
+        return pd.DataFrame({"text": list(texts), "label": tree.decode(nodes)})
 
     def distance(way: str, seed: int) -> float:
         generator = torch.Generator().manual_seed(seed)

@@ -42,7 +42,7 @@ class Task:
         splits = corpus.splits | {"val": joined([corpus.splits["tuning"], corpus.splits["held_out"]])}
         self.tree, train = corpus.tree, splits["train"].inputs
         self.words = None
-        if isinstance(train, list):
+        if corpus.columns.kind == "text":
             counts = Counter(word for text in train for word in _words(text))
             self.words = {word: at for at, word in enumerate(counts, 1)}
         self.rows = {

@@ -12,8 +12,7 @@ import hierloss
 from benchmarks.quality.rivals import Rows, hiclass_along
 from benchmarks.quality.scoring import Figures
 from hierloss import metrics
-from hierloss._settings import RunSettings
-from hierloss.training._datamodule import CorpusDataModule
+from hierloss.encoders._cache import VectorCache
 
 PUBLISHED = {
     "cellcycle_fun": 0.255,
@@ -57,7 +56,7 @@ def texts(folder: Path) -> dict[str, Figures]:
     options = {"taxonomy": folder / "graph.tsv", "label_sep": "|", "encoder_options": {"freeze": True}}
     model = hierloss.fit(*tables.values(), verbose=False, **options)
     graph, body = model.tree, model.encoder.text
-    cache = CorpusDataModule(None, None, RunSettings())._cache(body)
+    cache = VectorCache(None, 2.0, body.cache_key())
     x = {name: body.whitening(body.embed_raw(list(rows.text), cache)) for name, rows in tables.items()}
     y = {name: graph.encode_sets(rows.label.str.split("|")) for name, rows in tables.items()}
     decode = hierloss.GraphDecoder(graph)

@@ -15,17 +15,18 @@ from benchmarks.quality.rivals import Rows
 from benchmarks.quality.scoring import Figures, best_decoder, figures_of
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.typos import with_typos
-from hierloss._classifier.answers import score
+from hierloss._calibration.promise import Refusal
 from hierloss._cli.launch import compose_settings
 from hierloss._data.corpus import Corpus, read_corpus
+from hierloss._data.inputs import Texts
 from hierloss._data.splits import joined
-from hierloss._settings import Settings
+from hierloss._settings import AnswerOptions, Settings
 from hierloss.encoders import Encoder
-from hierloss.training._calibrate import cases_in
 from hierloss.training._compare import trial
-from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import build_body, input_kind
+from hierloss.training._features import FeatureStore
+from hierloss.training._plan import input_kind, make_plan
 from hierloss.training._results import Results
+from hierloss.training._stages import build_body
 
 RIVALS = TEXT_RIVALS | rivals.RIVALS
 MOST_TEST_ROWS = 5000
@@ -70,25 +71,22 @@ class DataSet:
         return read_corpus(settings.data, input_kind(settings))
 
     @cached_property
-    def data(self) -> CorpusDataModule:
+    def data(self) -> FeatureStore:
         """With at most `MOST_TEST_ROWS`; and for texts a split `typos`, which has one in each of those."""
         settings = compose_settings(self.overrides)
         corpus = read_corpus(settings.data, input_kind(settings))
         order = np.random.default_rng(0).permutation(corpus.rows["test"])
         test = corpus.splits["test"] = corpus.splits["test"].take(order[:MOST_TEST_ROWS])
         if self.is_text:
-            corpus.splits["typos"] = test._replace(inputs=with_typos(test.inputs))
-        for name in (
-            "val",
-            "test",
-        ):  # as if they had been split off, so that the archive answers none of them
+            corpus.splits["typos"] = test._replace(inputs=Texts.of(with_typos(list(test.inputs))))
+        for name in ("val", "test"):  # as if split off, so that the archive answers none of them
             del corpus.source.splits[name]
-        return CorpusDataModule(corpus, None, settings)
+        return FeatureStore(corpus, settings.cache_dir, settings.cache_gb)
 
     @cached_property
     def frozen_encoder(self) -> Encoder:
         """With the features of every split at hand, so that no system's time includes them."""
-        encoder = build_body(self.settings("cascade"), self.data)
+        encoder = build_body(make_plan(self.settings("cascade"), self.data.corpus), self.data)
         self.data.fit_whitening(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
         for split in [*self.data.corpus.splits, *["mistyped"] * self.is_text]:
             self.data.features(encoder, split)
@@ -100,24 +98,24 @@ class DataSet:
             others = [x for x in system.split() if x.startswith("encoder")]
             shared = None if others else self.frozen_encoder
             start = time.process_time()
-            results, _ = trial(settings, self.data, shared)
+            results, _ = trial(make_plan(settings, self.data.corpus), self.data, shared)
             model, found = results.model, {"seconds": time.process_time() - start}
             for name in {"test", "typos"} & self.data.corpus.splits.keys():
-                cases = cases_in(model.encoder, self.data, name, None)
-                p = torch.cat([beliefs.p.cpu() for beliefs in results.judge.beliefs(cases)])
+                cases = self.data.cases(model.encoder, name)
+                p = torch.cat([beliefs.p.cpu() for beliefs in model.decider.beliefs(cases)])
                 figures = figures_of(
-                    model.tree, cases.target, results.judge.answer(cases, results.rule).nodes, p
+                    model.tree, cases.target, model.decider.answer(cases, AnswerOptions()).nodes, p
                 )
                 found |= {f"{name}/{key}": value for key, value in figures.items()}
             yield results.metrics() | _promised(results) | found
 
     def _rival(self, system: str, seeds: int) -> Iterator[Figures]:
-        rival, tree, splits = RIVALS[system], self.data.tree, self.data.corpus.splits
+        rival, tree, splits = RIVALS[system], self.data.corpus.tree, self.data.corpus.splits
 
         def rows(*names: str) -> Rows:
             texts, target, *_ = joined([splits[name] for name in names])
             if rival.needs_text:
-                return Rows(None, texts, target)
+                return Rows(None, list(texts), target)
             return Rows(torch.cat([self.data.features(self.frozen_encoder, x) for x in names]), None, target)
 
         train, val = rows("train"), rows("tuning", "held_out")
@@ -142,10 +140,8 @@ class DataSet:
 
 def _promised(results: Results) -> Figures:
     """What `--precision 0.95` gives on the test rows; nothing if the model refuses it."""
-    model = results.model
     try:
-        rule = model.calibrator.rule(0.95)
-    except ValueError:
+        answers = results.decider.answer(results.cases, AnswerOptions(precision=0.95, top_k=1))
+    except Refusal:
         return {}
-    answers = results.judge.answer(results.cases, rule)
-    return {f"promised/{k}": v for k, v in score(model.tree, answers, results.target).items()}
+    return {f"promised/{key}": value for key, value in results.task.score(answers, results.target).items()}

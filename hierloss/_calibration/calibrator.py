@@ -1,6 +1,6 @@
 """The one calibrator, for hierloss's methods and for any other model's logits, and its checks of those."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -218,25 +218,8 @@ class Calibrator(TreeModule):
             if not state.pop(prefix + "classes", tables_of(self.tree).labels).cpu().equal(self._classes.cpu):
                 raise RuntimeError("this state is that of a Calibrator with other classes; give it the same")
             found = [half for half in names if half[0] in state]
-            for half in found:  # format 1 has no archive
-                state.setdefault(half[-1], torch.full(state[half[0]].shape[:1], torch.inf, device="cpu"))
             self.evidence = [Evidence(*(state.pop(name).cpu() for name in half)) for half in found]
         super()._load_from_state_dict(state, prefix, *arguments)
-
-
-@torch.no_grad()
-def brier_score(tree: Hierarchy, logits_of: Callable[[Tensor], Tensor], batches: Batches) -> float:
-    """The squared error of the subtrees' probabilities at their best temperature, summed over the edges.
-
-    For probabilities of 0 and 1 it is the tree distance. It varies less from one sample of rows to the next.
-    """
-    scale, total = fit_logit_scale(tree.labels, logits_of, batches), 0.0
-    for inputs, target in batches:
-        tables = tables_of(tree, target.device)
-        mass = subtree_probabilities((scale * logits_of(inputs).float()).softmax(1), tables.labels, tables)
-        errors = mass - torch.zeros_like(mass).scatter_(1, tables.ancestors[target], 1.0)
-        total += float(errors.square().sum(0).cpu() @ tree.lengths)
-    return total / sum(len(target) for _, target in batches)
 
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 from hierloss._core.decoder import deepest
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import highest_children
-from hierloss._settings import check_answer_options, check_min_level
+from hierloss._settings import AnswerOptions, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
 
@@ -104,7 +104,7 @@ class Promises:
 
     def cut(self, precision: float) -> float | None:
         """The least probability that an answer needs for `precision` to hold; None if none will do."""
-        check_answer_options(precision, self._level)
+        AnswerOptions(precision=precision, confidence_level=self._level)
         guide, held_out = (_p_values(tally(precision), precision) for tally in (self._guide, self._held_out))
         return last_to_pass(guide, held_out, self._level)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._data.records import Record
+from hierloss._data.inputs import Texts
 from hierloss.encoders._spelling import MOST_CHARACTERS, code_points
 
 # Saved models depend on these, and on `hash_characters`.
@@ -37,9 +37,8 @@ class Archive(NamedTuple):
         order, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
         groups, target = groups[order], target[order]
         before, agrees = torch.arange(len(order)) - starts[groups], target == target[starts][groups]
-        unanimous = sizes.scatter_reduce(
-            0, groups[~agrees], before[~agrees], "amin"
-        )  # rows from the first on
+        # Of each text, how many rows agree from the first on:
+        unanimous = sizes.scatter_reduce(0, groups[~agrees], before[~agrees], "amin")
         tried = (before > 0) & (before <= unanimous[groups])
         tries, hits = (
             before[rows].clamp_max(_MOST_USES).bincount(minlength=_MOST_USES + 1)[1:]
@@ -74,11 +73,8 @@ def hash_texts(texts: Sequence[str]) -> Tensor:
     for start in range(0, len(texts), 256):  # of similar lengths, which saves padding
         rows = order[start : start + 256]
         hashes[rows] = hash_characters(code_points([texts[row] for row in rows]), lower_case())
-    for row, text in enumerate(texts):
-        rest = (
-            " ".join(text[MOST_CHARACTERS:].lower().split()),
-            text.categories if isinstance(text, Record) else (),
-        )
+    for row, (text, categories) in enumerate(zip(texts, Texts.of(texts).categories, strict=True)):
+        rest = " ".join(text[MOST_CHARACTERS:].lower().split()), tuple(categories)
         if any(rest):
             hashes[row] ^= int.from_bytes(blake2b(ascii(rest).encode(), digest_size=7).digest())
     return hashes

@@ -6,23 +6,23 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from hierloss._data.columns import Columns
 from hierloss._tables.writers import naming
+from hierloss._upgrade import FORMAT, check_format, stand_in, upgraded_manifest
 
-FORMAT = 3  # of model folders and checkpoints alike
-MANIFEST = "model.json"
+MANIFEST, CARD = "model.json", "README.md"
 _KEYS = {
     "method": ("name", "in_features", "options"),
     "encoder": (),
     "columns": ("inputs", "label"),
     "files": ("tree.json", "method.safetensors", "rows.safetensors", "encoder/options.json"),
 }
-_CONTENTS = {MANIFEST, *(name.partition("/")[0] for name in _KEYS["files"])}
+_CONTENTS = {MANIFEST, CARD, *(name.partition("/")[0] for name in _KEYS["files"])}
 
 
 @contextmanager
@@ -35,6 +35,7 @@ def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
         draft.mkdir(parents=True)
         yield draft
         files = {file.relative_to(draft).as_posix(): _digest(file) for file in _files(draft)}
+        manifest = manifest | {"card": files.pop(CARD)}  # which people may edit
         (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, **manifest, "files": files}, indent=2))
         for file in _files(draft):
             shutil.copymode(draft / MANIFEST, file)  # safetensors makes files that only their owner can read
@@ -50,13 +51,35 @@ def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 
 
 def replace_folder(new: Path, folder: Path) -> None:
-    """Rename `new` to `folder`. That takes two steps, and `open_folder` finds the old one between them."""
+    """Rename `new` to `folder`. That takes two steps, and `open_folder` finds the old one between them.
+
+    What is the user's in the old folder stays: its hidden files, and a model card that they have written.
+    """
     replaced = _stand_ins(folder)[0]
     if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
+        _clear_away(replaced, folder)  # of a save that was killed
         folder.rename(replaced)
     new.rename(folder)
-    shutil.rmtree(replaced, ignore_errors=True)
+    _clear_away(replaced, folder)
+
+
+def _clear_away(old: Path, folder: Path) -> None:
+    if not old.exists():
+        return
+    for entry in old.glob(".*"):
+        if not (folder / entry.name).exists():
+            entry.rename(folder / entry.name)
+    if (old / CARD).is_file() and _digest(old / CARD) != _card_digest(old):
+        (old / CARD).replace(folder / CARD)
+        warnings.warn(f"{folder / CARD} is yours, so it was kept; its figures may be outdated", stacklevel=1)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _card_digest(folder: Path) -> str | None:
+    """That of the card as it was saved."""
+    with suppress(OSError, ValueError):
+        return _read_manifest(folder / MANIFEST).get("card")
+    return None
 
 
 def open_folder(folder: Path, verify: Sequence[str] | None = None) -> tuple[Path, dict[str, Any]]:
@@ -76,16 +99,8 @@ def open_folder(folder: Path, verify: Sequence[str] | None = None) -> tuple[Path
     return folder, manifest
 
 
-def check_format(version: object, source: object) -> None:
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(f"{source} was not saved by hierloss: its format is {version!r}")
-    if version > FORMAT:
-        raise ValueError(f"{source} has format {version}, and this hierloss reads up to {FORMAT}; upgrade it")
-
-
 def columns_of(manifest: dict[str, Any]) -> Columns:
-    kind = manifest["encoder"] if manifest["encoder"] in ("text", "own") else "numbers"  # for format 1
-    return Columns(**{"kind": kind} | manifest["columns"])
+    return Columns(**manifest["columns"])
 
 
 def digest_of(folder: Path) -> str:
@@ -105,14 +120,14 @@ def _read_manifest(file: Path) -> dict[str, Any]:
             raise ValueError(f"{file} is damaged: it lacks {key!r}; copy the model again")
         if missing := [name for name in inner if name not in manifest[key]]:
             raise ValueError(f"{file} is damaged: {key!r} lacks {missing[0]!r}; copy the model again")
-    return manifest
+    return upgraded_manifest(manifest)
 
 
 def check_nothing_is_lost(folder: Path) -> None:
-    """Refuse a folder that holds anything but a model, or what file managers leave everywhere."""
-    names = (
-        {entry.name for entry in folder.iterdir()} - {".DS_Store", "Thumbs.db"} if folder.exists() else set()
-    )
+    """Refuse a folder that holds anything but a model, a model card and hidden files."""
+    names = {entry.name for entry in folder.glob("[!.]*")} - {CARD, "Thumbs.db"}
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file; name a folder")
     if others := sorted(names - _CONTENTS if MANIFEST in names else names):
         raise FileExistsError(
             f"{folder} holds {others[0]!r}, which is no part of a model; move it, or name another folder"
@@ -120,8 +135,8 @@ def check_nothing_is_lost(folder: Path) -> None:
 
 
 def _stand_ins(folder: Path) -> tuple[Path, Path]:
-    """Where a folder lies while it is being replaced: now, and in format 1."""
-    return folder.parent / f".{folder.name}.replaced", folder.parent / f"{folder.name}.previous"
+    """Where a folder lies while it is being replaced."""
+    return folder.parent / f".{folder.name}.replaced", stand_in(folder)
 
 
 def _files(folder: Path) -> list[Path]:

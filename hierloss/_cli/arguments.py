@@ -100,6 +100,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     check.add_argument("--taxonomy", type=_path, metavar="FILE", help="what the labels must be in")
     check.add_argument("--text", action="append", metavar="COLUMN", help="text column; repeat to join")
     check.add_argument("--label", action="append", metavar="COLUMN", help="label column, once for each level")
+    check.add_argument("--label-sep", metavar="MARK", help="what parts the labels of a row that has several")
+    check.add_argument("--graph", action="store_true", help="the taxonomy's nodes may have several parents")
     _add_output_flags(check, required=False)
     _add_text_flags(check)
     _add_taxonomy_flags(check)
@@ -119,7 +121,6 @@ def parse(argv: Sequence[str]) -> Namespace:
 def _add_hydra_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    add("--show-config", action="store_true", help="check and print every setting, and stop")
     add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
     add("-p", "--package", help="with --cfg, only this part of it")
     add("--resolve", action="store_true", help="with --cfg, resolve its interpolations")

@@ -1,5 +1,9 @@
-"""The dataclasses of the settings as Hydra's configs, and a composed config back into those dataclasses."""
+"""Between Hydra and the settings: their dataclasses as its configs, a composed config back into them, and
+overrides as people type them into its grammar, which would trip over most file and column names.
+"""
 
+import os
+import re
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -8,26 +12,42 @@ from typing import Any, TypeVar
 
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hierloss._cli.inputs import check_training_files
-from hierloss._cli.overrides import escaped, key_of
+from hierloss._data.columns import Columns, as_names, open_rows
 from hierloss._settings import (
     DATA_DEFAULTS,
-    ENCODER_DEFAULTS,
     ENCODER_PRESETS,
     METHOD_DEFAULTS,
+    OPTIMIZERS,
+    SCHEDULERS,
     SETTINGS_HEADING,
     ComparisonSettings,
     RunSettings,
     Settings,
+    TableOptions,
+    TextData,
     TrainerSettings,
+    as_list,
     choose,
+    encoder_defaults,
 )
+from hierloss._upgrade import given_settings
 
 T = TypeVar("T")
+# The keys whose values are the user's own words: those that can be a list, and those that cannot.
+_LISTS = re.compile(
+    r"data\.((train|val|test)(_labels)?|text|label|columns|categories|numbers|descriptions|non_answers)"
+    r"|data\.taxonomy_options\.(columns|skip)"
+)
+_NAMES = re.compile(
+    r"output_dir|start_from|cache_dir|encoder\.(name|revision|prompt)|data\.(taxonomy|concordance|label_sep)"
+    r"|data\.taxonomy_options\.(sep|sheet|delimiter|code|title|parent|level)"
+)
+_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\]|[^,]+?)\s*(?:,|$)""")
 
 
 def register() -> None:
@@ -38,10 +58,13 @@ def register() -> None:
     store("default", asdict(TrainerSettings()), "trainer")
     for name, data in DATA_DEFAULTS.items():
         store(name, data, "schema" if name == "features" else "data")  # see conf/data/features.yaml
-    for name, encoder in (ENCODER_DEFAULTS | ENCODER_PRESETS).items():
+    for name, encoder in (encoder_defaults() | ENCODER_PRESETS).items():
         store(name, {"_target_": "???", **asdict(encoder)} if name == "own" else encoder, "encoder")
     for name, method in METHOD_DEFAULTS.items():
-        store(name, method, "method")
+        store(name, {"_target_": "???", **asdict(method)} if name == "own" else method, "method")
+    for group, choices in (("optimizer", OPTIMIZERS), ("scheduler", SCHEDULERS)):
+        for name, config in choices.items():
+            store(name, config, group)
 
 
 def primary_config(arguments: Namespace) -> str:
@@ -55,7 +78,8 @@ def primary_config(arguments: Namespace) -> str:
             raise ValueError(f"hierloss's own {name}.yaml hides {file}; rename it, and give --config-name")
         return name
     chosen_anew = {key_of(override) for override in arguments.overrides}
-    saved = {key: value for key, value in yaml.safe_load(text).items() if key not in chosen_anew and value}
+    given = given_settings(text, yaml.safe_load(text), {})
+    saved = {key: value for key, value in given.items() if key not in chosen_anew and value}
     keys = {"data": "kind", "encoder": "kind", "method": "name"}
     groups = [{f"override {g}": saved[g].get(key, "own")} for g, key in keys.items() if g in saved]
     ConfigStore.instance().store("saved_run", {"defaults": [ours, "_self_", *groups], **_as_written(saved)})
@@ -65,23 +89,26 @@ def primary_config(arguments: Namespace) -> str:
 def to_settings(config: DictConfig, *, build: bool = True) -> Settings:
     """Typed and checked settings. With `build`, whatever has a `_target_` is instantiated too."""
     record: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    kind = record["encoder"].get("kind", "own")
-    if (kind == "own") != ("_target_" in record["encoder"]):
-        raise ValueError("for an encoder of your own, write encoder=own encoder._target_=MODULE.CLASS")
+    keys = {"encoder": record["encoder"].get("kind", "own"), "method": record["method"].get("name", "own")}
+    groups: dict[str, Any] = {}
+    for group, choices in (("encoder", encoder_defaults()), ("method", METHOD_DEFAULTS)):
+        if (keys[group] == "own") != ("_target_" in record[group]):
+            raise ValueError(f"for your own {group}, write {group}=own {group}._target_=MODULE.CLASS")
+        defaults = choose(group, dict[str, Any](choices), keys[group])
+        groups[group] = typed(defaults, record[group], group, others=keys[group] == "own")
+        record[group] = vars(groups[group]) | record[group]
     settings = Settings(
         **vars(typed(RunSettings(), record, others=True)),
+        **groups,
         data=typed(choose("data.kind", DATA_DEFAULTS, record["data"].get("kind")), record["data"], "data"),
-        encoder=typed(
-            choose("encoder.kind", ENCODER_DEFAULTS, kind), record["encoder"], "encoder", others=kind == "own"
-        ),
-        method=typed(
-            choose("method.name", METHOD_DEFAULTS, record["method"].get("name")), record["method"], "method"
-        ),
         trainer=typed(TrainerSettings(), record["trainer"], "trainer", others=True),
+        optimizer=record["optimizer"],
+        scheduler=record["scheduler"],
+        own_method=_beyond(groups["method"], record["method"]),
         record=record,
     )
     if build:
-        check_training_files(settings.data)
+        _check_files(settings)
         _add_objects(settings)
     return settings
 
@@ -94,6 +121,20 @@ def typed(defaults: T, values: dict[str, Any], group: str = "run", *, others: bo
     except OmegaConfBaseException as error:
         key = f"{group}.{error.full_key}".removeprefix("run.")
         raise ValueError(f"{key}: {str(error).splitlines()[0]}") from error
+
+
+def _check_files(settings: Settings) -> None:
+    """That a run's files are there and, for tables of texts, that they have its columns."""
+    data, files = settings.data, dict[Path, str]()
+    for key in ("train", "val", "test", "taxonomy", "concordance"):
+        files |= {Path(x).expanduser(): key for x in as_list(getattr(data, key, None)) if isinstance(x, str)}
+    for file, key in files.items():
+        if not file.exists():
+            raise FileNotFoundError(f"there is no file {file}")
+        is_table = key in ("train", "val", "test") and file.is_file()  # a pipe can be read only once
+        if is_table and isinstance(data, TextData) and not settings.start_from:  # whose columns may serve
+            columns = Columns(as_names(data.text or "text"), as_names(data.label or "label"), "text")
+            open_rows(file, columns, TableOptions(data.encoding, data.quoting), labelled=True)
 
 
 def _add_objects(settings: Settings) -> None:
@@ -141,3 +182,54 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, list):
         return [_as_written(item) for item in value]
     return escaped(value) if isinstance(value, str) else value
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quoted(override: str, *, sweep: bool) -> str:
+    """The override with any names in quotes. In a sweep, commas separate choices unless they name a file.
+
+    >>> quoted("data.train=[2024 (final).csv, 2025.csv]", sweep=False)
+    "data.train=['2024 (final).csv','2025.csv']"
+    >>> quoted("data.text=Größe,[a,b]", sweep=True)
+    "data.text='Größe',['a','b']"
+    """
+    (written, equals, value), key = override.partition("="), key_of(override)
+    if not equals and not override.startswith("~"):
+        raise ValueError(f"{override!r} is not KEY=VALUE; put a value with spaces in quotes")
+    if (
+        not equals
+        or not (_LISTS.fullmatch(key) or _NAMES.fullmatch(key))
+        or (sweep and value.startswith("choice("))
+    ):
+        return override
+    several = sweep and key != "output_dir" and value.strip(",") and not _exists(value)
+    choices = _ITEM.findall(value) if several else [value]
+    return f"{written}={','.join(_value(choice, lists=bool(_LISTS.fullmatch(key))) for choice in choices)}"
+
+
+def literal(text: str) -> str:
+    """`text` as a value that Hydra takes as it is, even if it looks like an interpolation."""
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _value(text: str, *, lists: bool) -> str:
+    if text == "null" or _in_quotes(text):
+        return text
+    if lists and text.startswith("[") and text.endswith("]") and not _exists(text):
+        return f"[{','.join(literal(x[1:-1] if _in_quotes(x) else x) for x in _ITEM.findall(text[1:-1]))}]"
+    return literal(text)
+
+
+def _in_quotes(text: str) -> bool:
+    return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  (these never raise)

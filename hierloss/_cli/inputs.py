@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hierloss._classifier.folder import columns_of, open_folder
-from hierloss._data.columns import TREE_OPTIONS, Columns, RowFile, as_names, open_rows, refuse_for_sets
+from hierloss._data.columns import Columns, RowFile, open_rows
 from hierloss._office.workbook import is_workbook
 from hierloss._settings import (
-    DataSettings,
+    AnswerOptions,
     TableOptions,
-    TextData,
-    as_list,
-    check_answer_options,
     check_min_level,
+    not_for_sets,
 )
 from hierloss._tables.table import Table
 from hierloss._tables.writers import check_output
@@ -23,10 +21,14 @@ from hierloss._tables.writers import check_output
 _INPUTS = ("file", "taxonomy", "examples", "labels_file")
 
 
-def answer_options(arguments: Namespace) -> dict[str, Any]:
-    """Those that all commands which answer rows share."""
-    names = ("precision", "confidence_level", "min_level", "leaves_only", "non_answers")
-    return {name: getattr(arguments, name) for name in names}
+def answer_keywords(arguments: Namespace) -> dict[str, Any]:
+    """Those of `Classifier.predict` that the command has flags for, but `within`."""
+    names = ("precision", "confidence_level", "min_level", "leaves_only", "top_k", "non_answers")
+    return {name: getattr(arguments, name) for name in names if name in arguments}
+
+
+def answer_options(arguments: Namespace) -> AnswerOptions:
+    return AnswerOptions(**answer_keywords(arguments), uses_within=bool(arguments.within))
 
 
 def table_options(arguments: Namespace) -> TableOptions:
@@ -61,18 +63,17 @@ def model_columns(arguments: Namespace) -> Columns:
     """The columns that the model is to read, once the options are known to suit it."""
     folder, manifest = open_folder(arguments.model, verify=["tree.json"])
     columns = columns_of(manifest)
+    options = answer_options(arguments)
     if columns.sets:
-        if arguments.command == "review":
-            raise ValueError("review does not work with a model of sets of labels")
-        refuse_for_sets({name: getattr(arguments, name) for name in TREE_OPTIONS if name in arguments})
-    if "precision" in arguments:
-        check_answer_options(arguments.precision, arguments.confidence_level, getattr(arguments, "top_k", 0))
-    if "min_level" in arguments and not columns.sets:
-        parents, height = json.loads((folder / "tree.json").read_bytes())["parents"], 1
-        node = parents[-1]  # the last node is one of the deepest
+        options.check_for_sets()
+        if getattr(arguments, "summary", None):
+            raise not_for_sets("summary")
+    elif options.min_level != 1:
+        parents = json.loads((folder / "tree.json").read_bytes())["parents"]
+        node, height = parents[-1], 1  # the last node is one of the deepest
         while node:
             node, height = parents[node], height + 1
-        check_min_level(arguments.min_level, height)
+        check_min_level(options.min_level, height)
     text = arguments.text if columns.kind == "text" else None
     return columns._replace(
         inputs=text or columns.inputs, label=getattr(arguments, "label", None) or columns.label
@@ -91,18 +92,3 @@ def open_input(arguments: Namespace, columns: Columns, *, labelled: bool, keep: 
     if arguments.within:
         file.table.empty.column(arguments.within)
     return file
-
-
-def check_training_files(data: DataSettings) -> None:
-    """That a run's files are there and, for tables of texts, that they have its columns."""
-    sources = {
-        key: as_list(getattr(data, key, None)) for key in ("train", "val", "test", "taxonomy", "concordance")
-    }
-    files = {key: [Path(x).expanduser() for x in each if isinstance(x, str)] for key, each in sources.items()}
-    check_files(*(file for each in files.values() for file in each))
-    if isinstance(data, TextData):
-        columns = Columns(as_names(data.text), as_names(data.label), "text")
-        for file in filter(
-            Path.is_file, files["train"] + files["val"] + files["test"]
-        ):  # a pipe is read once
-            open_rows(file, columns, TableOptions(data.encoding, data.quoting), labelled=True)

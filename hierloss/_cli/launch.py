@@ -27,13 +27,32 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hierloss._cli.config import primary_config, register, to_settings, typed
-from hierloss._cli.overrides import escaped, key_of, literal, quoted
-from hierloss._settings import ComparisonSettings, RunSettings, Settings
+from hierloss._cli.config import (
+    escaped,
+    key_of,
+    literal,
+    primary_config,
+    quoted,
+    register,
+    to_settings,
+    typed,
+)
+from hierloss._settings import ComparisonSettings, RunSettings, Settings, flattened
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_GROUPS = ("data", "encoder", "method", "trainer", "logger", "callbacks", "experiment", "hydra")
+_GROUPS = (
+    "data",
+    "encoder",
+    "method",
+    "optimizer",
+    "scheduler",
+    "trainer",
+    "logger",
+    "callbacks",
+    "experiment",
+    "hydra",
+)
 
 
 def launch(arguments: Namespace) -> None:
@@ -48,9 +67,6 @@ def launch(arguments: Namespace) -> None:
             app.hydra.show_cfg(app.name, overrides, arguments.cfg, arguments.package, arguments.resolve)
         elif arguments.info:
             app.hydra.show_info(arguments.info, app.name, overrides)
-        elif arguments.show_config:
-            record = to_settings(_without_hydra(app.compose(overrides)), build=False).record
-            print(yaml.safe_dump(record, allow_unicode=True, sort_keys=False), end="")
         else:
             _run(app, overrides, arguments)
 
@@ -68,12 +84,27 @@ def _run(app: "Application", overrides: list[str], arguments: Namespace) -> None
         if arguments.command == "compare":
             _compare(app, overrides, sweep)
         elif sweep:
-            app.hydra.multirun(app.name, _train, [*overrides, "hydra.mode=MULTIRUN"])
+            _sweep(app, overrides, folder)
         else:
             try:
                 app.hydra.run(app.name, _train_alone, overrides, with_log_configuration=False)
             except _Refusal as refusal:
                 raise refusal.args[0] from None
+
+
+def _sweep(app: "Application", overrides: list[str], folder: Path) -> None:
+    """A launcher may run the jobs anywhere, so they are known by the figures that they write."""
+    before = {file: file.stat().st_mtime_ns for file in folder.rglob("metrics.json")}
+    app.hydra.multirun(app.name, _train, [*overrides, "hydra.mode=MULTIRUN"])
+    jobs = [
+        file.parent for file in folder.rglob("metrics.json") if file.stat().st_mtime_ns != before.get(file)
+    ]
+    if jobs := sorted(
+        (job for job in jobs if (job / "model").is_dir()), key=lambda job: (len(job.name), job)
+    ):
+        from hierloss.training._compare import tabulate_sweep
+
+        tabulate_sweep(folder, jobs)
 
 
 def compose_settings(overrides: list[str]) -> Settings:
@@ -112,12 +143,18 @@ class Application:
     def _no_such(self, key: str, overrides: list[str]) -> ValueError:
         choices = [override for override in overrides if key_of(override) in (*_GROUPS, "hydra.searchpath")]
         config = _without_hydra(self.hydra.compose_config(self.name, choices, RunMode.MULTIRUN))
-        known = list(_keys(OmegaConf.to_container(config)))
+        known = list(flattened(OmegaConf.to_container(config)))  # type: ignore[arg-type]
         if key.startswith("data.") and config.data.kind == "demo":
             hint = "for your own files, add data=text or data=features"
+        elif key in ("optimizer.lr", "optimizer.weight_decay"):
+            hint = f"set method.{key.partition('.')[2]}, or encoder.{key.partition('.')[2]}"
+        elif key.startswith(("optimizer.", "scheduler.")) or OmegaConf.select(
+            config, f"{key.partition('.')[0]}._target_"
+        ):
+            hint = f"write +{key}=… to add it"
         elif near := get_close_matches(key, known, 1, 0.8) or [k for k in known if k.endswith(f".{key}")]:
             hint = f"did you mean {' or '.join(near)}?"
-        elif key.startswith(("trainer.", "logger.", "callbacks.")) or "_target_" in config.encoder:
+        elif key.startswith(("trainer.", "logger.", "callbacks.")):
             hint = f"write +{key}=… to add it"
         else:
             hint = "--cfg job lists those of this choice of data, encoder and method"
@@ -168,9 +205,8 @@ def _train(config: DictConfig) -> float:
     from hierloss.training._run import train
 
     try:
-        return train(settings).metrics.get(
-            f"val/{'set' if settings.data.has_sets else 'tree'}_distance", math.nan
-        )
+        model = train(settings)
+        return model.metrics.get(f"val/{model.task.distance}", math.nan)
     finally:
         if wandb := sys.modules.get("wandb"):
             wandb.finish()  # or a sweep's next job would log to the same run
@@ -194,16 +230,18 @@ def _compare(app: Application, overrides: list[str], sweep: bool) -> None:
             "compare takes a list of methods, as in 'methods=[cascade,softmax]', and no sweep or logger"
         )
     config.output_dir = escaped(config.hydra.run.dir)
-    comparison = typed(
-        ComparisonSettings(), to_settings(_without_hydra(config), build=False).record, others=True
-    )
-    seeds = range(config.seed, config.seed + comparison.seeds)
-    by_seed = [to_settings(_without_hydra(OmegaConf.merge(config, {"seed": seed}))) for seed in seeds]
-    configs = (_without_hydra(app.compose([*overrides, f"method={name}"])) for name in comparison.methods)
-    methods = [to_settings(config, build=False).method for config in configs]
+    settings = to_settings(_without_hydra(config), build=False)
+    comparison = typed(ComparisonSettings(), settings.record, others=True)
+
+    def settings_for(method: str, seed: int) -> Settings:
+        run = _without_hydra(app.compose([*overrides, f"method={method}"]))
+        return to_settings(OmegaConf.merge(run, {"seed": seed, "output_dir": config.output_dir}))  # type: ignore[arg-type]
+
+    for method in comparison.methods or ["cascade"]:  # so that a mistake is found before Lightning is loaded
+        settings_for(method, settings.seed)
     from hierloss.training._compare import compare
 
-    compare(by_seed, methods)
+    compare(settings, settings_for, comparison.methods, comparison.seeds)
 
 
 @contextmanager
@@ -239,8 +277,3 @@ def _numbered_folder(parent: Path) -> Path:
 
 def _without_hydra(config: Any) -> DictConfig:
     return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-
-
-def _keys(values: Any, group: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        yield from _keys(value, f"{group}{key}.") if isinstance(value, dict) else [group + key]

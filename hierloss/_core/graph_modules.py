@@ -101,6 +101,13 @@ class GraphHead(GraphModule):
         self.bias.copy_(((rows.sum(0, dtype=torch.float32) + 0.2) / (len(rows) + 1)).logit())
         return self
 
+    @torch.no_grad()
+    def copy_nodes(self, old: Self, sources: Tensor) -> None:
+        """Take over the weights of a head on another graph. `sources` has each node's id there, or -1."""
+        kept = (sources[1:] > 0).nonzero()[:, 0]
+        for mine, theirs in ((self.weight, old.weight), (self.bias, old.bias)):
+            mine[kept.to(mine.device)] = theirs.cpu()[sources[1:][kept] - 1].to(mine.device)
+
     def forward(self, features: Tensor) -> Tensor:
         return self._order(self.unordered(features))
 

@@ -120,4 +120,4 @@ def _refuse_another_tree(module: LabelModule, state: dict[str, Tensor], prefix: 
             f"this state was saved from a {type(module).__name__} on another tree (its fingerprint differs "
             f"from that of {labels!r}); build the module on the tree that it was trained with"
         )
-    state[prefix + "fingerprint"] = saved.float()  # format 1 has bytes, which `assign=True` would keep
+    state[prefix + "fingerprint"] = saved.float()  # `assign=True` would keep any other type

@@ -1,11 +1,11 @@
 """Which columns of a file are a model's inputs, and how to read them. It loads no torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from hierloss._data.records import read_records
+from hierloss._data.inputs import Texts
 from hierloss._settings import TableOptions
 from hierloss._tables.numbers import (
     decimal_mark,
@@ -24,9 +24,6 @@ AUDIT_SIZE = "size of the audit"  # hidden, and on every line, so that deleted l
 SUGGESTIONS = [f"suggestion {k}" for k in range(1, 6)]  # short, for people
 MEANINGS = [f"meaning of {name}" for name in SUGGESTIONS]  # the same as a whole code or path; hidden
 
-# The options that are for one label in a tree, each with the values, beside None, that ask for nothing.
-TREE_OPTIONS: dict[str, Any] = {"min_level": [0, 1], "within": [], "non_answers": [(), []]}
-TREE_OPTIONS |= {name: [0] for name in ("leaves_only", "top_k", "reason", "summary")}
 
 # Tidied texts; rows of numbers; or, for a module of the user's, either numbers or one column's cells.
 Kind = Literal["text", "numbers", "own"]
@@ -66,15 +63,6 @@ class RowFile(NamedTuple):
     label: list[str]  # the table's columns that hold the labels
 
 
-def refuse_for_sets(options: Mapping[str, Any]) -> None:
-    """Refuse the options of `predict` that are for one label in a tree, unless they are at their defaults."""
-    for name, value in options.items():
-        if name not in TREE_OPTIONS:
-            raise TypeError(f"there is no option {name!r}")
-        if value is not None and not (isinstance(value, int | list | tuple) and value in TREE_OPTIONS[name]):
-            raise ValueError(f"{name} does not work with a model of sets of labels; leave it out")
-
-
 def is_review(table: Table) -> bool:
     """Whether `hierloss review` wrote it, whatever it has been saved as since."""
     lacking = [name for name in (FINAL, AUDIT) if not table.find(name)]
@@ -102,7 +90,7 @@ def open_rows(
             raise ValueError(f"{source.file} is an array and holds no labels; give a labels file with it")
         return _numbered_rows(source, values, np.arange(1, len(values) + 1), {})
     if columns.kind != "text" and source.format == "text" and is_svmlight(source):
-        matrix, lines, written = read_svmlight(source)
+        matrix, lines, written = read_svmlight(source, sets=bool(columns.label_sep))
         if labelled and not any(written):
             raise ValueError(f"{source.file} holds no labels; start each line with one")
         label = columns.label[0] if len(columns.label) == 1 else "label"
@@ -121,12 +109,10 @@ def open_rows(
 
     def inputs_of(part: Table) -> Any:
         if is_one_cell:
-            stored: Any = (
-                part.typed if source.format == "parquet" else part.cells.columns
-            )  # which keeps bytes
+            stored: Any = part.typed if source.format == "parquet" else part.cells.columns  # keeps bytes
             return stored[part.header.index(names[0])].to_pylist()
         if columns.kind == "text":
-            return read_records(part, names, columns.categories, columns.numbers, mark)
+            return Texts.read(part, names, columns.categories, columns.numbers, mark)
         return read_numbers(part, names, mark, gaps=columns.allows_gaps)
 
     return RowFile(table, inputs_of, columns.inputs or names, columns.label)

@@ -1,4 +1,4 @@
-"""Labels of an earlier edition of a taxonomy, carried over to the present one."""
+"""Two editions of a taxonomy: labels carried over by a concordance, and what changed between the trees."""
 
 import re
 from collections import Counter
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from hierloss._core.graph import coded_name
-from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.nodes import join_path
 from hierloss._data.labels import Labels, path_of, read_labels
 from hierloss._data.matching import Label, Matcher
 from hierloss._data.problems import LabelCheck
+from hierloss._data.targets import spanning_tree
 from hierloss._tables.reading import read_table
 from hierloss._tables.spelling import fold, quote, quote_all
 from hierloss._tables.table import Table, frame_table
@@ -150,3 +152,87 @@ def _columns(table: Table, matcher: Matcher) -> tuple[str, str]:
         )
     old, new = sorted(pair, key=newness)
     return old, new
+
+
+class Revision:
+    """The nodes of an old tree matched to those of a new one: by a concordance, else by `match_nodes`.
+
+    Graphs are matched by their spanning trees.
+
+    Attributes:
+        sources: For each new node its old id, or -1.
+    """
+
+    def __init__(self, before: Any, now: Any, concordance: Concordance | None = None) -> None:
+        (old, old_ids), (new, self._new_ids) = spanning_tree(before), spanning_tree(now)
+        self._old, self._new, self._sources = old, new, match_nodes(old, new)
+        self._old_places = old_ids.argsort()
+        self._became = {source: [node] for node, source in enumerate(self._sources) if source >= 0}
+        if concordance and (old.codes or old.paths) != (new.codes or new.paths):
+            for source in reversed(_below_root(old)):
+                found = concordance.successors(old.codes[source] if old.codes else old.paths[source])
+                for node in found:
+                    self._sources[node], self._became[source] = source, found
+        sources = torch.tensor(self._sources)
+        self.sources = torch.where(sources < 0, -1, old_ids[sources])[self._new_ids.argsort()]
+
+    def carry(self, nodes: Tensor) -> Tensor:
+        """Old nodes as new ones. A split one becomes what its parts share, and a dropped one its parent."""
+        ancestors, parents = self._new.ancestors, self._old.parents.tolist()
+        carried = [self._new.root] * len(self._old)
+        for source in _below_root(self._old):
+            paths = ancestors[self._became.get(source, [carried[parents[source]]])]
+            carried[source] = int(paths[0, (paths == paths[0]).all(0)][-1])
+        return self._new_ids[torch.tensor(carried)[self._old_places[nodes]]]
+
+    def changes(self) -> dict[str, list[str]]:
+        """The nodes that were added, moved and dropped."""
+        old, new, sources = self._old, self._new, self._sources
+        parents, old_parents = new.parents.tolist(), old.parents.tolist()
+        moved = [
+            v for v in _below_root(new) if sources[v] >= 0 and sources[parents[v]] != old_parents[sources[v]]
+        ]
+        return {
+            "added": [coded_name(new, node) for node, source in enumerate(sources) if source < 0],
+            "moved": [coded_name(new, node) for node in moved],
+            "dropped": [coded_name(old, node) for node in range(len(old)) if node not in self._became],
+        }
+
+    def describe(self) -> str:
+        """The counts of the changes, and the first few of each kind."""
+        changes = self.changes()
+        stayed = len(self._new) - 1 - len(changes["added"]) - len(changes["moved"])
+        counts = ", ".join(f"{len(names):,} {change}" for change, names in changes.items())
+        lines = [f"Since the earlier model: {stayed:,} nodes stayed, {counts}."]
+        for change, names in changes.items():
+            lines += [f"  {change}: {name}" for name in names[:10]]
+            lines += [f"  {change}: {len(names) - 10:,} more"] if len(names) > 10 else []
+        return "\n".join(lines)
+
+
+def match_nodes(old: Hierarchy, new: Hierarchy) -> list[int]:
+    """For each new node its old id, or -1.
+
+    Nodes match by code if both trees have codes. Otherwise they match by name: under matching parents, or
+    anywhere if the name is unique in both trees.
+    """
+    sources = [old.root] * len(new)
+    if old.codes and new.codes:
+        by_code = {code: node for node, code in enumerate(old.codes)}
+        for node in _below_root(new):
+            sources[node] = by_code.get(new.codes[node], -1)
+        return sources
+    old_parents, parents = old.parents.tolist(), new.parents.tolist()
+    old_uses, new_uses = Counter(old.names), Counter(new.names)
+    named = [(node, old.names[node]) for node in _below_root(old)]
+    children = {(old_parents[node], name): node for node, name in named}
+    unique = {name: node for node, name in named if old_uses[name] == new_uses[name] == 1}
+    for node in _below_root(new):
+        name = new.names[node]
+        sources[node] = children.get((sources[parents[node]], name), unique.get(name, -1))
+    return sources
+
+
+def _below_root(tree: Hierarchy) -> list[int]:
+    """The other nodes, each after its parent."""
+    return tables_of(tree).by_level[1:].tolist()

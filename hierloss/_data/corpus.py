@@ -1,9 +1,9 @@
-"""A tree and its rows, in the splits of a run."""
+"""A tree or a graph and its rows, in the splits of a run, with what the user should know about them."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,10 @@ from scipy import sparse
 from torch import Tensor
 
 from hierloss._core.hierarchy import Hierarchy, full_labels
-from hierloss._data import format_1, remarks
 from hierloss._data.columns import Columns, Kind
 from hierloss._data.demo import demo_data
 from hierloss._data.descriptions import described_rows
 from hierloss._data.gather import Gathered, gather
-from hierloss._data.records import Record
 from hierloss._data.splits import (
     Split,
     deal_folds,
@@ -29,9 +27,12 @@ from hierloss._data.splits import (
     were_trained_on,
 )
 from hierloss._settings import DataSettings, FileData
+from hierloss._taxonomies.words import is_code
 
 UNCHECKED = "the confidences are unchecked, and no precision is promised"
 _GROUPS_PER_FOLD = 10  # at least; with fewer, validation rows are split off instead
+_FEW_TUNING_ROWS = 100
+_READINGS = {False: '"exactly this node"', True: '"somewhere below"'}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +44,11 @@ class Corpus:
     at the second too unless the user gave validation rows. A taxonomy alone leaves both empty.
     """
 
-    tree: Hierarchy
+    tree: Any  # a `Hierarchy`, or for sets a `LabelGraph`
     splits: dict[str, Split]
     source: Gathered  # the rows as the user gave them
     trained_on: Tensor  # the keys of the training rows, and of those of the model to start from
     rows: dict[str, int]  # how many of the user's rows train, validate and test
-    by_position: Callable[[], "Corpus"]  # reads the same rows, split as format 1 did
     folds: Tensor | None = None  # each training row's fold, or -1 if it can only be trained on
 
     @property
@@ -84,58 +84,71 @@ class Corpus:
         """The same but for these splits, and without folds."""
         return replace(self, splits=self.splits | splits, folds=None)
 
+    def truth(self, target: Tensor) -> Tensor:
+        """A split's targets as a method takes them: node ids, or sets `[rows, n - 1]`."""
+        return self.source.reader.truth(target)
+
     def training_classes(self) -> tuple[Tensor, Tensor]:
-        """A node for each training row, and the mask of the rows that are a class of that node."""
+        """A node for each training row, and the mask of the rows that are a class of that node.
+
+        A set's deepest node stands for it.
+        """
         target = self.splits["train"].target
+        if self.columns.sets:
+            levels = self.tree.levels.tolist()
+            deepest = [max(nodes, key=lambda node: (levels[node], node), default=0) for nodes in self._sets]
+            return torch.tensor(deepest)[target], target >= 0
         firsts = torch.tensor([*range(len(self.tree)), *(nodes[0] for nodes in self.source.choices)])
         return firsts[target], torch.isin(target, self.tree.labels)
 
     def describe(self) -> str:
         rows = ", ".join(f"{n:,} {split}" for split, n in self.rows.items() if n or split != "validation")
         reading = [self.source.taxonomy.description] if self.source.taxonomy else []
-        return "\n".join([*reading, f"Rows: {rows}. {self.describe_labels()}", *self.notes])
+        return "\n".join([*reading, f"Rows: {rows}. {self._describe_labels()}", *self.notes])
 
-    def describe_labels(self) -> str:
-        labels = f"{len(self.tree.labels):,} labels" + " (internal nodes too)" * self.tree.internal_labels
-        return f"Tree: {len(self.tree):,} nodes, {labels}, height {self.tree.height}."
+    def _describe_labels(self) -> str:
+        tree = self.tree
+        if not self.columns.sets:
+            labels = f"{len(tree.labels):,} labels" + " (internal nodes too)" * tree.internal_labels
+            return f"Tree: {len(tree):,} nodes, {labels}, height {tree.height}."
+        several = int((tree.edges[:, 1].bincount() > 1).sum())
+        size = np.mean([len(self._sets[number]) for number in self.splits["train"].target.tolist()])
+        return (
+            f"Graph: {len(tree):,} nodes, {several:,} with several parents, height {tree.height}. "
+            f"A row has {size:.1f} nodes, with their ancestors."
+        )
 
     @cached_property
-    def label_digest(self) -> bytes:
-        """What the targets stand for, where they are not just nodes."""
-        return repr(self.source.choices).encode() if self.source.choices else b""
+    def _sets(self) -> list[tuple[int, ...]]:
+        return list(self.source.reader.sets)
 
     @cached_property
     def digests(self) -> dict[str, str]:
         """These change with the tree and with any row that training sees. Checkpoints hold them."""
         values, layout = hashlib.sha256(self.tree.fingerprint), hashlib.sha256()
-        for inputs, target, *_ in (self.splits["train"], self.splits["tuning"]):
+        for inputs, target, _, places in (self.splits["train"], self.splits["tuning"]):
             values.update(target.numpy().tobytes())
             if sparse.issparse(inputs):
                 values.update(inputs.data.tobytes())
                 layout.update(np.concatenate([inputs.indptr, inputs.indices], dtype="<i8").tobytes())
             else:
-                values.update(b"\0".join(row_bytes(inputs)) if isinstance(inputs, list) else inputs.tobytes())
+                is_array = isinstance(inputs, np.ndarray)
+                values.update(inputs.tobytes() if is_array else b"\0".join(row_bytes(inputs)))
             if self.columns.others:
-                others = [(row.categories, row.numbers) for row in inputs if isinstance(row, Record)]
+                others = [inputs.others(row) for row in np.flatnonzero(places[:, 0] >= 0)]
                 values.update(repr(others).encode())
-        values.update(self.label_digest)
+        if meanings := self._sets or self.source.choices:  # of the targets that are not just nodes
+            values.update(repr(meanings).encode())
         return {"digest": values.hexdigest(), "sparse_layout": layout.hexdigest()}
 
 
-def read_corpus(
-    data: DataSettings,
-    kind: Kind,
-    *,
-    earlier: Tensor | None = None,
-    by_position: bool = False,
-    folds: int = 0,
-) -> Corpus:
+def read_corpus(data: DataSettings, kind: Kind, *, earlier: Tensor | None = None, folds: int = 0) -> Corpus:
     """Read, check and split the rows. `kind` is what the encoder takes; the rest is as for `split_corpus`."""
-    return split_corpus(read_source(data, kind), data, earlier=earlier, by_position=by_position, folds=folds)
+    return split_corpus(read_source(data, kind), data, earlier=earlier, folds=folds)
 
 
-def read_source(data: DataSettings, kind: Kind) -> Gathered:
-    return gather(data if isinstance(data, FileData) else demo_data(data), kind)
+def read_source(data: DataSettings, kind: Kind, earlier: Columns | None = None) -> Gathered:
+    return gather(data, kind, earlier) if isinstance(data, FileData) else gather(demo_data(data), kind)
 
 
 def split_corpus(
@@ -143,8 +156,8 @@ def split_corpus(
     data: DataSettings,
     *,
     earlier: Tensor | None = None,
-    by_position: bool = False,
     folds: int = 0,
+    split: Callable[..., tuple[dict[str, Split], Sequence[str]]] | None = None,
 ) -> Corpus:
     """Split the rows, and add what the taxonomy says to those for training.
 
@@ -152,23 +165,21 @@ def split_corpus(
         source: The user's rows.
         data: How to split them.
         earlier: The `trained_on` of the model to start from.
-        by_position: Whether to split as format 1 did, in order to resume one of its runs.
         folds: How many to deal the training rows into, in place of splitting validation rows off.
+        split: What to call in place of `split_rows`.
     """
     earlier = torch.zeros(0, dtype=torch.long) if earlier is None else earlier
-    again = partial(split_corpus, source, data, earlier=earlier, by_position=True)
-    source = source._replace(notes=list(source.notes), texts=[] if by_position else source.texts)
-    tree, (given, extra), is_text = source.tree, _scorable(source), source.columns.kind == "text"
-    may_be_titles = is_text and not (by_position or len(earlier) or any(len(x.keys) for x in extra.values()))
-    if "train" not in given or (may_be_titles and _are_titles(given["train"])):
-        return _of_taxonomy_alone(source, given, data, earlier, again)
+    source = source._replace(notes=list(source.notes))
+    given, extra = _scorable(source)
+    is_plain = not (split or data.has_sets or len(earlier) or any(len(x.keys) for x in extra.values()))
+    if "train" not in given or (is_plain and source.columns.kind == "text" and _are_titles(given["train"])):
+        return _of_taxonomy_alone(source, given, data, earlier)
     if len(labels := given["train"].target.unique()) == 1:
-        raise ValueError(
-            f"every training row has the label {tree.decode(labels)[0]!r}; a model needs two or more"
-        )
+        which = "same labels" if data.has_sets else f"label {source.reader.tree.decode(labels)[0]!r}"
+        raise ValueError(f"every training row has the {which}; a model needs rows that differ")
     folds = folds if len(given["train"].keys.unique()) >= _GROUPS_PER_FOLD * (folds + 1) else 0
-    split = format_1.split_by_position if by_position else split_for_folds if folds else split_rows
-    splits, moved = split(given, data, were_trained_on(given["train"].inputs, given["train"].keys, earlier))
+    seen = were_trained_on(given["train"].inputs, given["train"].keys, earlier)
+    splits, moved = (split or (split_for_folds if folds else split_rows))(given, data, seen)
     dealt = deal_folds(splits["train"].keys, folds, data.split_seed) if folds else None
     for name, rows in extra.items():  # they only train, and never where they repeat a row that is set aside
         aside = torch.cat([splits[name].keys for name in ("tuning", "held_out", "test")])
@@ -176,36 +187,39 @@ def split_corpus(
         splits["train"] = joined([splits["train"], rows.where(free)])
         if repeats := int((~free).sum()):
             source.notes.append(f"{name} left out for repeating a validation or test row: {repeats:,}.")
-    trained_on, counts = torch.cat([splits["train"].keys, earlier]).unique(), counts_of(splits)
+    trained_on, counts = torch.cat([splits["train"].keys, earlier]).unique(), _counts_of(splits)
 
-    used = torch.cat([*(x.target for x in splits.values()), *map(torch.tensor, source.choices)])
-    used = used[used < len(tree)]
-    inner = int((~torch.isin(used, full_labels(tree))).sum())
-    source.notes.extend(remarks.on_inner_labels(inner, source.columns.partial_labels))
-    tree = tree.with_internal_labels(inner > 0 and not source.columns.partial_labels)
-    on_labels = remarks.on_labels(tree, splits, used)
-    if is_text:
-        in_use = splits["train"].target[torch.isin(splits["train"].target, tree.labels)]
-        splits["train"] = joined(
-            [splits["train"], _described(source, data, torch.cat([full_labels(tree), in_use]))]
-        )
+    tree, on_labels = (source.reader.labels, []) if data.has_sets else _tree_in_use(source, splits)
+    if source.columns.kind == "text":
+        splits["train"] = joined([splits["train"], _described(source, data, tree, splits["train"].target)])
     learnt = torch.cat([trained_on, splits["train"].keys]) if source.texts else trained_on
-    source.notes.extend([*moved, *remarks.on_repeats(given, splits, learnt), *on_labels])
+    source.notes.extend([*moved, *_on_repeats(given, splits, learnt), *on_labels])
     if "val" not in given:  # repeats are not independent evidence, and here they all land in one half
         splits["held_out"] = splits["held_out"].distinct()
     if dealt is not None:
         dealt = torch.nn.functional.pad(dealt, (0, len(splits["train"].keys) - len(dealt)), value=-1)
-    return Corpus(tree, splits, source, trained_on, counts, again, dealt)
+    return Corpus(tree, splits, source, trained_on, counts, dealt)
 
 
-def counts_of(splits: dict[str, Split]) -> dict[str, int]:
+def _tree_in_use(source: Gathered, splits: dict[str, Split]) -> tuple[Hierarchy, list[str]]:
+    """The tree, with internal labels if a row has one, and notes on its labels."""
+    tree, is_partial = source.reader.tree, source.columns.partial_labels
+    used = torch.cat([*(x.target for x in splits.values()), *map(torch.tensor, source.choices)])
+    used = used[used < len(tree)]
+    inner = int((~torch.isin(used, full_labels(tree))).sum())
+    source.notes.extend(_on_inner_labels(inner, is_partial))
+    tree = tree.with_internal_labels(inner > 0 and not is_partial)
+    return tree, _on_labels(tree, splits, used)
+
+
+def _counts_of(splits: dict[str, Split]) -> dict[str, int]:
     size = {name: len(split.target) for name, split in splits.items()}
     return {"train": size["train"], "validation": size["tuning"] + size["held_out"], "test": size["test"]}
 
 
 def _scorable(source: Gathered) -> tuple[dict[str, Split], dict[str, Split]]:
     """The given rows on which an answer can be scored, by split; and the other training rows, by kind."""
-    tree, given, extra = source.tree, dict(source.splits), dict[str, Split]()
+    tree, given, extra = source.reader.tree, dict(source.splits), dict[str, Split]()
     if "picked" in given:
         extra["Reviewed rows"] = given.pop("picked")
     if source.choices:
@@ -223,7 +237,7 @@ def _scorable(source: Gathered) -> tuple[dict[str, Split], dict[str, Split]]:
         )
         if labelled is not None and rest is not None:
             extra["Partial rows"] = rest
-            source.notes.extend(remarks.on_partial_branches(tree, labelled.target, given["train"].target))
+            source.notes.extend(_on_partial_branches(tree, labelled.target, given["train"].target))
     if extra and not len(given["train"].keys):
         raise ValueError(
             f"data.train has only {' and '.join(extra).lower()}, on which no answer can be scored; "
@@ -246,14 +260,21 @@ def _set_apart(
     return {name: rows.where(kept[name]) for name, rows in given.items()}, rest
 
 
-def _described(source: Gathered, data: DataSettings, labels: Tensor) -> Split:
-    """The names and descriptions of these labels as training rows, with a note if there are descriptions."""
-    rows = described_rows(
-        source.tree, labels.unique().tolist(), source.texts, getattr(data, "label_names", False)
-    )
+def _described(source: Gathered, data: DataSettings, tree: Any, target: Tensor) -> Split:
+    """The names and descriptions of the leaves and of the labels in `target`, as training rows.
+
+    In a graph all nodes have them, and names count unless they are mostly codes.
+    """
+    reader, names = source.reader, getattr(data, "label_names", False)
+    if data.has_sets:
+        nodes = [node for node in range(len(tree)) if node != reader.tree.root]
+        names = names and 2 * sum(map(is_code, tree.names)) < len(tree)
+    else:
+        nodes = torch.cat([full_labels(tree), target[torch.isin(target, tree.labels)]]).unique().tolist()
+    rows = described_rows(reader.tree, nodes, source.texts, names)
     if source.texts:
         source.notes.append(f"Training rows from the labels' names and descriptions: {len(rows.keys):,}.")
-    return rows
+    return rows._replace(target=reader.numbered(rows.target[:, None].tolist())) if data.has_sets else rows
 
 
 def _are_titles(rows: Split) -> bool:
@@ -261,15 +282,11 @@ def _are_titles(rows: Split) -> bool:
 
 
 def _of_taxonomy_alone(
-    source: Gathered,
-    given: dict[str, Split],
-    data: DataSettings,
-    earlier: Tensor,
-    again: Callable[[], Corpus],
+    source: Gathered, given: dict[str, Split], data: DataSettings, earlier: Tensor
 ) -> Corpus:
     """Without coded rows to train on, what the taxonomy says is all that there is."""
-    tree, notes = source.tree, source.notes
-    train = _described(source, data, full_labels(tree))
+    tree, notes = source.reader.tree, source.notes
+    train = _described(source, data, tree, full_labels(tree))
     if "train" in given:
         notes.append("Each label has just one row, so the rows are taken for titles, and none is split off.")
         of_leaves = torch.isin(given["train"].target, full_labels(tree))
@@ -284,12 +301,77 @@ def _of_taxonomy_alone(
     none = train.take(np.arange(0))
     tuning, held_out = halves(given.get("val", none), data.split_seed)
     splits = {"train": train, "tuning": tuning, "held_out": held_out, "test": given.get("test", none)}
-    if (counts := counts_of(splits) | {"train": 0})["validation"] == 1:
+    if (counts := _counts_of(splits) | {"train": 0})["validation"] == 1:
         raise ValueError("too few rows: 1 to validate on, and that needs 2")
     used = torch.cat([split.target for split in splits.values()])
     notes.append(f"With no coded rows to train on, it learns from {len(train.keys):,} texts of the taxonomy.")
-    notes += remarks.on_overlap(given, splits, train.keys)
+    notes += _on_overlap(given, splits, train.keys)
     if not counts["validation"]:
         notes.append(f"Without data.val it always answers with a full code; {UNCHECKED}.")
     tree = tree.with_internal_labels(not torch.isin(used, full_labels(tree)).all())
-    return Corpus(tree, splits, source, earlier, counts, again)
+    return Corpus(tree, splits, source, earlier, counts)
+
+
+def _on_repeats(given: dict[str, Split], splits: dict[str, Split], trained_on: Tensor) -> list[str]:
+    notes, keys = [], given["train"].keys
+    if "val" not in given and (repeats := len(keys) - len(keys.unique())):
+        notes.append(f"Rows that repeat an earlier row, and share its split: {repeats:,}.")
+        if repeats > 0.9 * len(keys) and len(splits["tuning"].keys):
+            notes.append(
+                f"There are only {len(keys) - repeats:,} distinct inputs, and those split off are never "
+                "trained on. If new rows will repeat them too, give data.val and data.test_fraction=0."
+            )
+    return notes + _on_overlap(given, splits, trained_on)
+
+
+def _on_overlap(given: dict[str, Split], splits: dict[str, Split], trained_on: Tensor) -> list[str]:
+    val, test = torch.cat([splits["tuning"].keys, splits["held_out"].keys]), splits["test"].keys
+    found = [
+        f"{count:,} of {len(rows):,} {name} rows repeat {other} row"
+        for name, rows, other, count in (
+            ("validation", val, "a training", int(torch.isin(val, trained_on).sum())),
+            ("validation", val, "another validation", len(val) - len(val.unique()) if "val" in given else 0),
+            ("test", test, "a training", int(torch.isin(test, trained_on).sum())),
+            ("test", test, "a validation", int(torch.isin(test, val).sum())),
+        )
+        if count
+    ]
+    warning = "Unless new rows do so as often, the figures and --precision will be too hopeful."
+    return [f"{'; '.join(found)}. {warning}"] if found else []
+
+
+def _on_labels(tree: Hierarchy, splits: dict[str, Split], used: Tensor) -> list[str]:
+    notes, labels = [], torch.cat([full_labels(tree), used]).unique()
+    if 0 < (tuning := len(splits["tuning"].target)) < _FEW_TUNING_ROWS:
+        notes.append(
+            f"Only {tuning} validation rows tune and calibrate, so confidences will be rough. "
+            "A larger data.val_fraction helps."
+        )
+    if len(unseen := labels[~torch.isin(labels, splits["train"].target)]):
+        elsewhere = int(torch.isin(unseen, used).sum())
+        among = f" Validation or test rows have {elsewhere:,} of them." if elsewhere else ""
+        notes.append(f"Labels without training rows: {len(unseen):,}.{among}")
+    if tree.height == 1:
+        notes.append(
+            "The tree is flat. If the labels are codes, add data.taxonomy=FILE, or data.nest_codes=true to "
+            "nest them by their digits; if they are paths such as A/B, add data.taxonomy_options.sep=/."
+        )
+    return notes
+
+
+def _on_inner_labels(rows: int, partial_labels: bool) -> list[str]:
+    note = (
+        f"Rows labelled with an inner node: {rows:,}, read as {_READINGS[partial_labels]}. "
+        f"For {_READINGS[not partial_labels]}, set data.partial_labels={str(not partial_labels).lower()}."
+    )
+    return [note] if rows else []
+
+
+def _on_partial_branches(tree: Hierarchy, target: Tensor, full: Tensor) -> list[str]:
+    """`target` has the training rows' labels, and `full` those that are leaves."""
+    if not len(unchecked := target[~torch.isin(target, tree.ancestors[full])].unique()):
+        return []
+    return [
+        f"Branches that have only partial labels: {len(unchecked):,}, such as "
+        f"{tree.decode(unchecked[:1])[0]!r}. Answers within them are guesses, which no figure covers."
+    ]

@@ -11,6 +11,7 @@ import torch
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns
+from hierloss._data.inputs import Texts
 from hierloss._data.labels import name_as_text, read_labels
 from hierloss._data.problems import LabelCheck
 from hierloss._data.splits import Split, plain_text, row_keys
@@ -85,7 +86,8 @@ def described_rows(
     for node, text in pairs:
         if text:
             distinct.setdefault((node, plain_text(text)), text)
-    inputs, target = list(distinct.values()), torch.tensor([node for node, _ in distinct], dtype=torch.long)
+    inputs = Texts.of(list(distinct.values()))
+    target = torch.tensor([node for node, _ in distinct], dtype=torch.long)
     return Split(inputs, target, row_keys(inputs, as_text=True), torch.full((len(inputs), 2), -1))
 
 

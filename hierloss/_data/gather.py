@@ -1,5 +1,6 @@
 """The user's files and taxonomy into one tree and one set of rows for each split that was given."""
 
+from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from typing import Any, NamedTuple
@@ -8,87 +9,107 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from hierloss._core.graph import LabelGraph
+from hierloss._core.graph import LabelGraph, as_graph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf
 from hierloss._data.descriptions import read_descriptions
-from hierloss._data.labels import Labels, path_of
-from hierloss._data.problems import LabelCheck
-from hierloss._data.records import main_column
+from hierloss._data.inputs import Texts
+from hierloss._data.labels import check_not_flags, path_of
 from hierloss._data.rows import Rows, read_rows
 from hierloss._data.splits import Split, joined, row_keys
-from hierloss._data.targets import encode_labels, tree_from_codes, tree_from_labels
-from hierloss._settings import FileData, TableOptions, TextData, as_list
+from hierloss._data.targets import LabelReader, tree_from_codes, tree_from_labels
+from hierloss._settings import FileData, TableOptions, TaxonomyOptions, TextData, as_list
 from hierloss._tables.spelling import fold
-from hierloss._taxonomies.spec import Text
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
 
 class Gathered(NamedTuple):
-    tree: Hierarchy
+    """The user's rows, read and checked, but not yet split."""
+
+    reader: LabelReader  # which has the tree or the graph
     splits: dict[str, Split]  # those that the user gave, and `picked`: rows that coders got for being hard
     columns: Columns
     notes: list[str]
-    taxonomy: Taxonomy | None  # if the tree is from a file
-    texts: list[tuple[int, str]]  # what it and `data.descriptions` say about the nodes
+    taxonomy: Taxonomy | None  # if the labels are from a file
+    texts: list[tuple[int, str]]  # what it and `data.descriptions` say about the nodes of `reader.tree`
     files: list[str]  # by the numbers in `Split.places`
     concordance: Concordance | None
     choices: list[tuple[int, ...]]  # a target of len(tree) + i means one of the nodes `choices[i]`
 
 
-def gather(data: FileData, kind: Kind) -> Gathered:
-    columns = columns_of(data, kind)
-    if data.train is None and (data.taxonomy is None or kind != "text" or columns.others):
+def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gathered:
+    """`kind` is what the encoder takes, and `earlier` are the columns of the model to start from."""
+    columns = columns_of(data, kind, earlier)
+    if data.train is None and (data.taxonomy is None or kind != "text" or columns.others or columns.sets):
         raise ValueError("there is no training file; name one, as in data.train=train.csv")
-    taxonomy, tree = None, data.taxonomy
-    if isinstance(tree, LabelGraph):
-        raise ValueError(
-            "a LabelGraph as the taxonomy needs graph=True, or label_sep for several labels a row"
-        )
-    if not isinstance(tree, Hierarchy | None):
-        tree = (taxonomy := read_taxonomy(tree, data.taxonomy_options)).tree
+    labels, taxonomy = open_taxonomy(data.taxonomy, data.taxonomy_options, sets=columns.sets)
     columns, found, notes = read_tables(data, columns)
-    concordance, choices = None, dict[tuple[int, ...], int]()
+    reader, concordance, choices = LabelReader(labels, columns), None, dict[tuple[int, ...], int]()
     if data.concordance is not None:
-        concordance = Concordance(data.concordance, tree)
+        concordance = Concordance(data.concordance, reader.tree)
         found = {split: [_carried(rows, concordance) for rows in files] for split, files in found.items()}
         notes += concordance.notes
-    found = _checked(found, tree, data, taxonomy, notes)
-    if tree is None:
-        tree = _tree_of(found, data)
-        found = _checked(found, tree, data, None, notes)  # a coder may have typed a name that it lacks
+    found = _checked(found, reader, data, taxonomy, notes)
+    if labels is None:
+        tree = _tree_of(found, reader, data, notes)
+        reader = LabelReader(as_graph(tree) if columns.sets else tree, columns)
+        found = _checked(found, reader, data, None, notes)  # a coder may have typed a name that it lacks
+
     parts: dict[str, list[Split]] = {}
     files = [(split, rows) for split, each in found.items() for rows in each]
     for number, (split, rows) in enumerate(files):
-        rows = with_inputs(rows, columns, notes)
-        whole = _as_split(rows, number, tree, kind, choices)
+        rows = _with_inputs(rows, columns, notes)
+        whole = _as_split(rows, number, reader, kind, choices)
         if rows.audits is not None:
             is_picked = torch.from_numpy(rows.audits == 0)
             parts.setdefault("picked", []).append(whole.where(is_picked))
             whole = whole.where(~is_picked)
         parts.setdefault(split, []).append(whole)
     given = {split: joined(each) for split, each in parts.items()}
-    texts_read = given["train"].inputs if kind == "text" and "train" in given else []
-    if main := main_column(texts_read, columns.inputs or []):
+    if kind == "text" and "train" in given and (main := _main_column(given["train"].inputs, columns)):
         columns = columns._replace(main=main)
         notes.append(f"The main text is taken to be {main!r}: a row without it is always flagged.")
-    texts = texts_about(data, tree, columns, notes, taxonomy.texts if taxonomy else {})
+    texts = _texts_about(data, reader.tree, columns, notes, taxonomy) if kind == "text" else []
     read = [str(rows.table.file) for _, rows in files]
-    return Gathered(tree, given, columns, notes, taxonomy, texts, read, concordance, list(choices))
+    return Gathered(reader, given, columns, notes, taxonomy, texts, read, concordance, list(choices))
 
 
-def columns_of(data: FileData, kind: Kind) -> Columns:
-    inputs = data.text if isinstance(data, TextData) else getattr(data, "columns", None)
+def open_taxonomy(given: Any, options: TaxonomyOptions, *, sets: bool) -> tuple[Any, Taxonomy | None]:
+    """The tree or, for `sets`, the graph, if one is `given`; and how its file was read, if it is a file."""
+    if isinstance(given, LabelGraph) and not sets:
+        raise ValueError(
+            "a LabelGraph as the taxonomy needs graph=True, or label_sep for several labels a row"
+        )
+    if isinstance(given, LabelGraph | Hierarchy | None):
+        return as_graph(given) if sets and given is not None else given, None
+    if not sets:
+        return (taxonomy := read_taxonomy(given, options)).tree, taxonomy
+    taxonomy = read_taxonomy(given, replace(options, keep_parent=options.keep_parent or "all"))
+    return taxonomy.graph, taxonomy
+
+
+def columns_of(data: FileData, kind: Kind, earlier: Columns | None = None) -> Columns:
+    """Those that the settings name; for the others, those of an `earlier` model."""
+    is_text = isinstance(data, TextData)
+    usual = earlier or Columns(["text"] if is_text else None, ["label"], kind)
+
+    def named(key: str, otherwise: Any) -> Any:
+        names = getattr(data, key, None)
+        if names is None:
+            return otherwise
+        return [] if names == [] and key in ("categories", "numbers") else as_names(names)
+
+    non_answers = [*usual.non_answers, *map(str, as_list(getattr(data, "non_answers", None)))]
     columns = Columns(
-        None if inputs is None else as_names(inputs),
-        as_names(data.label),
+        named("text" if is_text else "columns", usual.inputs),
+        named("label", usual.label),
         kind,
-        data.taxonomy_options.sep,
+        data.taxonomy_options.sep or usual.sep,
         data.partial_labels,
-        _other_columns(data, "categories"),
-        _other_columns(data, "numbers"),
-        [str(text) for text in as_list(getattr(data, "non_answers", None))],
+        named("categories", list(usual.categories)),
+        named("numbers", list(usual.numbers)),
+        list(dict.fromkeys(non_answers)),
         sets=data.has_sets,
         label_sep=data.label_sep,
     )
@@ -103,9 +124,8 @@ def read_tables(data: FileData, columns: Columns) -> tuple[Columns, dict[str, li
     found: dict[str, list[Rows]] = {}
     for split in ("train", "val", "test"):
         for source, labels_file in _sources(data, split):
-            rows = read_rows(
-                source, columns, labels_file=labels_file, name=f"the {split} table", options=options
-            )
+            name = f"the {split} table"
+            rows = read_rows(source, columns, labels_file=labels_file, name=name, options=options)
             rows = rows if split == "train" else rows.sample()
             columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
             found.setdefault(split, []).append(rows)
@@ -113,21 +133,28 @@ def read_tables(data: FileData, columns: Columns) -> tuple[Columns, dict[str, li
     return columns, found, [note for rows in chain(*found.values()) for note in rows.notes]
 
 
-def texts_about(
-    data: FileData, tree: Hierarchy, columns: Columns, notes: list[str], said: dict[int, list[Text]]
+def _main_column(rows: Texts, columns: Columns) -> str | None:
+    """The first of several text columns that most rows have filled in."""
+    names = columns.inputs if rows.cells else None
+    return next((x for x in names or () if 2 * sum(map(bool, rows.column(x))) > len(rows)), None)
+
+
+def _texts_about(
+    data: FileData, tree: Hierarchy, columns: Columns, notes: list[str], taxonomy: Taxonomy | None
 ) -> list[tuple[int, str]]:
-    """What the taxonomy has `said` about the nodes, if it is to be trained on, and `data.descriptions`."""
-    is_wanted = columns.kind == "text" and getattr(data, "label_names", False)
-    texts = [(node, text) for node, each in said.items() for _, text in each if is_wanted]
+    """What the taxonomy says about the nodes, if it is to be trained on, and `data.descriptions`."""
+    texts = []
+    if taxonomy and getattr(data, "label_names", False):
+        nodes: Any = range(len(tree))
+        if taxonomy.tree != tree:  # a graph's nodes have other ids than those of the file's tree
+            places = {key: node for node, key in enumerate(tree.codes or tree.names)}
+            nodes = [places.get(key) for key in taxonomy.tree.codes or taxonomy.tree.names]
+        texts = [(nodes[node], text) for node, each in taxonomy.texts.items() for _, text in each]
     for source in as_list(getattr(data, "descriptions", None)):
         pairs, reading = read_descriptions(source, tree, columns, data.skip_invalid)
         texts += pairs
         notes.append(reading)
     return texts
-
-
-def _other_columns(data: FileData, key: str) -> list[str]:
-    return as_names(names) if (names := getattr(data, key, None)) else []
 
 
 def _carried(rows: Rows, concordance: Concordance) -> Rows:
@@ -137,47 +164,49 @@ def _carried(rows: Rows, concordance: Concordance) -> Rows:
 
 def _checked(
     found: dict[str, list[Rows]],
-    tree: Hierarchy | None,
+    reader: LabelReader,
     data: FileData,
     taxonomy: Taxonomy | None,
     notes: list[str],
 ) -> dict[str, list[Rows]]:
-    """Refuse rows with a bad label, or leave them out."""
-    labels = [rows.labels for rows in chain(*found.values()) if rows.labels]
-    check = LabelCheck(labels, tree, taxonomy.retired if taxonomy else {})
+    """Refuse rows with a bad label, or leave them out with a note."""
+    retired = taxonomy.retired if taxonomy else {}
+    check = reader.check([rows.labels for rows in chain(*found.values()) if rows.labels], retired)
     if not data.skip_invalid:
         check.refuse("data.skip_invalid=true trains on the other rows.")
-    return {split: [_valid(rows, check, notes) for rows in files] for split, files in found.items()}
+
+    def valid(rows: Rows) -> Rows:
+        assert rows.labels is not None
+        if not (faulty := reader.faulty(check, rows.labels)).any():
+            return rows
+        if faulty.all():
+            reader.check([rows.labels], retired).refuse("That is all of them.")
+        counts, line = check.counts(reader.members(rows.labels)[0]), rows.labels.lines[faulty][0]
+        notes.append(f"{rows.labels.file}: rows left out for their label: {counts}; first on line {line}.")
+        return rows.take(np.flatnonzero(~faulty))
+
+    return {split: list(map(valid, files)) for split, files in found.items()}
 
 
-def _tree_of(found: dict[str, list[Rows]], data: FileData) -> Hierarchy:
+def _tree_of(
+    found: dict[str, list[Rows]], reader: LabelReader, data: FileData, notes: list[str]
+) -> Hierarchy:
     """The tree of the labels. A bare name in a review workbook means one of its nodes, and adds none."""
-    files = [(rows.labels, rows.audits is not None) for rows in chain(*found.values()) if rows.labels]
+    tables = [rows for rows in chain(*found.values()) if rows.labels]
+    members = [reader.members(rows.labels) for rows in tables if rows.labels]
+    files = [labels for labels, _ in members]
     if data.nest_codes:
-        return tree_from_codes([x for x, _ in files], None if data.nest_codes is True else data.nest_codes)
-    is_deep = any(len(path_of(label)) > 1 for labels, _ in files for label in labels.distinct)
-
-    def paths(labels: Labels) -> Labels:
-        return labels.take(
-            np.flatnonzero(np.array([len(path_of(x)) > 1 for x in labels.distinct])[labels.index])
-        )
-
-    return tree_from_labels([paths(labels) if typed and is_deep else labels for labels, typed in files])
-
-
-def _valid(rows: Rows, check: LabelCheck, notes: list[str]) -> Rows:
-    """Rows with a bad label are left out, with a note."""
-    assert rows.labels is not None
-    if not (faulty := check.faulty(rows.labels)).any():
-        return rows
-    if faulty.all():
-        tree = check.matcher.tree if check.matcher else None
-        LabelCheck([rows.labels], tree, check.retired).refuse("That is all of them.")
-    notes.append(
-        f"{rows.labels.file}: rows left out for their label: {check.counts(rows.labels)}; first on line "
-        f"{rows.labels.lines[faulty][0]}."
-    )
-    return rows.take(np.flatnonzero(~faulty))
+        return tree_from_codes(files, None if data.nest_codes is True else data.nest_codes)
+    if not data.label_sep:
+        check_not_flags(files[0])
+    elif all(len(np.unique(rows)) == len(rows) for _, rows in members):
+        notes.append(f"No row has several labels. Is {data.label_sep!r} really the mark between them?")
+    if any(len(path_of(label)) > 1 for labels in files for label in labels.distinct):
+        for at, rows in enumerate(tables):
+            if rows.audits is not None:
+                is_path = np.array([len(path_of(label)) > 1 for label in files[at].distinct])
+                files[at] = files[at].take(np.flatnonzero(is_path[files[at].index]))
+    return tree_from_labels(files)
 
 
 def _sources(data: FileData, split: str) -> list[tuple[Any, Any]]:
@@ -204,7 +233,7 @@ def _check_alike(rows: Rows, first: Rows) -> None:
         )
 
 
-def with_inputs(rows: Rows, columns: Columns, notes: list[str]) -> Rows:
+def _with_inputs(rows: Rows, columns: Columns, notes: list[str]) -> Rows:
     """Rows without a text are left out, with a note."""
     if columns.kind != "text":
         return rows
@@ -221,13 +250,13 @@ def with_inputs(rows: Rows, columns: Columns, notes: list[str]) -> Rows:
 
 
 def _as_split(
-    rows: Rows, file: int, tree: Hierarchy, kind: Kind, choices: dict[tuple[int, ...], int]
+    rows: Rows, file: int, reader: LabelReader, kind: Kind, choices: dict[tuple[int, ...], int]
 ) -> Split:
     """`choices` numbers the labels that mean one of several nodes, and gains those of these rows."""
     assert rows.labels is not None
-    target = encode_labels(rows.labels, tree)
+    target = reader.read(rows.labels)
     for row, at in enumerate(rows.labels.index.tolist()):
         if isinstance(label := rows.labels.distinct[at], OneOf):
-            target[row] = len(tree) + choices.setdefault(label.nodes, len(choices))
+            target[row] = len(reader.tree) + choices.setdefault(label.nodes, len(choices))
     places = torch.stack([torch.full_like(target, file), torch.tensor(rows.table.lines)], 1)
     return Split(rows.inputs, target, row_keys(rows.inputs, as_text=kind == "text"), places)

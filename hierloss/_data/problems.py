@@ -9,7 +9,7 @@ import numpy as np
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import join_path, split_path
-from hierloss._data.labels import Labels, NoValue, path_of
+from hierloss._data.labels import Labels, NoValue, listed_in, path_of
 from hierloss._data.matching import Label, Matcher
 from hierloss._tables.spelling import fold, quote
 from hierloss._taxonomies.builders import MAX_DEPTH, too_deep
@@ -110,6 +110,8 @@ class LabelCheck:
 
     def _is_several(self, label: Label) -> bool:
         """Whether a label that is no node falls into pieces that are labels."""
+        if isinstance(label, str) and label.startswith("{") and listed_in(label):
+            return True
         pieces = [x.strip() for x in (_BETWEEN_LABELS.split(label) if isinstance(label, str) else label)]
         if len(pieces := list(filter(None, pieces))) < 2:
             return False

@@ -1,8 +1,9 @@
-"""A file, a DataFrame or a pair of arrays into inputs and labels, for training and prediction alike."""
+"""A file, a table, a pair of arrays or a review workbook into inputs and labels, for any use."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,29 +11,41 @@ import pandas as pd
 from scipy import sparse
 from torch import Tensor
 
-from hierloss._data.columns import Columns, RowFile, input_names, is_review, open_rows
-from hierloss._data.labels import Labels, read_labels
-from hierloss._data.records import Record, read_records
-from hierloss._data.reviewed import SHEET_COLUMNS, read_review
+from hierloss._data.columns import (
+    AUDIT,
+    AUDIT_SIZE,
+    FINAL,
+    MEANINGS,
+    SUGGESTIONS,
+    Columns,
+    RowFile,
+    input_names,
+    is_review,
+    open_rows,
+)
+from hierloss._data.inputs import Texts, count, take_inputs
+from hierloss._data.labels import Labels, listed_in, read_labels, read_sets
+from hierloss._data.matching import Label
 from hierloss._settings import TableOptions
 from hierloss._tables.numbers import decimal_mark, read_numbers
 from hierloss._tables.reading import read_table
 from hierloss._tables.source import File
-from hierloss._tables.spelling import quote_all, tidy
-from hierloss._tables.table import Table, frame_table
+from hierloss._tables.spelling import as_number, fold, quote, quote_all, tidy
+from hierloss._tables.table import Table, cell_text, frame_table, read_parquet_folder
+from hierloss._taxonomies.words import is_code
+
+SHEET_COLUMNS = [FINAL, AUDIT, AUDIT_SIZE, *SUGGESTIONS, *MEANINGS]
 
 
 class Rows(NamedTuple):
     """What was read."""
 
-    inputs: Any  # a list, an array or a sparse matrix
+    inputs: Any  # see `hierloss._data.inputs`
     names: list[str] | None  # the columns that the inputs came from
     labels: Labels | None
     table: Table  # the source's own cells and line numbers
     notes: Sequence[str] = ()  # what was guessed about the file
-    audits: np.ndarray | None = (
-        None  # of a review workbook: how many rows of the audit sample each stands for
-    )
+    audits: np.ndarray | None = None  # of a review workbook: the audited rows that each line stands for
 
     def take(self, rows: np.ndarray) -> "Rows":
         return self._replace(
@@ -77,21 +90,19 @@ def read_rows(
     """
     if isinstance(source, Rows):
         return source
+    name = str(source) if isinstance(source, str | PathLike) else name
+    source = as_frame(source)
     if isinstance(source, tuple) and len(source) == 2:
-        rows, label = _from_pair(
-            source[0], _as_cells(source[1]) if columns.label_sep else source[1], columns, name
-        )
+        rows, label = _from_pair(as_frame(source[0]), as_frame(source[1]), columns, name)
     elif isinstance(source, pd.DataFrame):
         rows, label = _from_frame(source, columns, name, drop_empty=True, also=also), columns.label
     elif isinstance(source, str | PathLike | RowFile):
         rows, label = _from_file(source, columns, options, labelled=labels_file is None)
     else:
-        raise TypeError(
-            f"expected a file, a DataFrame or a pair (inputs, labels), got a {type(source).__name__}"
-        )
+        raise TypeError(f"expected a file, a table or a pair (inputs, labels), got a {_type_of(source)}")
     table = rows.table
     if is_review(table):
-        filled, labels, audits, notes = read_review(table)
+        filled, labels, audits, notes = read_review(table, columns.label_sep)
         return rows.take(filled)._replace(labels=labels, audits=audits, notes=[*rows.notes, *notes])
     if labels_file is not None:
         table, label = read_table(labels_file, expect=columns.label), columns.label
@@ -102,17 +113,38 @@ def read_rows(
         )
     if not len(table):
         raise ValueError(f"{table.file} has no rows")
-    return rows._replace(labels=read_labels(table, label, None if columns.label_sep else columns.sep))
+    return rows._replace(labels=labels_in(table, label, columns))
+
+
+def labels_in(table: Table, names: Sequence[str], columns: Columns) -> Labels:
+    return read_sets(table, names) if columns.label_sep else read_labels(table, names, columns.sep)
+
+
+def as_frame(source: Any) -> Any:
+    """A folder of Parquet files, or a table of polars, Arrow or `datasets`, as pandas has it.
+
+    Anything else stays as it is.
+    """
+    if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
+        return read_parquet_folder(folder).to_pandas()
+    if not hasattr(source, "to_pandas"):
+        return source
+    frame = source.to_pandas()
+    for name, feature in getattr(source, "features", {}).items():
+        if names := getattr(feature, "names", None):  # a ClassLabel, which has -1 for none
+            frame[name] = frame[name].map(dict(enumerate(names)))
+        elif names := getattr(getattr(feature, "feature", None), "names", None):
+            frame[name] = [None if row is None else [names[x] for x in row] for row in frame[name]]
+    return frame
 
 
 def read_unlabelled(source: Any, columns: Columns) -> Rows:
     """Every row of a file or a DataFrame, with all its cells."""
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(
-            source, columns, "the table", drop_empty=False, also=list(map(str, source.columns))
-        )
+    if isinstance(source := as_frame(source), pd.DataFrame):
+        names = list(map(str, source.columns))
+        return _from_frame(source, columns, "the table", drop_empty=False, also=names)
     if not isinstance(source, str | PathLike | RowFile):
-        raise TypeError(f"expected a file or a DataFrame, got a {type(source).__name__}")
+        raise TypeError(f"expected a file or a table, got a {_type_of(source)}")
     return _from_file(source, columns, None, labelled=False)[0]
 
 
@@ -124,15 +156,17 @@ def given_labels(labels: Any, name: str, sep: str | None) -> Labels:
 
 def given_inputs(inputs: Any, columns: Columns) -> Any:
     """Inputs from Python, in the form that `read_rows` gives them."""
-    if isinstance(inputs, pd.DataFrame):
-        return _from_frame(inputs, columns, "the table", drop_empty=False).inputs
     if isinstance(inputs, str | PathLike):
         raise TypeError(f"expected a list, a column or a DataFrame, got the one text or path {inputs!r}")
+    if isinstance(inputs := as_frame(inputs), pd.DataFrame):
+        return _from_frame(inputs, columns, "the table", drop_empty=False).inputs
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
         raise TypeError(f"expected a list, a column or a DataFrame, got a {type(inputs).__name__}")
     if columns.kind == "text":
-        texts = [_checked_text(text) for text in inputs]
-        if columns.others and not all(isinstance(text, Record) for text in texts):
+        if isinstance(inputs, Texts):
+            return inputs
+        texts = Texts.of([_checked_text(text) for text in inputs])
+        if columns.others and texts:
             warnings.warn(
                 f"these texts come without the model's other columns, {quote_all(columns.others)}, which "
                 "therefore count as missing; pass a DataFrame that has them",
@@ -146,15 +180,6 @@ def given_inputs(inputs: Any, columns: Columns) -> Any:
     if columns.kind == "numbers":
         return np.asarray(inputs, np.float32)
     return inputs if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf" else list(inputs)
-
-
-def take_inputs(inputs: Any, rows: np.ndarray) -> Any:
-    return [inputs[row] for row in rows] if isinstance(inputs, list) else inputs[rows]
-
-
-def count(inputs: Any) -> int:
-    """The number of rows, which a sparse matrix does not give as its length."""
-    return inputs.shape[0] if sparse.issparse(inputs) else len(inputs)
 
 
 def _from_file(
@@ -186,7 +211,7 @@ def _from_frame(
                     f"{cell!r:.80} in {name} is no text; for other inputs, pass an encoder of your own"
                 )
         mark = decimal_mark([table], list(map(table.column, columns.numbers)))
-        inputs: Any = read_records(table, names, columns.categories, columns.numbers, mark)
+        inputs: Any = Texts.read(table, names, columns.categories, columns.numbers, mark)
     elif columns.kind == "own" and len(names) == 1:
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
@@ -196,15 +221,16 @@ def _from_frame(
 
 
 def _from_pair(inputs: Any, labels: Any, columns: Columns, name: str) -> tuple[Rows, list[str]]:
-    table = _label_table(labels, name)
+    if not columns.label_sep:
+        table = _label_table(labels, name)
+    elif isinstance(labels, pd.DataFrame):
+        table = frame_table(labels, name, np.arange(1, len(labels) + 1), list(map(str, labels.columns)))
+    else:  # each row's labels become one cell
+        rows = labels.toarray() if sparse.issparse(labels) else labels
+        table = _label_table([list(x) if isinstance(x, np.ndarray) else x for x in rows], name)
     if isinstance(inputs, pd.DataFrame):
         return _from_frame(inputs, columns, name, drop_empty=False)._replace(table=table), table.header
     return Rows(given_inputs(inputs, columns), columns.inputs, None, table), table.header
-
-
-def _as_cells(sets: Any) -> list[Any]:
-    """A list for each row's labels, which becomes one cell."""
-    return [x if isinstance(x, str) or not isinstance(x, Iterable) else list(x) for x in sets]
 
 
 def _label_table(labels: Any, name: str) -> Table:
@@ -226,9 +252,65 @@ def _plain_numbers(cells: pd.DataFrame) -> np.ndarray | None:
     return None
 
 
-def _checked_text(text: object) -> str:
-    if isinstance(text, str):
-        return text if isinstance(text, Record) else tidy(text)
-    if pd.isna(text) is True:
-        return ""
-    raise TypeError(f"expected a text, got {text!r}")
+def _checked_text(text: Any) -> str:
+    """A number or a date is read as it is in a table."""
+    if isinstance(text, bytes) or not pd.api.types.is_scalar(text):
+        raise TypeError(f"expected a text, got {text!r:.80}")
+    return "" if pd.isna(text) else tidy(cell_text(text))
+
+
+def _type_of(value: object) -> str:
+    return f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}".removeprefix("builtins.")
+
+
+def read_review(
+    table: Table, label_sep: str | None = None
+) -> tuple[np.ndarray, Labels, np.ndarray, list[str]]:
+    """The rows that have a final code, their labels, their numbers of audit rows, and notes."""
+    meanings = _meanings(table)
+
+    def meant(cell: str) -> Label:
+        """Of a set, any member may be a suggestion."""
+        if label_sep and label_sep in cell and fold(cell) not in meanings and listed_in(cell) is None:
+            return tuple(meanings.get(fold(x), x) for x in cell.split(label_sep))
+        whole = meanings.get(fold(cell), cell)
+        return (whole,) if label_sep and whole != cell else whole
+
+    labels, audits = read_labels(table, [FINAL]), _counts(table, AUDIT)
+    is_filled = np.array([label != "" for label in labels.distinct], bool)[labels.index]
+    if not is_filled.any():
+        raise ValueError(f"{table.file} is a review workbook in which no row has a {FINAL!r} yet")
+    labels.distinct[:] = [meant(x) if type(x) is str else x for x in labels.distinct]
+    notes = [f"{table.file} is a review workbook; {is_filled.sum():,} of its {len(table):,} rows are coded."]
+    drawn = _counts(table, AUDIT_SIZE).max() if table.find(AUDIT_SIZE) else audits.sum()
+    if (skipped := drawn - audits[is_filled].sum()) > 0:
+        notes.append(
+            f"{table.file}: audit rows that were deleted or have no final code: {skipped:,} of {drawn:,}. If "
+            "they are the hard ones, a promise that rests on the others is too hopeful."
+        )
+    filled = np.flatnonzero(is_filled)
+    return filled, labels.take(filled), audits[filled], notes
+
+
+def _meanings(table: Table) -> dict[str, str]:
+    """The label that each suggestion stands for. A code is read off its start, where it keeps its zeros."""
+    meanings = {}
+    for shown, hidden in zip(SUGGESTIONS, MEANINGS, strict=True):
+        texts = table.texts([shown]) if table.find(shown) else []
+        for text, whole in zip(texts, table.texts([hidden]) if table.find(hidden) else texts, strict=False):
+            code, dash, _ = text.partition(" – ")
+            has_code = dash and is_code(code) and (not table.find(hidden) or is_code(whole))
+            meanings[fold(text)] = code if has_code else whole
+    return meanings
+
+
+def _counts(table: Table, column: str) -> np.ndarray:
+    counts = []
+    for line, cell in zip(table.lines, table.texts([column]), strict=True):
+        if (number := as_number(cell or "0")) is None or number > 10**6 or number % 1:
+            raise ValueError(
+                f"{table.file}, line {line}: {column!r} holds {quote(cell)}, which is no count of rows; "
+                "restore what the workbook had"
+            )
+        counts.append(int(number))
+    return np.array(counts, np.int64)

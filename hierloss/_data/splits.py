@@ -18,7 +18,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from hierloss._data.rows import count, take_inputs
+from hierloss._data.inputs import count, join_inputs, take_inputs
 from hierloss._settings import DataSettings
 
 _TRAIN, _TUNING, _HELD_OUT, _TEST = range(4)
@@ -29,7 +29,7 @@ _LAST_OF_LABEL = "kept in training because their label would have had none"
 class Split(NamedTuple):
     """Rows: their inputs, node ids and keys, and where they were read."""
 
-    inputs: Any  # a list, an array or a sparse matrix
+    inputs: Any  # see `hierloss._data.inputs`
     target: Tensor
     keys: Tensor
     places: Tensor  # [rows, 2]: the number of the file and the line; -1 for a text of the taxonomy
@@ -55,13 +55,7 @@ def joined(parts: list[Split]) -> Split:
     if len(parts) == 1:
         return parts[0]
     inputs, *columns = zip(*parts, strict=True)
-    if sparse.issparse(inputs[0]):
-        width = max(x.shape[1] for x in inputs)
-        widened = [sparse.csr_array((x.data, x.indices, x.indptr), shape=(count(x), width)) for x in inputs]
-        rows = sparse.vstack(widened, format="csr")
-    else:
-        rows = list(chain(*inputs)) if isinstance(inputs[0], list) else np.concatenate(inputs)
-    return Split(rows, *map(torch.cat, columns))
+    return Split(join_inputs(inputs), *map(torch.cat, columns))
 
 
 def row_keys(inputs: Any, *, as_text: bool) -> Tensor:
@@ -120,13 +114,13 @@ def row_bytes(inputs: Any) -> Iterator[bytes]:
 def were_trained_on(inputs: Any, keys: Tensor, trained_on: Tensor) -> Tensor:
     """The mask of the rows that a model has seen."""
     seen = torch.isin(keys, trained_on)
-    if (trained_on >= 0).any():  # keys are negative, so these are format 1's: each exact input's CRC-32
+    if (trained_on >= 0).any():  # keys are negative; a row may also be known by its exact input's CRC-32
         seen |= torch.isin(torch.tensor([zlib.crc32(row) for row in row_bytes(inputs)]), trained_on)
     return seen
 
 
 def split_rows(
-    given: dict[str, Split], data: DataSettings, seen: Tensor, *, by_label: bool = True
+    given: dict[str, Split], data: DataSettings, seen: Tensor
 ) -> tuple[dict[str, Split], list[str]]:
     """`train`, `tuning`, `held_out` and `test`, and notes on any row that had to be placed otherwise.
 
@@ -134,17 +128,16 @@ def split_rows(
         given: `train`, and perhaps `val` and `test`. What is missing is split off the training rows.
         data: The fractions and the split seed.
         seen: A mask of the training rows that the model to start from was trained on.
-        by_label: Whether each distinct target keeps a training row. For sets that would be most rows.
     """
-    val_share, test_share = (0 if s in given else getattr(data, f"{s}_fraction") for s in ("val", "test"))
+    val_share = 0 if "val" in given else data.val_share
+    test_share = 0 if "test" in given else data.test_fraction
     if ("val" not in given and not val_share) or val_share + test_share >= 1:
         raise ValueError(
             "the fractions must leave rows to train and to validate on, "
-            f"got val_fraction={data.val_fraction} and test_fraction={data.test_fraction}"
+            f"got val_fraction={data.val_share} and test_fraction={data.test_fraction}"
         )
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, val_share, test_share)
-    moved = Counter[str]()
-    moved[_SEEN], moved[_LAST_OF_LABEL] = groups.keep_seen(), by_label and groups.give_each_label_one()
+    moved = groups.keep_in_training(by_label=not data.has_sets)
     for half in () if "val" in given else (_TUNING, _HELD_OUT):
         moved["moved to validation, which would have had too few"] += groups.fill(half)
 
@@ -172,7 +165,7 @@ def split_for_folds(
     if (test_share := 0 if "test" in given else data.test_fraction) >= 1:
         raise ValueError(f"test_fraction={data.test_fraction} leaves no rows to train on")
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, 0, test_share)
-    moved = {_SEEN: groups.keep_seen(), _LAST_OF_LABEL: groups.give_each_label_one()}
+    moved = groups.keep_in_training(by_label=not data.has_sets)
     is_test = torch.from_numpy(groups.part[groups.of_row] == _TEST)
     train, test, none = (given["train"].where(mask) for mask in (~is_test, is_test, is_test & False))
     splits = {
@@ -209,7 +202,7 @@ def halves(rows: Split, seed: int) -> list[Split]:
 class _Groups:
     """The groups of repeats among some rows, and the part of the run that each is in.
 
-    Each method makes one exception to the rule of the hash, and returns the number of rows that it moved.
+    Its methods make the exceptions to the rule of the hash, and count the rows that they move.
     """
 
     def __init__(self, rows: Split, seen: np.ndarray, seed: int, val_share: float, test_share: float) -> None:
@@ -220,10 +213,13 @@ class _Groups:
         # The two shares lie at opposite ends of [0, 1), so that changing one moves no row of the other.
         self.part = np.select([place < test_share, place >= 1 - val_share], [_TEST, half], _TRAIN)
 
-    def keep_seen(self) -> int:
-        return self._move(np.flatnonzero(self.seen & (self.part != _TRAIN)), _TRAIN)
+    def keep_in_training(self, *, by_label: bool) -> Counter[str]:
+        """Rows that were seen and, `by_label`, one group of each target. For sets that would be most rows."""
+        moved = Counter({_SEEN: self._move(np.flatnonzero(self.seen & (self.part != _TRAIN)), _TRAIN)})
+        moved[_LAST_OF_LABEL] = self._give_each_label_one() if by_label else 0
+        return moved
 
-    def give_each_label_one(self) -> int:
+    def _give_each_label_one(self) -> int:
         """A label without a training row gets the first of its groups."""
         lacking = ~np.isin(self.target, self.target[self.part[self.of_row] == _TRAIN])
         chosen, covered = [], set[int]()

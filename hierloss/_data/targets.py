@@ -1,19 +1,104 @@
-"""Labels into a tree, and into node ids."""
+"""Labels into a tree, and into targets: node ids, or the numbers of sets of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hierloss._core.graph import LabelGraph, TreeGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes, nodes_from_parents, nodes_from_paths
-from hierloss._data.labels import Labels, path_of
+from hierloss._core.tables import filled
+from hierloss._data.columns import Columns
+from hierloss._data.labels import Labels, NoValue, members_of, path_of
 from hierloss._data.problems import LabelCheck
 from hierloss._tables.spelling import commonest, fold, quote
 from hierloss._taxonomies.builders import checked_hierarchy
 from hierloss._taxonomies.words import is_code
+
+
+class LabelReader:
+    """Checks label cells, and turns them into targets. In a graph a row's target is the number of its set.
+
+    Args:
+        labels: What the cells must be in; None while they are yet to make the tree.
+        columns: How they are written.
+
+    Attributes:
+        sets: The number of each set that has been read. A set holds its members' ancestors, but not the root.
+    """
+
+    def __init__(self, labels: Hierarchy | LabelGraph | None, columns: Columns) -> None:
+        self.labels: Any = labels
+        self.sets: dict[tuple[int, ...], int] = {}
+        self._columns, self._listed = columns, list[tuple[int, ...]]()
+        self.tree: Any = None
+        if labels is not None:
+            self.tree, self._ids = spanning_tree(labels)
+
+    def members(self, cells: Labels) -> tuple[Labels, np.ndarray]:
+        """The cells' labels one by one, and the row that each is from."""
+        members, rows = members_of(cells, self._columns.label_sep, self._columns.sep)
+        if type(self.labels) is LabelGraph:  # a node has many paths, and its own name is enough
+            known = set(self.tree.names)
+            distinct = [
+                x if x in known or not x or isinstance(x, NoValue) else path_of(x)[-1]
+                for x in members.distinct
+            ]
+            members = replace(members, distinct=distinct)
+        return members, rows
+
+    def check(self, files: Sequence[Labels], retired: Mapping[str, str] = {}) -> LabelCheck:
+        return LabelCheck([self.members(cells)[0] for cells in files], self.tree, retired)
+
+    def faulty(self, check: LabelCheck, cells: Labels) -> np.ndarray:
+        """Whether each row has a label with a problem."""
+        members, rows = self.members(cells)
+        return np.isin(np.arange(len(cells)), rows[check.faulty(members)])
+
+    def read(self, cells: Labels) -> Tensor:
+        members, rows = self.members(cells)
+        nodes = encode_labels(members, self.tree)
+        if not self._columns.sets:
+            return nodes
+        sets = [list[int]() for _ in range(len(cells))]
+        for row, node in zip(rows.tolist(), nodes.tolist(), strict=True):
+            sets[row].append(node)
+        return self.numbered(sets)
+
+    def numbered(self, sets: Iterable[Sequence[int]]) -> Tensor:
+        """The number of each of these sets of nodes of `tree`."""
+        ids, given = self._ids.tolist(), list(map(tuple, sets))
+        closed = {x: self.labels.with_ancestors(ids[node] for node in x) for x in set(given)}
+        return torch.tensor(
+            [self.sets.setdefault(closed[x], len(self.sets)) for x in given], dtype=torch.long
+        )
+
+    def truth(self, target: Tensor) -> Tensor:
+        """Targets as a method takes them: node ids, or sets `[rows, n - 1]` of 0 and 1."""
+        if not self._columns.sets:
+            return target
+        if len(self._listed) < len(self.sets):
+            self._listed = list(self.sets)
+        return filled([self._listed[number] for number in target.tolist()], len(self.labels), torch.int8)
+
+
+def spanning_tree(labels: Hierarchy | LabelGraph) -> tuple[Hierarchy, Tensor]:
+    """A tree with one parent of each node, in which labels are looked up, and each node's id in `labels`."""
+    if isinstance(labels, Hierarchy):
+        return labels, torch.arange(len(labels))
+    if isinstance(labels, TreeGraph):
+        return labels.tree, labels.ids
+    keys = labels.codes or labels.names
+    parents = {keys[child]: keys[parent] for parent, child in labels.edges.tolist()}
+    titles = dict(zip(keys, labels.names, strict=True)) if labels.codes else None
+    tree = Hierarchy(nodes_from_parents(parents, root=keys[0], titles=titles))
+    places = {key: node for node, key in enumerate(keys)}
+    return tree, torch.tensor([places[key] for key in tree.codes or tree.names])
 
 
 def encode_labels(labels: Labels, tree: Hierarchy) -> Tensor:

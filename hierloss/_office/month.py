@@ -11,15 +11,14 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._classifier.answers import Answers
-from hierloss._classifier.cases import Reason
+from hierloss._classifier.cases import Answers, Reason
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.job import Job, expected_share
-from hierloss._classifier.memory import Usual
+from hierloss._classifier.tree_decider import Usual
 from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.rows import read_unlabelled
-from hierloss._report.summary import Count, Month, write_summary
+from hierloss._report.pages import Count, Month, write_summary
+from hierloss._settings import AnswerOptions, not_for_sets
 from hierloss._tables.writers import check_output
 
 _FALSE_ALARM = 0.015  # the chance of each of the three warnings in an ordinary month, at most
@@ -49,8 +48,7 @@ def summarize_month(
     """
     if file is not None:
         check_output(file, [".html", ".htm"])
-    job = Job(
-        model,
+    options = AnswerOptions(
         precision=precision,
         confidence_level=confidence_level,
         min_level=min_level,
@@ -58,10 +56,12 @@ def summarize_month(
         non_answers=non_answers,
         uses_within=within is not None,
     )
+    if model.columns.sets:
+        raise not_for_sets("summary")
+    model.decider.check(options)
     rows = read_unlabelled(table, model.columns)
-    month = month_of(
-        job, job.answer(rows.inputs, job.within_nodes(rows.table, within), branches=True), rows.table.file
-    )
+    answers = model.answer(rows.inputs, options, model.within_nodes(rows.table, within), probabilities=True)
+    month = month_of(model.decider, options, answers, rows.table.file)
     if file is not None:
         write_summary(Path(file).expanduser(), month)
     branches = {
@@ -76,10 +76,10 @@ def summarize_month(
     return {"rows": month.rows, **shares, "warnings": month.warnings, "branches": branches}
 
 
-def month_of(job: Job, answers: Answers, file: object) -> Month:
-    """`answers` must have their branches. Rows without a text are counted, and left out of all else."""
-    tree, usual, has_text = job.model.tree, job.model.memory.usual, answers.reason != Reason.NO_TEXT
-    q = answers.branches[has_text].double()
+def month_of(decider: Any, options: AnswerOptions, answers: Answers, file: object) -> Month:
+    """Of a `TreeDecider`'s answers with their probabilities. Rows without a text are only counted."""
+    tree, usual, has_text = decider.method.tree, decider.usual, answers.reason != Reason.NO_TEXT
+    q = answers.probabilities[has_text].double()
     coded = tree.ancestors[answers.nodes[~answers.flagged], 1].bincount(minlength=len(tree)).tolist()
     nodes = tables_of(tree).by_level[: q.shape[1]].tolist()  # of the branches
     estimate, error, shares, warnings = q.sum(0), None, None, []
@@ -110,9 +110,9 @@ def month_of(job: Job, answers: Answers, file: object) -> Month:
         with_text=len(q),
         coded=sum(coded),
         recalled=int((answers.reason == Reason.ARCHIVE).sum()),
-        precision=job.rule.precision,
-        expected=expected_share(job.model, job.rule),
-        approximate=job.model.memory.approximate,
+        precision=options.precision or 0.0,
+        expected=decider.expected_share(options),
+        approximate=decider.approximate,
         reasons=dict(reasons.most_common()),
         counts=counts,
         warnings=warnings,

@@ -126,24 +126,24 @@ def _data_url(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def write_comparison_plot(path: str | Path, results: DataFrame) -> None:
-    """Write a PNG of each method's mean tree distance ± standard error, the best on top.
+def write_comparison_plot(path: str | Path, results: DataFrame, distance: str = "tree_distance") -> None:
+    """Write a PNG of each method's mean `distance` ± standard error, the best on top.
 
-    `results` has a row per method, and the columns method, tree_distance, standard_error and seconds.
+    `results` has a row per method, and the columns method, that distance, standard_error and seconds.
     """
-    ranked = results.sort_values("tree_distance", kind="stable")
-    distances, errors = ranked["tree_distance"], ranked["standard_error"].astype(float).fillna(0)
+    ranked = results.sort_values(distance, kind="stable")
+    distances, errors = ranked[distance], ranked["standard_error"].astype(float).fillna(0)
     places = range(len(ranked))
     captions = [
-        f"{distance:.3f}" + (f" ± {error:.3f}" if error else "") + f"  in {seconds:,.1f} s"
-        for distance, error, seconds in zip(distances, errors, ranked["seconds"], strict=True)
+        f"{mean:.3f}" + (f" ± {error:.3f}" if error else "") + f"  in {seconds:,.1f} s"
+        for mean, error, seconds in zip(distances, errors, ranked["seconds"], strict=True)
     ]
     with _canvas(8, 0.9 + 0.34 * len(ranked)) as (figure, ax):
-        colors = [BLUE if distance == distances.min() else PALE_BLUE for distance in distances]
+        colors = [BLUE if mean == distances.min() else PALE_BLUE for mean in distances]
         ax.barh(places, distances, height=0.62, color=colors)
         ax.hlines(places, distances - errors, distances + errors, color=INK, linewidth=1.5)
         ax.set_yticks(places, list(ranked["method"]), color=INK)
-        ax.set(xlabel="Mean tree distance ± standard error (lower is better)", xlim=(0, None))
+        ax.set(xlabel=f"Mean {distance.replace('_', ' ')} ± standard error (lower is better)", xlim=(0, None))
         ax.invert_yaxis()
         ax.grid(visible=False, axis="y")
         right = ax.secondary_yaxis("right")

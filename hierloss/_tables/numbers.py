@@ -1,5 +1,6 @@
 """Rows of numbers: from columns of text in any spreadsheet's locale, a NumPy array or an svmlight file."""
 
+import json
 import re
 import warnings
 from array import array
@@ -27,6 +28,7 @@ _TRUTH = {"true": "1", "false": "0"}
 _FIRST_PAIR = re.compile(r"(?:^|\s)(?:qid:\S+\s+)?(?=[0-9]+:[-+.0-9])")
 _PAIR = re.compile(r"[0-9]{1,9}:[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
+_SIZES = re.compile(r"\s*[0-9]+\s+[0-9]+\s+[0-9]+\s*")  # of rows, features and labels, as a first line
 _SEVERAL_LABELS = re.compile(r"[0-9]+(, ?[0-9]+)+")
 
 
@@ -140,26 +142,36 @@ def read_array(source: Source, *, any_shape: bool) -> np.ndarray:
 
 def is_svmlight(source: Source) -> bool:
     """Whether most lines that are more than a label hold an `id:value` after it."""
-    rows = [_COMMENT.sub("", line).split() for line in source.head[:50]]
+    rows = [_COMMENT.sub("", line).split() for line in source.head[:50] if not _SIZES.fullmatch(line)]
     rows = [words for words in rows if len(words) > 1 or re.search("[:,;|]", "".join(words))]
     paired = [any(map(_PAIR.fullmatch, words)) for words in rows]
     return bool(paired) and paired[0] and 2 * sum(paired) >= len(paired)
 
 
-def read_svmlight(source: Source) -> tuple[csr_array, np.ndarray, list[str]]:
-    """An svmlight file's values, lines and labels. scikit-learn would read the label `01` as 1.0."""
+def read_svmlight(source: Source, *, sets: bool = False) -> tuple[csr_array, np.ndarray, list[str]]:
+    """An svmlight file's values, lines and labels. scikit-learn would read the label `01` as 1.0.
+
+    With `sets`, commas part a row's labels, of which it may have none; each row's are given as a JSON list.
+    """
     ids, numbers, ends = array("i"), array("f"), array("q", [0])
-    lines, labels = [], []
+    lines: list[int] = []
+    labels, stated = [], None
     for line, text in enumerate(source.lines(), 1):
         if not (text := _COMMENT.sub("", text).strip()):
+            continue
+        if not lines and _SIZES.fullmatch(text):
+            stated = int(text.split()[0])
             continue
         label, rest = [*_FIRST_PAIR.split(text, maxsplit=1), ""][:2]
         pairs = rest.split()
         stray = [word for word in label.split()[1:] if ":" in word]
         if bad := stray or [pair for pair in pairs if not _PAIR.fullmatch(pair)]:
             raise ValueError(f"{source.file}, line {line}: {quote(bad[0])} is not a feature; write id:number")
-        if _SEVERAL_LABELS.fullmatch(label.strip()):
-            raise ValueError(f"{source.file}, line {line}: {quote(label)} is several labels; keep one")
+        if not sets and _SEVERAL_LABELS.fullmatch(label.strip()):
+            raise ValueError(
+                f"{source.file}, line {line}: {quote(label)} is several labels; keep one, or train on sets "
+                "of labels with data.label_sep=,"
+            )
         fields = rest.replace(":", " ").split()
         if len(set(row := list(map(int, fields[::2])))) < len(row):
             twice = next(a for a, b in pairwise(sorted(row)) if a == b)
@@ -169,6 +181,13 @@ def read_svmlight(source: Source) -> tuple[csr_array, np.ndarray, list[str]]:
         ends.append(len(ids))
         lines.append(line)
         labels.append(label.strip())
+    if stated not in (None, len(lines)):
+        raise ValueError(
+            f"{source.file} has {len(lines):,} rows, and its first line says {stated:,}; if no rows are "
+            "missing, remove that line"
+        )
+    if sets and any(labels):
+        labels = [json.dumps(re.findall(r"[^,]+", label)) for label in labels]
     if not (finite := np.isfinite(numbers)).all():
         at = int(finite.argmin())
         line = lines[np.searchsorted(ends, at, side="right") - 1]

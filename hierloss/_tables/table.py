@@ -38,6 +38,8 @@ def cell_text(value: object) -> str:
             return value.date().isoformat()
         case np.ndarray() | np.generic():
             return cell_text(value.tolist())
+        case set() | frozenset():  # in braces, since a list may be a path
+            return "{" + cell_text(sorted(map(cell_text, value)))[1:-1] + "}"
         case list() | tuple() | dict():
             return json.dumps(value, ensure_ascii=False, default=_json_value)
     return str(int_if_whole(value))
@@ -59,6 +61,30 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
                 yield pa.Table.from_batches([batch]).select(kept)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{source.file} cannot be read as Parquet ({error}); save it again") from None
+
+
+def read_parquet_folder(folder: Path) -> pa.Table:
+    """The shards of one table, as Spark and Dask write them; with any columns in its folders' names."""
+    from pyarrow import dataset
+
+    files = [
+        x for x in sorted(folder.rglob("*.parquet")) if x.is_file() and not x.name.startswith((".", "_"))
+    ]
+    if not files:
+        raise ValueError(f"{folder} is a folder without Parquet files; name a file")
+    try:
+        shards = dataset.dataset(list(map(str, files)), format="parquet")
+        columns = sorted({tuple(sorted(shard.physical_schema.names)) for shard in shards.get_fragments()})
+        if len(columns) > 1:
+            raise ValueError(f"{folder} holds files with different columns: {columns[0]} and {columns[1]}")
+        keys = [part.partition("=")[0] for part in files[0].relative_to(folder).parts[:-1] if "=" in part]
+        as_text = dataset.partitioning(pa.schema((key, pa.string()) for key in keys), flavor="hive")
+        shards = dataset.dataset(shards.files, partitioning=as_text, partition_base_dir=str(folder))
+        groups = (group for shard in shards.get_fragments() for group in shard.row_groups)
+        check_size(folder, sum(group.total_byte_size for group in groups))
+        return shards.to_table()
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{folder} cannot be read as Parquet files ({error})") from None
 
 
 def is_json(source: Source) -> bool:

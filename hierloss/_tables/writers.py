@@ -185,6 +185,14 @@ def write_table(
     return notes
 
 
+def write_frame(path: Path, frame: pd.DataFrame) -> None:
+    """A small table of the program's own as CSV, with a `'` before any cell that a spreadsheet would run."""
+    cells = _arrow(frame)
+    with atomic_file(path) as draft:
+        part = Table(path, cells.select([]), np.arange(len(frame)))
+        _write_csv(draft, iter([(part, cells)]), bom=False, keep_formulas=False, line_end="\n")
+
+
 def _arrow(results: pd.DataFrame) -> pa.Table:
     columns = [
         pa.array(column, pa.large_string() if column.dtype.kind == "O" else None, from_pandas=True)
@@ -193,7 +201,9 @@ def _arrow(results: pd.DataFrame) -> pa.Table:
     return pa.table(columns, names=list(results.columns))
 
 
-def _write_csv(draft: Path, parts: _Parts, *, bom: bool, keep_formulas: bool) -> tuple[int, bool]:
+def _write_csv(
+    draft: Path, parts: _Parts, *, bom: bool, keep_formulas: bool, line_end: str = "\r\n"
+) -> tuple[int, bool]:
     """Write the rows. Returns how many formulas got a `'` before them, and whether all text is ASCII."""
     guarded, is_ascii = 0, True
 
@@ -208,7 +218,7 @@ def _write_csv(draft: Path, parts: _Parts, *, bom: bool, keep_formulas: bool) ->
         return cells
 
     with draft.open("w", encoding="utf-8-sig" if bom else "utf-8", newline="") as out:
-        writer = csv.writer(out)
+        writer = csv.writer(out, lineterminator=line_end)
         for at, (part, results) in enumerate(parts):
             if at == 0:
                 writer.writerow(values(pa.array(part.header + results.column_names, pa.large_string())))

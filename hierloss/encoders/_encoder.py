@@ -1,11 +1,15 @@
 """The contract that every encoder keeps."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from hashlib import blake2b
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from pathlib import Path
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
+import safetensors.torch
 import torch
 from lightning_utilities import apply_to_collection
 from scipy import sparse
@@ -13,8 +17,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from hierloss._core.tensors import CPU, to_device
+from hierloss._data.inputs import count, take_inputs
+from hierloss.encoders._cache import VectorCache
 
 FEATURE_LENGTH = 6.0  # the typical length of a feature vector, for which the learning rates are set
+OPTIONS, WEIGHTS = "options.json", "model.safetensors"  # in the folder of a saved encoder
+
+# From the logits of several views, `[views, rows, …]`, and their target to a weight for each view.
+Weigh = Callable[[Tensor, Tensor], Tensor]
 
 
 class Encoder(nn.Module):
@@ -22,7 +32,7 @@ class Encoder(nn.Module):
 
     To train with a model of your own, define `forward` and pass it to `hierloss.fit`. Override `prepare`,
     `fit_statistics` and `reads_text` where the defaults do not suit. A plain `nn.Module` does as well, and
-    may have any of the three.
+    may have any of the three. The members after `embed` are what a run asks of it, and are not public.
 
     >>> class Lengths(Encoder):
     ...     def prepare(self, inputs):
@@ -37,6 +47,7 @@ class Encoder(nn.Module):
     out_features: int  # `fit` finds this out by itself
     reads_text: bool = False  # whether the inputs are prose, whose case and spacing mean little
     mixed_precision: bool = False  # whether `embed` runs in half precision on a GPU
+    typo_share: float = 0.0  # of the training rows, which an epoch is to see mistyped
     _cpu_tables: tuple[str, ...] = ()  # attributes that only `prepare` reads: saved, but never on a device
 
     def prepare(self, inputs: Any) -> Any:
@@ -46,9 +57,7 @@ class Encoder(nn.Module):
         default they are stacked into one tensor of floats.
         """
         try:
-            values = (
-                inputs.toarray() if sparse.issparse(inputs) else np.stack([np.asarray(x) for x in inputs])
-            )
+            values = inputs.toarray() if sparse.issparse(inputs) else np.stack(list(map(np.asarray, inputs)))
             batch = torch.from_numpy(values.astype(np.float32))
         except (ValueError, TypeError) as error:
             raise ValueError(
@@ -68,23 +77,153 @@ class Encoder(nn.Module):
         """Whether there is nothing to train, so that each row needs embedding only once."""
         return is_frozen(self)
 
-    def prepare_all(self, inputs: Any) -> "Prepared":
-        """All rows, ready to be cut into batches. By default each batch is prepared when it is asked for."""
-        if isinstance(inputs, list):
-            return Prepared(len(inputs), lambda rows: self.prepare([inputs[row] for row in rows.tolist()]))
-        return Prepared(inputs.shape[0], lambda rows: self.prepare(inputs[rows.numpy()]))
-
     def embed(self, inputs: Any, device: torch.device = CPU) -> Tensor:
         """The features of all rows, in order and in evaluation mode, as float32 on `device`."""
-        return self.embed_prepared(self.prepare_all(inputs), device)
+        return self.whiten(self.embed_raw(inputs, device=device))
 
-    def embed_prepared(self, prepared: "Prepared", device: torch.device = CPU) -> Tensor:
-        return self._apply_to_all(self, prepared, device)
+    # Many rows at once
+
+    def prepare_all(self, inputs: Any) -> "Prepared":
+        """All rows, ready to be cut into batches. By default each batch is prepared when it is asked for."""
+        inputs = list(inputs) if isinstance(inputs, Sequence) else inputs
+        return Prepared(count(inputs), lambda rows: self.prepare(take_inputs(inputs, rows.numpy())))
+
+    def embed_raw(self, inputs: Any, cache: VectorCache | None = None, device: torch.device = CPU) -> Tensor:
+        """`embed` before any whitening. `cache` is one that was opened with this encoder's `cache_key`."""
+        if cache is None:
+            return self._apply_to_all(self._raw, self.prepare_all(inputs), device)
+        keys = [text.encode(errors="replace") for text in inputs]
+        vectors = torch.empty(len(keys), self.out_features)
+        missing = (~cache.read(keys, vectors)).nonzero()[:, 0].tolist()
+        vectors[missing] = self.embed_raw([inputs[row] for row in missing])
+        cache.write([keys[row] for row in missing], vectors[missing])
+        return to_device(vectors, device)
+
+    def cache_key(self) -> bytes | None:
+        """What tells this encoder's vectors from any other's in the cache; None keeps them out of it."""
+        if not self.reads_text:
+            return None
+        return digest_of([type(self).__qualname__, self.describe()], self.state_dict().values())
+
+    def embed_with_signs(self, inputs: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The rows' features and their `unfamiliarity`, on `device`."""
+        features = self.embed(inputs, device)
+        return features, self.unfamiliarity(inputs, features)
+
+    def unfamiliarity(self, inputs: Any, features: Tensor) -> Tensor:
+        """`[rows, 3]`: the length of each row's features, and its shares of unknown n-grams and words."""
+        return nn.functional.pad(features.norm(dim=1, keepdim=True), (0, 2))
+
+    def remarks_on(self, inputs: Any) -> list[str]:
+        """What the user should know about how it reads these training rows."""
+        return []
+
+    def known_columns(self, inputs: Any) -> list[bool] | None:
+        """For each other column, whether it knows any of these rows' values; None if it reads none."""
+        return None
+
+    # The whitening, which only a `WhitenedEncoder` has
+
+    def is_settled(self) -> bool:
+        """Whether its statistics and its whitening must stay, since a method may depend on them."""
+        return False
+
+    def fit_whitening(self, raw: Tensor, target: Tensor) -> None:
+        """Fit it to the training rows' `embed_raw`."""
+
+    def whiten(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def settle(self) -> None:
+        """From here on a method depends on the features as they are."""
+
+    def use_mixed_precision(self, wanted: bool) -> None:
+        """Follow a run's precision in `embed`, if that is worth it."""
+
+    # The body, and the views around it that only `Views` has
+
+    def get_body(self) -> "Encoder | None":
+        """The part that has a learning rate of its own, and whose features are kept if it is frozen."""
+        return self
+
+    def prepare_around(self, body: Any, inputs: Any) -> "Prepared":
+        """`prepare_all`, given the body's part of it."""
+        return body
+
+    def embed_around(self, body: Any, inputs: Any) -> Tensor:
+        """`embed`, given the body's features."""
+        return body
+
+    def unweighted(self, batch: Any) -> Tensor:
+        """A batch's features before the views are weighed. The batch may be `Embedded` already."""
+        return batch.features if isinstance(batch, Embedded) else self(batch)
+
+    def view_by_view(self, unweighted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows to train on: those of each view alone, with their target."""
+        return unweighted, target
+
+    def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, weigh: Weigh) -> None:
+        """Find how far to trust each view, from validation rows."""
+
+    def weighted_by_trust(self, unweighted: Tensor) -> Tensor:
+        return unweighted
+
+    def without_trust(self, features: Tensor) -> Tensor:
+        """The inverse of `weighted_by_trust`."""
+        return features
+
+    def from_body_alone(self, features: Tensor) -> Tensor | None:
+        """These features as they would be without the view beside the body; None if there is no such view."""
+        return None
+
+    # Saving
+
+    def describe(self) -> dict[str, Any]:
+        """Plain values from which `rebuild` makes it again, but for its weights. By default its `options`."""
+        return dict(getattr(self, "options", {}))
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> Self:
+        return cls(**description)
+
+    def rebuilt_state(self) -> dict[str, Tensor] | None:
+        """The state that fits `rebuild`'s encoder, if that is not its own."""
+        return None
+
+    def save_to(self, folder: Path) -> None:
+        (folder / OPTIONS).write_text(json.dumps(self.describe()))
+        save_tensors(self.state_dict(), folder / WEIGHTS)
+
+    @classmethod
+    def load_from(cls, folder: Path) -> Self:
+        encoder = cls.rebuild(json.loads((folder / OPTIONS).read_bytes()))
+        encoder.load_state_dict(load_tensors(folder / WEIGHTS))
+        return encoder
+
+    def built_with(self) -> dict[str, Any]:
+        """The `encoder.*` settings that its weights depend on, with its `kind` if that is not its key."""
+        return {}
+
+    # ONNX
+
+    def onnx_inputs(self) -> dict[str, Tensor]:
+        """An example of each input of an exported graph, by name; none if it cannot be exported."""
+        return {}
+
+    def onnx_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self(inputs["features"])
+
+    def onnx_metadata(self) -> dict[str, str]:
+        """What the graph's caller needs in order to make its inputs."""
+        return {}
 
     @property
     def embedding_dtype(self) -> torch.dtype:
         """What `embed` computes in on the present device."""
         return fast_dtype(device_of(self)) if self.mixed_precision else torch.float32
+
+    def _raw(self, batch: Any) -> Tensor:
+        return self(batch)
 
     def _apply_to_all(
         self, function: Callable[[Any], Tensor], prepared: "Prepared", device: torch.device
@@ -156,6 +295,25 @@ class Prepared:
             batches.append(rows[:size])
             rows = rows[size:]
         return batches
+
+
+def save_tensors(tensors: Mapping[str, Any], file: Path) -> None:
+    if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"cannot save {others[0]!r}: a model folder holds only tensors")
+    untied = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    file.write_bytes(safetensors.torch.save(untied))
+
+
+def load_tensors(file: Path) -> dict[str, Tensor]:
+    """Read, not mapped: Windows cannot replace a folder while one of its files is mapped."""
+    return safetensors.torch.load(file.read_bytes())
+
+
+def digest_of(settings: object, tensors: Iterable[Tensor]) -> bytes:
+    digest = blake2b(json.dumps(settings, sort_keys=True, default=str).encode())
+    for tensor in tensors:
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

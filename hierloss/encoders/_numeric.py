@@ -1,15 +1,18 @@
-"""Encoders of numeric features, dense or sparse."""
+"""Encoders of numeric features: scaled, through hidden layers, or by their ranks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.special import ndtri
 from torch import Tensor, nn
 
 from hierloss._core.tensors import to_device
-from hierloss._settings import MlpEncoderSettings as Defaults
 from hierloss.encoders._encoder import FEATURE_LENGTH, Encoder, Prepared
+
+_KNOTS = 128
 
 
 class LinearEncoder(Encoder):
@@ -27,7 +30,7 @@ class LinearEncoder(Encoder):
     def __init__(
         self,
         *,
-        components: int = Defaults.components,
+        components: int = 1024,
         in_features: int = 0,
         used: int = 0,
         dense: bool = True,
@@ -55,9 +58,8 @@ class LinearEncoder(Encoder):
             self._set_sizes(in_features=width, used=width, components=width, dense=True)
         else:
             used, counts = np.unique(inputs.indices, return_counts=True)
-            components = (
-                min(self.options["components"], rows) if len(used) > self.options["components"] else len(used)
-            )
+            most = self.options["components"]
+            components = min(most, rows) if len(used) > most else len(used)
             self._set_sizes(in_features=width, used=len(used), components=components, dense=False)
             self.columns.copy_(torch.from_numpy(used))
             if len(self.idf):
@@ -76,9 +78,16 @@ class LinearEncoder(Encoder):
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) * self.scale
 
-    def lengths(self, inputs: Any) -> Tensor:
-        """How far each row is from the training rows' mean, once scaled."""
-        return ((to_device(self.prepare(inputs), self.mean.device) - self.mean) * self.scale).norm(dim=1)
+    def unfamiliarity(self, inputs: Any, features: Tensor) -> Tensor:
+        """By how far each row is from the training rows' mean once it is scaled, and before any layers."""
+        values = to_device(self.prepare(inputs), self.mean.device)
+        return super().unfamiliarity(inputs, (values - self.mean) * self.scale).to(features.device)
+
+    def built_with(self) -> dict[str, Any]:
+        return _layers_of(self.options)
+
+    def onnx_inputs(self) -> dict[str, Tensor]:
+        return {"features": torch.zeros(3, self.options["in_features"])} if self.options["dense"] else {}
 
     def prepare_all(self, inputs: Any) -> Prepared:
         values = self.prepare(inputs)
@@ -119,9 +128,9 @@ class MlpEncoder(LinearEncoder):
     def __init__(
         self,
         *,
-        width: int = Defaults.width,
-        depth: int = Defaults.depth,
-        dropout: float = Defaults.dropout,
+        width: int = 512,
+        depth: int = 2,
+        dropout: float = 0.2,
         **scaling: Any,
     ) -> None:
         super().__init__(**scaling)
@@ -141,3 +150,94 @@ class MlpEncoder(LinearEncoder):
 
     def forward(self, values: Tensor) -> Tensor:
         return nn.functional.normalize(self.layers(super().forward(values)), dim=1) * FEATURE_LENGTH
+
+
+class RankEncoder(Encoder):
+    """Turns a value into the normal score of its rank among the training rows, and a missing one into 0.
+
+    So skew, outliers and missing values do no harm. With a `depth`, that many hidden layers of `width` units
+    follow, and training adds noise to the scores.
+    """
+
+    _cpu_tables = ("knots", "scores")
+    knots: Tensor  # [features, _KNOTS]: some of a column's values, ascending
+    scores: Tensor  # what each becomes
+
+    def __init__(self, *, width: int = 0, depth: int = 0, dropout: float = 0.0, in_features: int = 0) -> None:
+        super().__init__()
+        self.options: dict[str, Any] = {"width": width, "depth": depth, "dropout": dropout}
+        self._build(in_features)
+
+    def _build(self, in_features: int) -> None:
+        self.options["in_features"] = self.out_features = in_features
+        self.knots = torch.zeros(in_features, _KNOTS)
+        self.scores = torch.zeros(in_features, _KNOTS)
+        self.layers = nn.Sequential()
+        for _ in range(self.options["depth"] if in_features else 0):
+            linear = nn.Linear(self.out_features, self.options["width"])
+            self.layers.extend([linear, nn.GELU(), nn.Dropout(self.options["dropout"])])
+            self.out_features = self.options["width"]
+
+    def fit_statistics(self, inputs: Any, target: Tensor) -> None:
+        if inputs.ndim != 2:
+            raise ValueError(f"features must have the shape [rows, features], got {list(inputs.shape)}")
+        self._build(inputs.shape[1])
+        variance = 0.0
+        for at, column in enumerate(inputs.T):
+            if len(known := np.sort(column[np.isfinite(column)])) and known[0] < known[-1]:
+                knots, scores = _normal_scores(known)
+                self.knots[at], self.scores[at] = torch.from_numpy(knots), torch.from_numpy(scores)
+                variance += np.interp(known, knots, scores).var()
+        if not variance:
+            raise ValueError("every training row has the same features")
+        self.scores *= FEATURE_LENGTH / variance**0.5
+
+    def prepare(self, inputs: Any) -> Tensor:
+        values = np.asarray(inputs.toarray() if sparse.issparse(inputs) else inputs, np.float32)
+        if values.shape[1:] != self.knots.shape[:1]:
+            raise ValueError(
+                f"the model takes rows of {len(self.knots)} features, got shape {list(values.shape)}"
+            )
+        if np.isinf(values).any():
+            raise ValueError("the features hold infinity; a missing value is NaN")
+        columns = map(np.interp, values.T, self.knots.numpy(), self.scores.numpy())
+        return torch.from_numpy(np.where(np.isnan(values), 0, np.stack(list(columns), 1))).float()
+
+    def prepare_all(self, inputs: Any) -> Prepared:
+        values = self.prepare(inputs)
+        return Prepared(len(values), values.__getitem__, at_once=4096)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.training and len(self.layers):  # half of a column's standard deviation
+            values = values + torch.randn_like(values) * (0.5 * FEATURE_LENGTH / values.shape[1] ** 0.5)
+        return self.layers(values)
+
+    def built_with(self) -> dict[str, Any]:
+        return {"kind": "mlp", **_layers_of(self.options)} if self.options["depth"] else {"kind": "linear"}
+
+    def onnx_inputs(self) -> dict[str, Tensor]:
+        return {"features": torch.zeros(3, len(self.knots))}
+
+    def onnx_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """`prepare`'s interpolation, in steps that ONNX has."""
+        values = inputs["features"].T
+        passed = (values[..., None] >= self.knots[:, None]).sum(2)
+        left, right = (passed - 1).clamp_min(0), passed.clamp_max(_KNOTS - 1)
+        start, end = self.knots.gather(1, left), self.knots.gather(1, right)
+        share = torch.where(end > start, (values - start) / (end - start), 0)
+        scores = self.scores.gather(1, left) * (1 - share) + self.scores.gather(1, right) * share
+        return self(torch.where(values.isnan(), 0, scores).T)
+
+
+def _layers_of(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in ("width", "depth", "dropout") if key in options}
+
+
+def _normal_scores(known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Knots among sorted values, and their centred scores. Just two values lie 2 apart, however rare."""
+    knots = known[np.linspace(0, len(known) - 1, _KNOTS).round().astype(int)]
+    if len(np.unique(known)) == 2:
+        scores = np.where(knots == known[0], -1.0, 1.0)
+    else:
+        scores = ndtri((known.searchsorted(knots) + known.searchsorted(knots, "right")) / (2 * len(known)))
+    return knots, scores - np.interp(known, knots, scores).mean()

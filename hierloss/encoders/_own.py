@@ -1,24 +1,108 @@
-"""A module of the user's as an encoder."""
+"""Encoders by their key, as settings and saved models name them; and the key "own", a module of the user's.
 
+A subclass of a built-in encoder counts as the user's own, since it may change anything.
+"""
+
+import json
+import pkgutil
+import warnings
+from copy import deepcopy
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hierloss.encoders._encoder import Encoder, Prepared, batch_to, device_of, evaluating, is_frozen
-from hierloss.encoders._numeric import LinearEncoder, MlpEncoder
-from hierloss.encoders._text import TextEncoder
+from hierloss._settings import ENCODER_CLASSES
+from hierloss.encoders._encoder import (
+    OPTIONS,
+    WEIGHTS,
+    Encoder,
+    Prepared,
+    batch_to,
+    device_of,
+    evaluating,
+    is_frozen,
+    load_tensors,
+    save_tensors,
+)
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
 _WIDEST = 8192  # the whitening is a square matrix of this side
 
 
-def as_encoder(module: nn.Module) -> Encoder:
-    """`module`, wrapped unless it is built in. A subclass is wrapped too, as it may change anything."""
+def encoder_class(key: str) -> type[Encoder]:
+    if key not in ENCODER_CLASSES:
+        known = ", ".join(ENCODER_CLASSES)
+        raise ValueError(f"{key!r} is unknown to this version of hierloss, which has {known}")
+    return pkgutil.resolve_name(ENCODER_CLASSES[key])
+
+
+def encoder_key(encoder: nn.Module) -> str:
+    name = f"{type(encoder).__module__}:{type(encoder).__qualname__}"
+    return next((key for key, each in ENCODER_CLASSES.items() if each == name), "own")
+
+
+def encoder_kind(encoder: Encoder) -> str:
+    """The `encoder.kind` of the settings that build it."""
+    return "own" if (key := encoder_key(encoder)) == "own" else encoder.built_with().get("kind", key)
+
+
+def as_encoder(module: Any) -> Encoder:
+    """`module`, wrapped unless it is built in."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"an encoder must be a torch.nn.Module, got {module!r:.80}")
-    built_in = type(module) in (TextEncoder, LinearEncoder, MlpEncoder, OwnEncoder)
-    return module if built_in and isinstance(module, Encoder) else OwnEncoder(module)
+    is_ready = encoder_key(module) != "own" or isinstance(module, OwnEncoder)
+    return module if is_ready and isinstance(module, Encoder) else OwnEncoder(module)
+
+
+def describe_encoder(encoder: Any) -> dict[str, Any]:
+    """Plain values for `rebuild_encoder`."""
+    if isinstance(encoder, OwnEncoder):
+        return {"class": type(encoder.module).__name__, "out_features": encoder.out_features}
+    return {"class": type(encoder).__name__} if encoder_key(encoder) == "own" else encoder.describe()
+
+
+def rebuild_encoder(key: str, description: dict[str, Any], module: nn.Module | None) -> Any:
+    """`module` is the user's own, which is all that a key of "own" can be rebuilt from."""
+    if key != "own":
+        return encoder_class(key).rebuild(description)
+    trained = description.get("class", "module")
+    if module is None:
+        raise ValueError(
+            f"this model's encoder is a {trained} of your own, whose code is not saved; "
+            "load it in Python, and pass such a module as encoder="
+        )
+    if (name := describe_encoder(module)["class"]) != description.get("class", name):
+        warnings.warn(f"the model was trained with a {trained}, not a {name}", stacklevel=4)
+    if "out_features" in description and not isinstance(module, OwnEncoder):
+        return OwnEncoder(module, description["out_features"])
+    return module
+
+
+def save_encoder(encoder: Encoder, folder: Path) -> None:
+    folder.mkdir()
+    if encoder_key(encoder) == "own":
+        (folder / OPTIONS).write_text(json.dumps(describe_encoder(encoder)))
+        save_tensors(encoder.state_dict(), folder / WEIGHTS)
+    else:
+        encoder.save_to(folder)
+
+
+def load_encoder(key: str, folder: Path, module: nn.Module | None) -> Encoder:
+    """The inverse of `save_encoder`. The weights go into a copy of the user's `module`."""
+    if key != "own":
+        if module is not None:
+            raise ValueError(f"this model holds its own encoder, of the kind {key!r}; leave out encoder=")
+        return encoder_class(key).load_from(folder)
+    encoder = rebuild_encoder(key, json.loads((folder / OPTIONS).read_bytes()), deepcopy(module))
+    try:
+        encoder.load_state_dict(load_tensors(folder / WEIGHTS))
+    except RuntimeError as error:
+        raise ValueError(
+            f"the saved weights do not fit this encoder; build it as for training. {error}"
+        ) from None
+    return encoder
 
 
 class OwnEncoder(WhitenedEncoder):
@@ -72,5 +156,5 @@ class OwnEncoder(WhitenedEncoder):
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
 
-    def raw(self, batch: Any) -> Tensor:
+    def _raw(self, batch: Any) -> Tensor:
         return torch.atleast_2d(self.module(batch)).float()  # a `squeeze()` drops the axis of a single row

@@ -1,5 +1,6 @@
-"""A text's characters as features. It needs no download, knows no language, and is little hurt by typos."""
+"""A text's characters as features, which need no download and know no language; and typos to train on."""
 
+import random
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,11 @@ from hierloss.encoders._encoder import Prepared
 MOST_CHARACTERS, _BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
 
 _MOST_GRAMS, _WORD_WEIGHT = 2**15 - 1, 1.5
+_SHORT = 100  # characters
+_WORD = re.compile(r"[^\W\d_]{4,}")
+_VOWELS = re.compile("[aeiouy]", re.IGNORECASE)
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_FURTHER = 0.1  # the chance of a slip in each word but the one that is sure to have one
 
 
 class Spelling(BagEncoder):
@@ -51,7 +57,7 @@ class Spelling(BagEncoder):
         self.slots.zero_()[known] = torch.arange(1, len(self.idf), dtype=torch.int16)
         self.resize(len(self.idf))
 
-    def remarks(self, texts: Sequence[str]) -> list[str]:
+    def remarks_on(self, texts: Sequence[str]) -> list[str]:
         """A note if it was fitted to other texts: it has room for more grams, yet lacks many of these."""
         if len(self.idf) > _MOST_GRAMS:
             return []
@@ -172,3 +178,42 @@ def _folding() -> list[int]:
         return ord((stroked[1] or stroked[2] if stroked else plain).casefold()[0])
 
     return [folded(chr(code)) for code in range(2**16)]
+
+
+def mistyped_rows(texts: Sequence[str]) -> dict[int, str]:
+    """A mistyped copy of each short text, by its row. A long text has words enough to spare one."""
+    copies = {row: mistyped(text) for row, text in enumerate(texts) if len(text) <= _SHORT}
+    return {row: copy for row, copy in copies.items() if copy != texts[row]}
+
+
+def mistyped(text: str) -> str:
+    """`text` with at least one long word misspelt, abbreviated or half typed, and at times without accents.
+
+    A text is always mistyped in the same way, so a cache of embeddings serves for the copies too.
+
+    >>> mistyped("Sales representative"), mistyped("Bakery manager")
+    ('Saales representative', 'Bakeyr manager')
+    """
+    chance = random.Random(f"0 {text}".encode(errors="replace"))
+    starts = [word.start() for word in _WORD.finditer(text)]
+    chosen = {*chance.sample(starts, min(1, len(starts))), *(x for x in starts if chance.random() < _FURTHER)}
+    text = _WORD.sub(lambda word: _slip(word[0], chance) if word.start() in chosen else word[0], text)
+    if chance.random() < 0.3:
+        text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", text)))
+    return text
+
+
+def _slip(word: str, chance: random.Random) -> str:
+    at, stray = chance.randrange(1, len(word)), chance.choice(word[1:])
+    start, cut = word[:at], word[: chance.randrange(3, len(word))]
+    return chance.choice(
+        [
+            start + word[at + 1 :],  # a letter dropped,
+            start + word[at - 1 :],  # doubled,
+            start[:-1] + word[at] + start[-1] + word[at + 1 :],  # swapped,
+            start + stray + word[at + 1 :],  # replaced
+            start + stray + word[at:],  # or added
+            cut + chance.choice(["", "."]),
+            chance.choice([cut, word[0] + _VOWELS.sub("", word[1:])]),
+        ]
+    )

@@ -3,11 +3,13 @@
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict
-from hashlib import blake2b
 from itertools import chain
 from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import torch
@@ -15,14 +17,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._core.tensors import CPU, to_device
-from hierloss._settings import ENCODER_PRESETS
-from hierloss._settings import TextEncoderSettings as Defaults
+from hierloss._settings import ENCODER_PRESETS, TEXT_MODEL
+from hierloss._tables.spelling import tidy
 from hierloss.encoders._cache import VectorCache
-from hierloss.encoders._encoder import Prepared
-from hierloss.encoders._pooling import ModelFiles, Pooling, Usage
-from hierloss.encoders._pretrained import attention_mask, most_tokens, open_pretrained
+from hierloss.encoders._encoder import OPTIONS, Prepared, digest_of, load_tensors, save_tensors
+from hierloss.encoders._pretrained import (
+    ModelFiles,
+    Pooling,
+    Usage,
+    attention_mask,
+    most_tokens,
+    no_progress_bars,
+    open_pretrained,
+    without_adapters,
+)
 from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
+_STATISTICS = "statistics.safetensors"
 _TOKENIZED_AT_ONCE = 4096
 _CHARACTERS_PER_TOKEN = 64  # at most; text beyond this many times max_length is not even tokenized
 
@@ -51,17 +62,18 @@ class TextEncoder(WhitenedEncoder):
 
     def __init__(
         self,
-        name: str | PathLike[str] = Defaults.name,
+        name: str | PathLike[str] = TEXT_MODEL,
         *,
-        freeze: bool = Defaults.freeze,
+        freeze: bool = False,
         revision: str | None = None,
         max_length: int | None = None,
-        pooling: str = Defaults.pooling,
+        pooling: str = "auto",
         prompt: str | None = None,
-        words: float = Defaults.words,
-        dropout: float = Defaults.dropout,
+        words: float = 0.7,
+        dropout: float = 0.2,
         _weights: bool = True,
         _usage: dict[str, Any] | None = None,
+        _source: str | None = None,
     ) -> None:
         super().__init__()
         if pooling not in ("auto", "mean", "cls"):
@@ -81,6 +93,7 @@ class TextEncoder(WhitenedEncoder):
         limits = max_length or files.max_length, self.tokenizer.model_max_length, most_tokens(self.model) or 0
         self.max_length = int(min((limit for limit in limits if 0 < limit < 10**9), default=256))
         self.revision, self.pooling, self.words = revision, pooling, words
+        self._source = _source if Path(name).is_dir() else str(name)  # its name on the hub, if that is known
         vocabulary, width = self.model.get_input_embeddings().weight.shape
         self.out_features = self.pool.out_features + (width if words else 0)
         self.register_buffer("idf", torch.ones(vocabulary))
@@ -147,7 +160,7 @@ class TextEncoder(WhitenedEncoder):
         scale[self.pool.out_features :] = self.words / spreads[1]
         self.whitening.fit(raw, target, scale)
 
-    def remarks(self, texts: Sequence[str]) -> list[str]:
+    def remarks_on(self, texts: Sequence[str]) -> list[str]:
         """What the user should know about how the model reads these texts, from a sample of them."""
         texts, notes = texts[:: 1 + len(texts) // 2000], []
         if (cut := (self.prepare_all(texts).lengths >= self.max_length).float().mean()) > 0.1:
@@ -171,10 +184,9 @@ class TextEncoder(WhitenedEncoder):
     def forward(self, tokens: Tensor) -> Tensor:
         return super().forward(tokens)
 
-    def raw(self, batch: Tensor) -> Tensor:
-        return (
-            torch.cat([self._pooled(batch), self._word_part(batch)], 1) if self.words else self._pooled(batch)
-        )
+    def _raw(self, batch: Tensor) -> Tensor:
+        pooled = self._pooled(batch)
+        return torch.cat([pooled, self._word_part(batch)], 1) if self.words else pooled
 
     def embed_raw(
         self, inputs: Sequence[str], cache: VectorCache | None = None, device: torch.device = CPU
@@ -208,16 +220,97 @@ class TextEncoder(WhitenedEncoder):
         vectors = F.normalize(F.embedding(ids, self.model.get_input_embeddings().weight.detach()), dim=2)
         return self.words * F.normalize((vectors * (self.idf[ids] * (tokens >= 0))[..., None]).sum(1))
 
-    def digest(self) -> bytes:
+    def cache_key(self) -> bytes:
         """A hash of the weights and settings, since one name can stand for other weights over time."""
         # A prompt and lower case show in the tokens.
         plain = not (self.usage.layers or self.usage.width or self._skipped)
         pooling = " ".join(self.usage.modes) if plain else asdict(self.usage)
         config = self.model.config.to_dict() | {"_name_or_path": "", "pooling": pooling}
-        digest = blake2b(json.dumps(config, sort_keys=True, default=str).encode())
-        for tensor in chain(self.model.state_dict().values(), self.pool.parameters()):
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return digest.digest()
+        return digest_of(config, chain(self.model.state_dict().values(), self.pool.parameters()))
+
+    def describe(self) -> dict[str, Any]:
+        """The files of `save_to` that hold no weights."""
+        with TemporaryDirectory() as folder:
+            self._save_but_weights(Path(folder))
+            return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> Self:
+        with TemporaryDirectory() as folder:
+            for name, content in description.items():
+                (Path(folder) / Path(name).name).write_bytes(content)
+            return cls(folder, **json.loads(description[OPTIONS]), _weights=False)
+
+    def rebuilt_state(self) -> dict[str, Tensor] | None:
+        """With any PEFT adapters merged into the weights."""
+        if (plain := without_adapters(self.model)) is self.model:
+            return None
+        others = {key: value for key, value in self.state_dict().items() if not key.startswith("model.")}
+        return others | plain.state_dict(prefix="model.")
+
+    def save_to(self, folder: Path) -> None:
+        """The folder is one that transformers can open."""
+        with no_progress_bars():
+            without_adapters(self.model).save_pretrained(folder)
+        self._save_but_weights(folder)
+        self._save_tidying_tokenizer(folder)
+        dense = self.pool.state_dict(prefix="pool.")
+        save_tensors({"idf": self.idf, **self.whitening.state_dict(), **dense}, folder / _STATISTICS)
+
+    @classmethod
+    def load_from(cls, folder: Path) -> Self:
+        encoder = cls(folder, **json.loads((folder / OPTIONS).read_bytes()))
+        statistics = load_tensors(folder / _STATISTICS)
+        encoder.pool.load_state_dict(
+            {key: statistics.pop(f"pool.{key}") for key in encoder.pool.state_dict()}
+        )
+        encoder.idf.copy_(statistics.pop("idf"))
+        encoder.whitening.load_state_dict(statistics)
+        return encoder
+
+    def built_with(self) -> dict[str, Any]:
+        options = {key: value for key, value in self.options.items() if key != "freeze"}
+        return options | {"name": self._source, "spelling": 0, "typos": 0.0}
+
+    def onnx_inputs(self) -> dict[str, Tensor]:
+        tokens = self.tokenize(["one", "two words and more", "three"])
+        return {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
+
+    def onnx_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """The tokens become those of `tokenize`, on whichever side the caller's tokenizer pads."""
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        tokens, width = torch.where(mask > 0, ids, -1), ids.shape[1]
+        places = torch.arange(width) + (mask.cumsum(1) == 0).sum(1, keepdim=True)
+        return self(torch.where(places < width, tokens.gather(1, places.clamp_max(width - 1)), -1))
+
+    def onnx_metadata(self) -> dict[str, str]:
+        lower_case = json.dumps(self.usage.lower_case)
+        return {"max_length": str(self.max_length), "prompt": self.usage.prompt, "lower_case": lower_case}
+
+    def _save_but_weights(self, folder: Path) -> None:
+        self.model.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        options = self.options | {"_usage": asdict(self.usage), "_source": self._source}
+        (folder / OPTIONS).write_text(json.dumps(options))
+
+    def _save_tidying_tokenizer(self, folder: Path) -> None:
+        """`predict` tidies a text's spaces. Callers of an exported graph have only the tokenizer for that."""
+        text = self.usage.prompt + "a b"
+        tidied, untidy = self.tokenizer([text, text.replace(" ", " \n ") + " "])["input_ids"]
+        if tidied == untidy or text != tidy(text) or not self.tokenizer.is_fast:
+            return
+        from tokenizers import Regex, normalizers
+        from transformers import PreTrainedTokenizerFast
+
+        backend = deepcopy(self.tokenizer.backend_tokenizer)
+        steps = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip(), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        kept = {name: getattr(self.tokenizer, name) for name in ("model_max_length", "truncation_side")}
+        # A model's own class of tokenizer would build its steps anew.
+        general = PreTrainedTokenizerFast(
+            tokenizer_object=backend, **kept, **self.tokenizer.special_tokens_map
+        )
+        general.save_pretrained(folder)
 
 
 class Tokens(Prepared):

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hierloss._core.tensors import CPU
-from hierloss.encoders._cache import VectorCache
 from hierloss.encoders._encoder import FEATURE_LENGTH, Embedded, Encoder
 
 
 class WhitenedEncoder(Encoder):
-    """An encoder whose `raw` features go through a whitening, and in training through dropout.
+    """An encoder whose `_raw` features go through a whitening, and in training through dropout.
 
     The whitening is fitted to the training rows' raw features, which may first be cached or shared out.
     """
@@ -20,32 +18,29 @@ class WhitenedEncoder(Encoder):
     dropout: nn.Dropout
     mixed_precision = True
 
-    def raw(self, batch: Any) -> Tensor:
-        raise NotImplementedError
-
     def forward(self, batch: Any) -> Tensor:
-        return self.dropout(self.whitening(self.raw(batch)))
+        return self.dropout(self.whitening(self._raw(batch)))
 
-    def embed(self, inputs: Any, device: torch.device = CPU) -> Tensor:
-        return self.whitening(self.embed_raw(inputs, device=device))
+    def unweighted(self, batch: Any) -> Tensor:
+        return self.dropout(batch.features) if isinstance(batch, Embedded) else self(batch)
+
+    def is_settled(self) -> bool:
+        return bool(self.whitening.fitted)
 
     def fit_whitening(self, raw: Tensor, target: Tensor) -> None:
         self.whitening.fit(raw, target)
 
-    def digest(self) -> bytes | None:
-        """What tells this encoder's vectors from any other's in a cache; None if nothing can."""
-        return None
+    def whiten(self, raw: Tensor) -> Tensor:
+        return self.whitening(raw)
 
-    def embed_raw(self, inputs: Any, cache: VectorCache | None = None, device: torch.device = CPU) -> Tensor:
-        """`embed` without the whitening. `cache` is one that was opened with this encoder's `digest`."""
-        return self._apply_to_all(self.raw, self.prepare_all(inputs), device)
+    def settle(self) -> None:
+        self.whitening.fitted.fill_(True)
 
+    def use_mixed_precision(self, wanted: bool) -> None:
+        self.mixed_precision = wanted
 
-def features_of(encoder: nn.Module, inputs: Any) -> Tensor:
-    """`encoder(inputs)`, also for inputs that it has embedded already."""
-    if not isinstance(inputs, Embedded):
-        return encoder(inputs)
-    return encoder.dropout(inputs.features) if isinstance(encoder, WhitenedEncoder) else inputs.features
+    def _raw(self, batch: Any) -> Tensor:
+        raise NotImplementedError
 
 
 class Whitening(nn.Module):
@@ -72,10 +67,8 @@ class Whitening(nn.Module):
         """`scale` has a factor for each feature, which is applied first."""
         scale = torch.ones(features.shape[1]) if scale is None else scale
         _, labels, counts = target.unique(return_inverse=True, return_counts=True)
-        means = (
-            features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features)
-            / counts[:, None]
-        )
+        sums = features.new_zeros(len(counts), features.shape[1]).index_add_(0, labels, features)
+        means = sums / counts[:, None]
         center = features.mean(0)
         within, total = (_scatter(features - mean) * scale.outer(scale) for mean in (means[labels], center))
         variances, directions = torch.linalg.eigh(within)

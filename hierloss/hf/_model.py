@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.utils import ModelOutput
 
-from hierloss._classifier.folder import FORMAT, check_format
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._upgrade import FORMAT, check_format
 from hierloss.encoders._encoder import batch_to, evaluating
 from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unused, read_config
 from hierloss.hf._config import SavedConfig, written_wrapped

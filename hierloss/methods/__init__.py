@@ -30,20 +30,3 @@ __all__ = [
     "Softmax",
     "TopDown",
 ]
-
-# Configs and saved models name a method by its key here, so a key is never changed or removed.
-_METHODS: dict[str, type[Method]] = {
-    "cascade": Cascade,
-    "ova_cascade": OvaCascade,
-    "softmax": Softmax,
-    "root": Root,
-    "flat_ova": FlatOva,
-    "hsvm_margin": HsvmMargin,
-    "hsvm_slack": HsvmSlack,
-    "plug_in": PlugIn,
-    "cs_cascade": CsCascade,
-    "bep_cascade": BepCascade,
-    "top_down": TopDown,
-    "all_vs_all": AllVsAll,
-    "ranking": Ranking,
-}

@@ -18,11 +18,10 @@ from hierloss._core.loss import (
     CascadeHingeLoss,
     Scores,
     plain_hinge,
-    reduce_rows,
     weighted_mean,
     weighted_rows,
 )
-from hierloss._core.targets import Beliefs, Classes, Labels, Shares, checked_target, is_soft
+from hierloss._core.targets import Beliefs, Classes, Labels, Shares, Targets, is_soft
 from hierloss._core.tensors import at_least_float32, check_rows, check_width, is_eager_cpu, is_transformed
 from hierloss._core.tree_module import Constant
 from hierloss.methods._method import Batches, Headed
@@ -187,14 +186,11 @@ class OvaCascade(_HingeCascade):
     """The paper's form: `CascadeHingeLoss` on one independent score per column.
 
     On a large tree the head and the loss are computed together, without storing the scores.
+    `hidden`, `weight`, `label_smoothing`, `partial_labels` and `classes` are as for `Cascade`.
     """
 
-    def __init__(
-        self, in_features: int, tree: Hierarchy, *, hidden: int = 0, partial_labels: bool = False
-    ) -> None:
-        super().__init__(
-            CascadeHead(in_features, tree), thresholds=None, hidden=hidden, partial_labels=partial_labels
-        )
+    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0, **options: Any) -> None:
+        super().__init__(CascadeHead(in_features, tree), thresholds=None, hidden=hidden, **_known(options))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
         if not self._is_large(features) or self._target_options or is_soft(target, features):
@@ -215,31 +211,32 @@ class OvaCascade(_HingeCascade):
 
 
 class Softmax(Headed):
-    """The head of `Cascade` trained with cross-entropy, with a fitted temperature and `MajorityDecoder`."""
+    """The head of `Cascade` trained with cross-entropy, with a fitted temperature and `MajorityDecoder`.
+
+    `hidden`, `weight`, `label_smoothing`, `partial_labels` and `classes` are as for `Cascade`.
+    """
 
     logit_scale: Tensor
 
-    def __init__(
-        self, in_features: int, tree: Hierarchy, *, hidden: int = 0, partial_labels: bool = False
-    ) -> None:
-        super().__init__(
-            CascadeHead(in_features, tree, kind="coupled"), hidden=hidden, partial_labels=partial_labels
-        )
+    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0, **options: Any) -> None:
+        super().__init__(CascadeHead(in_features, tree, kind="coupled"), hidden=hidden, **_known(options))
         self.decoder = MajorityDecoder(tree, classes=tree.labels)
+        self._targets = Targets(tree, **self._target_options)
         self._add_buffer("logit_scale", torch.ones((), device="cpu"))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        tables = self._tables(features.device)
-        if self._target_options:  # −log of the probability of the target's subtree
-            nodes, counted = checked_target(target, self.tree, any_node=True)
-            within = tables.ancestors[tables.labels].T[tables.levels[nodes]] == nodes[..., None]
-            within &= tables.is_broader[nodes][..., None] | (tables.labels == nodes[..., None])
-            log_p = self.label_logits(features).float().log_softmax(-1)
-            return reduce_rows(-log_p.masked_fill(~within, -torch.inf).logsumexp(-1), counted, "mean")
-        labels, counted = self._labels(features, target)
-        index = torch.searchsorted(tables.labels, labels)
-        losses = F.cross_entropy(self.label_logits(features).float(), index, reduction="none")
-        return reduce_rows(losses, counted, "mean")
+        tables, log_p = self._tables(features.device), self.label_logits(features).float().log_softmax(-1)
+        truth = self._targets.read(target, features, log_p.dtype)
+        if isinstance(truth, Labels):
+            own = log_p.gather(1, torch.searchsorted(tables.labels, truth.nodes)[:, None])[:, 0]
+            return weighted_mean(-weighted_rows(own, truth.weights).sum(), truth.weights)
+        summed = (truth.exactly[:, tables.labels] * log_p).sum()
+        if truth.within is not None:  # a partial label is right with the probability of its subtree
+            shares, nodes = truth.within.max(1)
+            inside = tables.ancestors[tables.labels].T[tables.levels[nodes]] == nodes[:, None]
+            inside |= shares[:, None] == 0
+            summed = summed + (shares * log_p.masked_fill(~inside, -torch.inf).logsumexp(1)).sum()
+        return weighted_mean(-summed, truth.weights)
 
     def predict(self, features: Tensor) -> Tensor:
         return self.decoder((self.label_logits(features).float() * self.logit_scale).softmax(-1))
@@ -247,3 +244,9 @@ class Softmax(Headed):
     def tune(self, batches: Batches) -> None:
         rows = [(features, self._exact(target)) for features, target in batches]
         self.logit_scale.fill_(fit_logit_scale(self.tree.labels, self.label_logits, rows))
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    if others := options.keys() - {"weight", "label_smoothing", "partial_labels", "classes"}:
+        raise TypeError(f"there is no option {min(others)!r}")
+    return options

@@ -63,7 +63,7 @@ class Method(TreeModule, ABC):
         return labels, counted
 
 
-def tuned_state(method: Method) -> dict[str, Tensor]:
+def tuned_state(method: nn.Module) -> dict[str, Tensor]:
     """The buffers that `tune` sets in a built-in method."""
     return {name: x for name, x in method.named_buffers() if name.endswith(("thresholds", "logit_scale"))}
 

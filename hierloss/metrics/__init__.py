@@ -13,7 +13,7 @@ from hierloss.metrics._answers import (
 )
 from hierloss.metrics._confusion import ConfusionMatrix
 from hierloss.metrics._ranking import RankingError
-from hierloss.metrics._sets import MicroAveragePrecision, PrecisionAtK, SetDistance, SetF1
+from hierloss.metrics._sets import MicroAveragePrecision, NdcgAtK, PrecisionAtK, RecallAtK, SetDistance, SetF1
 
 __all__ = [
     "Accuracy",
@@ -25,8 +25,10 @@ __all__ = [
     "LevelAccuracy",
     "MeanDepth",
     "MicroAveragePrecision",
+    "NdcgAtK",
     "PrecisionAtK",
     "RankingError",
+    "RecallAtK",
     "SetDistance",
     "SetF1",
     "TreeDistance",

@@ -18,6 +18,7 @@ from hierloss.metrics._metric import checked_choice, checked_count, mean
 
 Graph = LabelGraph | Hierarchy
 Nodes = Tensor | Sequence[int]
+_ONE = 2**24  # a row's share is counted in steps of 1 / _ONE
 
 
 class _SetMetric(Metric):
@@ -146,14 +147,8 @@ class MicroAveragePrecision(_SetMetric):
         return (precision.sum() / max(len(found), 1)).float().to(self.device)
 
 
-class PrecisionAtK(_SetMetric):
-    """The share of a row's `k` nodes with the highest scores that are in its set. Ties go by id.
-
-    Args:
-        graph: The labels: a `LabelGraph` or a `Hierarchy`.
-        k: From 1 to the number of nodes that count.
-        ignore_nodes: The ids of nodes that do not count.
-    """
+class _AtK(_SetMetric):
+    """The mean over the rows of a figure of the `k` nodes with the highest scores. Ties go by id."""
 
     def __init__(self, graph: Graph, *, k: int, ignore_nodes: Nodes = (), **kwargs: Any) -> None:
         super().__init__(graph, ignore_nodes, k, **kwargs)
@@ -164,10 +159,55 @@ class PrecisionAtK(_SetMetric):
         """Count a batch of scores or probabilities."""
         preds, target = self._rows(preds, target)
         hits = target.gather(1, top_columns(_ranked(preds), self.k))
-        self._state.add_(torch.stack([hits, torch.ones_like(hits)]).sum((1, 2)))
+        self._state.add_(torch.stack(self._counts(hits, target.sum(1))).sum(1))
+
+    def _counts(self, hits: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's part in the figure's numerator and in its denominator, as whole numbers."""
+        raise NotImplementedError
 
     def compute(self) -> Tensor:
         return mean(*self._state)
+
+
+class PrecisionAtK(_AtK):
+    """The share of a row's `k` nodes with the highest scores that are in its set. Ties go by id.
+
+    Args:
+        graph: The labels: a `LabelGraph` or a `Hierarchy`.
+        k: From 1 to the number of nodes that count.
+        ignore_nodes: The ids of nodes that do not count.
+    """
+
+    def _counts(self, hits: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        return hits.sum(1), torch.full_like(sizes, self.k)
+
+
+class RecallAtK(_AtK):
+    """The share of a row's set that is among its `k` nodes with the highest scores; 0 for an empty set.
+
+    Its arguments are those of `PrecisionAtK`.
+    """
+
+    def _counts(self, hits: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        return hits.sum(1) * _ONE // sizes.clamp_min(1), torch.full_like(sizes, _ONE)
+
+
+class NdcgAtK(_AtK):
+    """nDCG of a row's `k` nodes with the highest scores, where those in its set are relevant.
+
+    A hit at rank r gains 1 / log₂(r + 1), and the sum is divided by that of the best order. An empty set
+    has 0. Its arguments are those of `PrecisionAtK`.
+    """
+
+    def _counts(self, hits: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        return (ndcg(hits, sizes) * _ONE).round().long(), torch.full_like(sizes, _ONE)
+
+
+def ndcg(hits: Tensor, sizes: Tensor) -> Tensor:
+    """Each row's nDCG, from the mask `[rows, k]` of its hits by rank and the size of its set."""
+    ranks = torch.arange(hits.shape[1], device=hits.device)
+    gains = 1 / (ranks + 2).log2()
+    return (hits * gains).sum(1) / ((ranks < sizes[:, None]) * gains).sum(1).clamp_min(1)
 
 
 def _members(sets: Tensor) -> Tensor:

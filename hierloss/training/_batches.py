@@ -1,7 +1,7 @@
 """Rows into batches, shared out between processes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -28,9 +28,10 @@ def loader(
     batch_size: int,
     seed: int | None,
     copies: MistypedCopies | None = None,
+    truth: Callable[[Tensor], Tensor] = torch.clone,
 ) -> DataLoader:
-    """This process's batches of `(inputs, target)`, shuffled if there is a `seed`."""
-    batches = _Batches(inputs, target, batch_size, seed, copies)
+    """This process's batches of `(inputs, truth(target))`, shuffled if there is a `seed`."""
+    batches = _Batches(inputs, target, batch_size, seed, copies, truth)
     return DataLoader(
         batches,
         batch_size=None,
@@ -54,12 +55,11 @@ class _Batches(Dataset):
         batch_size: int,
         seed: int | None,
         copies: MistypedCopies | None,
+        truth: Callable[[Tensor], Tensor],
     ) -> None:
         self.inputs, self.batch_size, self.seed, self.copies = inputs, batch_size, seed, copies
-        self.rows, self.target = (
-            len(target),
-            torch.cat([target, target[copies.originals]]) if copies else target,
-        )
+        self.rows, self.truth = len(target), truth
+        self.target = torch.cat([target, target[copies.originals]]) if copies else target
         self.deal(0)
 
     def deal(self, epoch: int) -> None:
@@ -86,7 +86,7 @@ class _Batches(Dataset):
 
     def __getitem__(self, turn: int) -> tuple[Any, Tensor]:
         rows = self.batches[turn if turn < len(self) else 0]
-        target = self.target[rows]
+        target = self.truth(self.target[rows])
         return self.inputs.batch(rows), target if turn < len(self) else torch.full_like(target, -100)
 
 

@@ -1,8 +1,9 @@
 """Training from Python: keywords into the settings that the command line has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from os import PathLike, fspath
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,45 +13,55 @@ from torch import nn
 from hierloss._classifier.classifier import Classifier
 from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._data.rows import as_frame
 from hierloss._settings import (
-    ENCODER_DEFAULTS,
     ENCODER_PRESETS,
     METHOD_DEFAULTS,
+    OPTIMIZERS,
+    SCHEDULERS,
     DataSettings,
-    EncoderSettings,
     FeatureData,
+    MethodSettings,
     RunSettings,
     Settings,
-    SpellingSettings,
     TextData,
     TrainerSettings,
     changed,
     choose,
+    encoder_defaults,
     taxonomy_settings,
 )
 from hierloss.encoders import TextEncoder
 from hierloss.training import _run
-from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._recipe import RecipeModule, build_encoder, for_taxonomy_alone, input_kind
+from hierloss.training._datamodule import TextDataModule
+from hierloss.training._module import HierarchicalModule
+from hierloss.training._plan import make_plan, reads_text
+from hierloss.training._stages import build_body, with_views
 
 Options = Mapping[str, Any] | None
-_KEYWORDS = ("max_epochs", "encoder_options", "method_options", "trainer_options", *vars(RunSettings()))
+Choice = str | Callable[..., Any]  # a key, or what builds the thing
+_PARTS = ("encoder", "method", "optimizer", "scheduler")
+_KEYWORDS = ("max_epochs", "trainer_options", *(f"{part}_options" for part in _PARTS), *vars(RunSettings()))
 
 
 def fit(
     train: Any = None,
     val: Any = None,
     test: Any = None,
-    text: str | Sequence[str] = TextData.text,
-    label: str | Sequence[str] = TextData.label,
+    text: str | Sequence[str] | None = None,
+    label: str | Sequence[str] | None = None,
     taxonomy: str | PathLike[str] | Hierarchy | LabelGraph | None = None,
     encoder: str | nn.Module | None = None,
-    method: str = "cascade",
+    method: Choice = "cascade",
     seed: int = RunSettings.seed,
     *,
     max_epochs: int | None = None,
     encoder_options: Options = None,
     method_options: Options = None,
+    optimizer: Choice = "adamw",
+    optimizer_options: Options = None,
+    scheduler: Choice = "auto",
+    scheduler_options: Options = None,
     trainer_options: Options = None,
     verbose: bool = True,
     **options: Any,
@@ -58,114 +69,136 @@ def fit(
     """Train, calibrate and test a model, as `hierloss train` does. Without `output_dir` no run is written.
 
     Args:
-        train: A file, a DataFrame, a pair `(inputs, labels)`, or a list of these; or None, to learn from
-            the taxonomy alone.
+        train: A file, a folder of Parquet files, a table of pandas, polars, Arrow or `datasets`, a pair
+            `(inputs, labels)`, or a list of these; or None, to learn from the taxonomy alone.
         val: The same; by default a tenth of the training rows, or with a frozen encoder all of them,
             in folds.
         test: The same; by default another tenth.
-        text: The text column, or several to be joined.
-        label: The label column, or one for each level.
+        text: The text column, or several to be joined; by default `text`, or those of `start_from`.
+        label: The label column, or one for each level; by default `label`, or those of `start_from`.
         taxonomy: A taxonomy file, a tree or a graph; by default the tree of the labels of all splits.
         encoder: `"text"`, `"multilingual"`, `"large"`, `"spelling"`, `"linear"` or `"mlp"`; a `TextEncoder`;
             or a module of your own, as `hierloss.encoders.Encoder` describes it. A module is copied, and the
             copy is trained. The default is `"text"`, or `"linear"` for `columns` or an array of numbers.
-        method: The key of a method.
+        method: The key of a method, or your own subclass of `hierloss.methods.Method`.
         seed: Picks the starting weights, the order of the batches and the dropout.
         max_epochs: By default it trains until the validation rows stop improving.
         encoder_options: The command's `encoder.*` settings, such as `{"freeze": True}` or `{"lr": 1e-4}`.
-        method_options: Its `method.*` settings.
+        method_options: Its `method.*` settings, such as `{"weight": "balanced"}`; or your class's arguments.
+        optimizer: `"adamw"`, `"adam"`, `"sgd"`, or the class of any other. The rates are the method's and
+            the encoder's `lr`.
+        optimizer_options: Its other arguments.
+        scheduler: `"auto"`, `"linear"`, `"cosine"`, `"constant"`, or what makes one from an optimiser.
+        scheduler_options: Its arguments, and `interval`: `"step"` or `"epoch"`.
         trainer_options: Any arguments of Lightning's `Trainer`, such as `callbacks` or `logger`.
         verbose: Whether to print what the command prints, its notes on the rows included.
         **options: The command's other `data.*` settings, such as `categories`, `label_sep`, `columns`
             or `val_fraction`; and `output_dir`, `overwrite`, `resume`, `start_from`, `cache_dir` and
             `cache_gb`.
     """
-    rows = {"train": train, "val": val, "test": test, "text": text, "label": label, "taxonomy": taxonomy}
-    groups = {
-        "encoder_options": encoder_options,
-        "method_options": method_options,
-        "trainer_options": trainer_options,
-    }
-    settings = settings_of(
-        **rows, encoder=encoder, method=method, seed=seed, max_epochs=max_epochs, **groups, **options
-    )
-    return _run.train(settings, verbose=verbose)
+    keywords = {name: value for name, value in locals().items() if name not in ("verbose", "options")}
+    return _run.train(settings_of(**keywords, **options), verbose=verbose)
 
 
 def settings_of(**options: Any) -> Settings:
-    """From keywords of `fit`, among which must be `train`, `text` and `taxonomy`."""
-    text, encoder, taxonomy = options.pop("text"), options.pop("encoder", None), options["taxonomy"]
-    for name, value in (("taxonomy", taxonomy), ("start_from", options.get("start_from"))):
-        if not isinstance(value, str | PathLike | Hierarchy | LabelGraph | None):
+    """From keywords of `fit`, among which must be `train`."""
+    for name in ("taxonomy", "start_from"):
+        if not isinstance(value := options.get(name), str | PathLike | Hierarchy | LabelGraph | None):
             how = "a file, or Hierarchy.from_paths(…)" if name == "taxonomy" else "a saved model's folder"
             raise TypeError(f"{name} must be {how}, not a {type(value).__name__}")
     run = changed("hierloss.fit", RunSettings(), _plain(_take(RunSettings, options)))
-    trainer_arguments = {
+    arguments = {
         "max_epochs": options.pop("max_epochs", None),
         **(options.pop("trainer_options", None) or {}),
     }
-    trainer = TrainerSettings(**_take(TrainerSettings, trainer_arguments))
-    if encoder is None:
-        encoder = "linear" if "columns" in options or _is_numbers(options["train"]) else "text"
-    method, method_options = options.pop("method", "cascade"), options.pop("method_options", None)
-    parts = _parts(encoder, options.pop("encoder_options", None), method, method_options)
-
+    trainer = TrainerSettings(**_take(TrainerSettings, arguments))
+    if options.get("encoder") is None:
+        options["encoder"] = "linear" if "columns" in options or _is_numbers(options["train"]) else "text"
+    text, parts = options.pop("text", None), _take_parts(options)
     options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
-    if isinstance(parts["encoder"], SpellingSettings) or getattr(encoder, "reads_text", False):
+    if reads_text(parts["encoder"].kind if parts["given_encoder"] is None else parts["given_encoder"]):
         data: DataSettings = changed("fit for texts", TextData(text=text), options, _KEYWORDS)
     else:
-        columns = None if text == TextData.text else text
+        columns = None if text == "text" else text
         data = changed("fit for features", FeatureData(columns=columns), options, _KEYWORDS)
-
-    settings = Settings(**vars(run), data=data, **parts, trainer=trainer, trainer_arguments=trainer_arguments)
-    groups = {"encoder": settings.encoder, "data": data, "method": settings.method}
-    settings.record = _plain(vars(run) | groups | {"trainer": vars(trainer) | trainer_arguments})
-    return settings
+    return _recorded(Settings(**vars(run), data=data, **parts, trainer=trainer, trainer_arguments=arguments))
 
 
 def build_module(
-    data: CorpusDataModule,
+    data: TextDataModule,
     encoder: str | nn.Module | None = None,
-    method: str = "cascade",
+    method: Choice = "cascade",
     *,
-    encoder_options: Options = None,
-    method_options: Options = None,
-) -> RecipeModule:
+    max_epochs: int | None = None,
+    **options: Any,
+) -> HierarchicalModule:
     """The `HierarchicalModule` that `hierloss.fit` would train with `folds=0`, for a Trainer of your own.
 
     It has the recipe's method and rates, keeps its best epoch, and gives the recipe's limit on epochs as
-    `.epochs`. `data` is a `TextDataModule`, whose seed it takes; the other arguments are as for `fit`.
+    `.epochs`. It takes its seed from `data`. The other arguments are as for `fit`, and `options` are its
+    `optimizer` and `scheduler`, and the options of those, of the encoder and of the method.
     """
-    parts = _parts("text" if encoder is None else encoder, encoder_options, method, method_options)
-    settings = Settings(seed=data.seed, data=TextData(), **parts)
-    if input_kind(settings) != "text":
+    options |= {"encoder": "text" if encoder is None else encoder, "method": method}
+    parts, trainer = _take_parts(options), TrainerSettings(max_epochs=max_epochs)
+    if options:
+        raise TypeError(f"build_module has no argument {min(options)!r}")
+    is_text = reads_text(parts["encoder"].kind if parts["given_encoder"] is None else parts["given_encoder"])
+    if not is_text:
         raise ValueError("a TextDataModule needs an encoder that reads text; give yours reads_text = True")
-    settings = for_taxonomy_alone(data.corpus, settings)
-    return RecipeModule(settings, data, build_encoder(settings, data))
+    plan = make_plan(
+        _recorded(Settings(seed=data.seed, data=data.settings, trainer=trainer, **parts)), data.corpus
+    )
+    return HierarchicalModule.planned(plan, with_views(build_body(plan, data.store), plan, data.store))
 
 
-def _parts(
-    encoder: str | nn.Module, encoder_options: Options, method: str, method_options: Options
-) -> dict[str, Any]:
-    """The fields `encoder`, `given_encoder` and `method` of the settings."""
-    module = encoder if isinstance(encoder, nn.Module) else None
-    named = {key: value for key, value in (ENCODER_DEFAULTS | ENCODER_PRESETS).items() if key != "own"}
-    if module is None and not (isinstance(encoder, str) and encoder in named):
+def _take_parts(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the `_PARTS` and their options from `options`, and give them as fields of `Settings`."""
+    of = {part: dict(options.pop(f"{part}_options", None) or {}) for part in _PARTS}
+    parts = _encoder(options.pop("encoder"), of["encoder"])
+    if isinstance(method := options.pop("method", "cascade"), str):
+        named = {key: value for key, value in METHOD_DEFAULTS.items() if key != "own"}
+        parts["method"] = changed("method_options", choose("method", named, method), of["method"])
+    else:
+        rates = {key: of["method"].pop(key, None) for key in ("lr", "weight_decay")}
+        parts |= {
+            "method": MethodSettings("own", **rates),
+            "own_method": {"_target_": method, **of["method"]},
+        }
+    for part, choices, usual in (("optimizer", OPTIMIZERS, "adamw"), ("scheduler", SCHEDULERS, "auto")):
+        given = options.pop(part, usual)
+        parts[part] = (choose(part, choices, given) if isinstance(given, str) else {"_target_": given}) | of[
+            part
+        ]
+    return parts
+
+
+def _encoder(encoder: str | nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """The fields `encoder` and `given_encoder` of the settings."""
+    named, module = encoder_defaults() | ENCODER_PRESETS, encoder if isinstance(encoder, nn.Module) else None
+    defaults = named.pop("own")
+    if type(module) is TextEncoder:
+        if built_in := set(options) - {"lr", "weight_decay", "freeze", "spelling", "typos"}:
+            raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
+        defaults = changed(
+            "encoder", named["text"], {"name": module.model.name_or_path, "revision": module.revision}
+        )
+    elif isinstance(encoder, str) and encoder in named:
+        defaults = named[encoder]
+    elif module is None:
         raise ValueError(
             f"encoder is {encoder!r:.80}; give {', '.join(map(repr, named))} or a module, "
             "such as hierloss.encoders.TextEncoder(name)"
         )
-    defaults: EncoderSettings = ENCODER_DEFAULTS["own"] if module is not None else named[str(encoder)]
-    if type(module) is TextEncoder:
-        if built_in := set(encoder_options or ()) - {"lr", "weight_decay", "freeze", "spelling", "typos"}:
-            raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
-        source = {"name": module.model.name_or_path, "revision": module.revision}
-        defaults = replace(ENCODER_DEFAULTS["text"], **source, **module.options)
-    return {
-        "encoder": changed("encoder_options", defaults, encoder_options),
-        "given_encoder": module,
-        "method": changed("method_options", choose("method", METHOD_DEFAULTS, method), method_options),
-    }
+    return {"encoder": changed("encoder_options", defaults, options), "given_encoder": module}
+
+
+def _recorded(settings: Settings) -> Settings:
+    """With their `record`, in the form that the command gives it."""
+    record = {field.name: getattr(settings, field.name) for field in fields(RunSettings)}
+    record |= {group: getattr(settings, group) for group in ("encoder", "data", "optimizer", "scheduler")}
+    record["method"] = vars(settings.method) | settings.own_method
+    record["trainer"] = vars(settings.trainer) | settings.trainer_arguments
+    return replace(settings, record=_plain(record))
 
 
 def _take(settings: type, options: dict[str, Any]) -> dict[str, Any]:
@@ -178,16 +211,18 @@ def _is_numbers(train: Any) -> bool:
     pair = train[0] if isinstance(train, list) and train else train
     if not isinstance(pair, tuple) or isinstance(inputs := pair[0], str | PathLike):
         return False
-    first = inputs[:1]  # a long list of texts would make a huge array
+    first = as_frame(inputs)[:1]  # a long list of texts would make a huge array
     return sparse.issparse(first) or (np.ndim(first) > 1 and np.asarray(first).dtype.kind in "biuf")
 
 
 def _plain(value: Any) -> Any:
     """A setting as config.yaml records it, with a class's name in place of any object."""
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return _plain(vars(value))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, type | FunctionType):
+        return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, np.generic):

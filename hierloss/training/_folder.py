@@ -12,13 +12,12 @@ from filelock import FileLock, Timeout
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
-from hierloss._settings import SETTINGS_HEADING, Settings, TextEncoderSettings
+from hierloss._settings import SETTINGS_HEADING, Settings
 from hierloss._tables.writers import write_text
+from hierloss._upgrade import FORMAT, given_settings
 
 _CHECKPOINT = "checkpoints/last.ckpt"
 _FILES = ("config.yaml", _CHECKPOINT, "metrics.json", "report.html")  # beside the folder `model`
-_HEADING, _HEADING_1 = f"{SETTINGS_HEADING}, format 2.\n", f"{SETTINGS_HEADING}.\n"
-_TEXT_ENCODER_1 = {"max_length": 256, "pooling": "mean", "spelling": 0, "typos": 0.0}  # format 1's defaults
 _FREE_TO_CHANGE = ("output_dir", "resume", "overwrite", "cache_dir", "cache_gb", "logger")
 # A run that replaces another works in the first of these, which is renamed to the second when it is done.
 _NEXT, _FINISHED = ".next-run", ".finished-run"
@@ -52,14 +51,13 @@ class RunFolder:
             yield self
 
     @property
-    def resumes_format_1(self) -> bool:
-        return self._resuming and _read(self._work / "config.yaml").startswith(_HEADING_1)
+    def resumed_config(self) -> str:
+        """The text of the config.yaml of the run that goes on, if one does."""
+        return _read(self._work / "config.yaml") if self._resuming else ""
 
     @property
-    def format_1_encoder(self) -> dict[str, Any]:
-        """The resumed run's values of the settings whose defaults are no longer format 1's."""
-        saved = _read_settings(self._work / "config.yaml")["encoder"]
-        return {key: saved.get(key, value) for key, value in _TEXT_ENCODER_1.items()}
+    def path_given(self) -> Path | None:
+        return None if self._settings.output_dir is None else self.path
 
     @property
     def checkpoint(self) -> Path | None:
@@ -69,21 +67,19 @@ class RunFolder:
     def resume_from(self) -> Path | None:
         return self.checkpoint if self._resuming and (self._work / _CHECKPOINT).exists() else None
 
-    def begin(self) -> str:
-        """Record the settings, clear away what a killed run left, and say what is about to happen."""
+    def begin(self, record: dict[str, Any]) -> str:
+        """Record the plan's settings, clear away what a killed run left, and say what is about to happen."""
         if not self._writes:
             return "Training."
         if not self._resuming:
             shutil.rmtree(self.path / _NEXT, ignore_errors=True)
             self._work.mkdir(exist_ok=True)
-            plain = yaml.safe_dump(self._settings.record, allow_unicode=True, sort_keys=False)
-            write_text(self._work / "config.yaml", _HEADING + plain)
+            plain = yaml.safe_dump(record, allow_unicode=True, sort_keys=False)
+            write_text(self._work / "config.yaml", f"{SETTINGS_HEADING}, format {FORMAT}.\n{plain}")
         for draft in (self._work / _CHECKPOINT).parent.glob(".last.ckpt.*.part"):
             draft.unlink()
         for draft in self._work.glob(".model.*.part"):
             shutil.rmtree(draft)
-        if self.resume_from and self.resumes_format_1:
-            return f"Resuming {self.path}, which an earlier release began, with today's training recipe."
         if self.resume_from:
             return f"Resuming in {self.path}."
         return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."
@@ -127,8 +123,9 @@ class RunFolder:
     def _run_to_resume(self) -> Path | None:
         """With `resume`, the folder of the run, or of its unfinished replacement, that has these settings."""
         folders = [self.path / _NEXT, self.path] if self._earlier_files() else []
+        record = self._settings.record
         differences = {
-            folder: _difference(_read_settings(folder / "config.yaml"), self._settings.record)
+            folder: _difference(_given_in(folder / "config.yaml", record), record)
             for folder in folders
             if self._settings.resume and (folder / "config.yaml").exists()
         }
@@ -162,24 +159,24 @@ def _read(file: Path) -> str:
     return file.read_text(encoding="utf-8", errors="replace")
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
+def _given_in(file: Path, now: dict[str, Any]) -> dict[str, Any]:
     with suppress(yaml.YAMLError):
         if isinstance(settings := yaml.safe_load(_read(file)), dict) and "method" in settings:
-            return settings
+            return given_settings(_read(file), settings, now)
     raise ValueError(f"{file} is empty or damaged; restore it, or train afresh with overwrite=true")
 
 
 def _difference(before: dict[str, Any], now: dict[str, Any], group: str = "") -> str | None:
     """The first setting that differs, as `key=old, not new`."""
-    for key in before | now if group == "trainer." else before:  # a later release may have more settings
+    is_open = group in ("trainer.", "optimizer.", "scheduler.")  # others may gain settings in a later release
+    for key in before | now if is_open else before:
         old, new = before.get(key), now.get(key)
         if group + key in _FREE_TO_CHANGE or old == new:
             continue
-        of_format_1 = group == "encoder." and "spelling" not in before and key in _TEXT_ENCODER_1
-        if of_format_1 and (old, new) == (_TEXT_ENCODER_1[key], getattr(TextEncoderSettings, key)):
-            continue  # each is the default of its release
         if not (isinstance(old, dict) and isinstance(new, dict)):
-            return f"{group}{key}={old}, not {new}"
+            return f"{group}{key}={old}, not {new}".replace("=None,", " unset,").replace(
+                "not None", "not with it unset"
+            )
         if found := _difference(old, new, f"{group}{key}."):
             return found
     return None

@@ -1,6 +1,8 @@
 """The LightningModule."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -10,41 +12,48 @@ import lightning as L
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import LRScheduler
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim.lr_scheduler import LambdaLR
 from transformers.optimization import get_linear_schedule_with_warmup
 
-from hierloss._calibration.calibrator import brier_score
-from hierloss._classifier import parts
+from hierloss._classifier.archive import Archive
+from hierloss._classifier.cases import in_batches
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.folder import FORMAT, check_format
-from hierloss._classifier.judge import in_batches
-from hierloss._core.head import CascadeHead
-from hierloss._core.hierarchy import Hierarchy
-from hierloss._settings import MethodSettings, TextEncoderSettings
+from hierloss._classifier.decider import Unseen
+from hierloss._classifier.tasks import task_of
+from hierloss._core.hierarchy import Hierarchy, tables_of
+from hierloss._core.tree_module import Constant
+from hierloss._upgrade import FORMAT, upgrade_checkpoint
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import is_frozen
-from hierloss.encoders._views import Views, body_of
-from hierloss.encoders._whitening import WhitenedEncoder, features_of
+from hierloss.encoders._own import describe_encoder, encoder_key, rebuild_encoder
 from hierloss.methods import Method
-from hierloss.methods._rivals import Affine
-from hierloss.metrics._answers import summarize
-from hierloss.training._averaging import allow_averaging
+from hierloss.methods._keys import describe_method, rebuild_method
 from hierloss.training._batches import from_every_process, rank_and_world
-from hierloss.training._calibrate import calibrated
-from hierloss.training._callbacks import Checkpoints
-from hierloss.training._choices import Choices
+from hierloss.training._callbacks import (
+    BestEpoch,
+    Checkpoints,
+    Scheduler,
+    SeedEachEpoch,
+    UntilStalled,
+    allow_averaging,
+    seed_all,
+)
 from hierloss.training._datamodule import CorpusDataModule
+from hierloss.training._features import FeatureStore
+from hierloss.training._plan import Plan
 
-_WARM_UP = 0.1  # the share of the steps over which the rate rises; it then falls to zero
 _RANDOM_NORM = 5.0  # of the head's weights on features that start at zero; else neither would get a gradient
+_SOFTER = 2  # below, the hinge turns a slight lead into a certainty, and one label takes its whole set
 
 
 class HierarchicalModule(L.LightningModule):
-    """Trains an encoder and a method with AdamW, on batches of `(inputs, target)`.
+    """Trains an encoder and a method, on batches of `(inputs, target)`.
 
     Each validation within `fit` tunes the method on the validation rows of all processes, and logs
-    `val/tree_distance` and its steadier relative, `val/brier`. With a `TextDataModule`, training starts
-    from the class means. `build_module` makes one with the whole recipe of `hierloss.fit`.
+    `val/tree_distance`, or for sets `val/set_distance`, and its steadier relative, `val/brier`. With a
+    `TextDataModule`, training starts from the class means. It uses AdamW, at a rate that falls to zero.
+    `build_module` makes one with the whole recipe of `hierloss.fit`, and any optimiser.
 
     Args:
         encoder: A `TextEncoder`, or any module from inputs to features `[rows, method.in_features]`.
@@ -53,6 +62,9 @@ class HierarchicalModule(L.LightningModule):
         encoder_lr: The encoder's.
         weight_decay: For the method's weights.
         encoder_weight_decay: For the encoder's.
+
+    Attributes:
+        epochs: From `build_module`, the recipe's limit on epochs, for the Trainer's `max_epochs`.
     """
 
     def __init__(
@@ -60,75 +72,116 @@ class HierarchicalModule(L.LightningModule):
         encoder: nn.Module,
         method: Method,
         *,
-        lr: float = MethodSettings.lr,
-        encoder_lr: float = TextEncoderSettings.lr,
-        weight_decay: float = MethodSettings.weight_decay,
-        encoder_weight_decay: float = TextEncoderSettings.weight_decay,
+        lr: float = 3e-3,
+        encoder_lr: float = 1e-4,
+        weight_decay: float = 0.0,
+        encoder_weight_decay: float = 0.01,
     ) -> None:
         super().__init__()
-        self.encoder, self.method = encoder, method
+        self.encoder, self.method, self.task = encoder, method, task_of(method.tree)
         rates = {"lr": lr, "encoder_lr": encoder_lr}
         decays = {"weight_decay": weight_decay, "encoder_weight_decay": encoder_weight_decay}
         self.save_hyperparameters({name: float(value) for name, value in (rates | decays).items()})
-        self._started = False
+        self.epochs: int | None = None
+        self.best = BestEpoch(None, f"val/{self.task.distance}")  # a callback only where there is a plan
+        # What `planned` sets. The plan itself holds closures, and so could not go to a spawned process.
+        self._optimizer: partial[Any] = partial(torch.optim.AdamW)
+        self._scheduler = Scheduler(partial(get_linear_schedule_with_warmup))
+        self._record: dict[str, Any] = {}
+        self._starts_from_means = True
+        self._callbacks: list[L.Callback] = []
+        self._until: UntilStalled | None = None
+        self._started = self._refits_whitening = False
         self._data_digest: str | None = None
-        self._choices: Choices | None = None
+        self._choices: _Choices | None = None
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._encoder_description: dict[str, Any] | None = None
 
+    @classmethod
+    def planned(
+        cls, plan: Plan, encoder: Encoder, *callbacks: L.Callback, refits_whitening: bool = False
+    ) -> Self:
+        """One with the plan's method, rates and callbacks, which keeps its best epoch. It is not public."""
+        seed_all(plan.seed)
+        module = cls(encoder, plan.method(encoder.out_features), **plan.rates)
+        figure = "val/brier" if plan.task.follows_probabilities(module.method) else module.best.distance_key
+        module.epochs, module.best.figure = plan.epochs, figure if plan.keeps_best else None
+        module._until = UntilStalled(figure, *plan.stopping) if plan.stopping else None
+        module._callbacks = [
+            module.best,
+            SeedEachEpoch(plan.seed),
+            *filter(None, [module._until]),
+            *callbacks,
+        ]
+        module._optimizer, module._record = plan.optimizer, plan.record
+        module._scheduler = plan.scheduler or module._scheduler
+        module._starts_from_means, module._refits_whitening = plan.starts_from_means, refits_whitening
+        return module
+
+    def continue_from(self, other: "HierarchicalModule") -> None:
+        """Start from the weights that `other` kept, which an epoch then has to beat. It is not public."""
+        self.method.load_state_dict(other.method.state_dict())
+        self.best.start_with(other.best, self)
+        self._started = True
+
     def forward(self, inputs: Any) -> Tensor:
-        """The node id of each row."""
+        """The node id of each row, or its set."""
         return self.method.predict(self.encoder(inputs))
 
-    @torch.no_grad()
     def classifier(self, data: CorpusDataModule) -> Classifier:
         """The model, tuned and calibrated on `data`'s validation rows. It shares this module's weights."""
         self._match(data)
         if not isinstance(self.encoder, Encoder):
-            raise ValueError(
-                f"a {type(self.encoder).__name__} is no hierloss.encoders.Encoder; use build_module"
-            )
-        return calibrated(self.encoder, self.method, data)
+            name = type(self.encoder).__name__
+            raise ValueError(f"a {name} is no hierloss.encoders.Encoder; use build_module")
+        return calibrated(self.encoder, self.method, data.store)
 
     def save_model(self, folder: str | PathLike[str], data: CorpusDataModule) -> None:
         """Write `classifier(data)` to a new folder, in the first process alone."""
         if rank_and_world()[0] == 0:
-            if Path(folder).exists() and any(Path(folder).iterdir()):
+            if any(Path(folder).glob("[!.]*")):
                 raise FileExistsError(f"{folder} is not empty; remove it or name another folder")
             self.classifier(data).save(folder)
 
+    @property
+    def _encoder(self) -> Encoder:
+        """`encoder` behind the contract."""
+        return self.encoder if isinstance(self.encoder, Encoder) else _Plain(self.encoder)
+
+    # Before training
+
     def setup(self, stage: str) -> None:
         self.automatic_optimization = not is_frozen(self)
-        self._match_data()
-
-    def _match_data(self) -> None:
-        if isinstance(data := self.trainer.datamodule, CorpusDataModule):  # type: ignore[attr-defined]
+        if data := self._data():
             self._match(data)
+
+    def _data(self) -> CorpusDataModule | None:
+        data = getattr(self._trainer, "datamodule", None)
+        return data if isinstance(data, CorpusDataModule) else None
 
     def _match(self, data: CorpusDataModule) -> None:
         """Refuse data on another tree, and have it split as for the checkpoint that was loaded, if any."""
-        if not isinstance(self.method.tree, Hierarchy):
-            raise ValueError("this is a module for sets of labels, which only a run can train or calibrate")
         if _numbering(self.method.tree) != _numbering(data.tree):
             raise ValueError(
                 f"the method is built on another tree than the data ({self.method.tree!r}, {data.tree!r}), "
                 "so their node ids differ; build it on data.tree, or give the data its tree as taxonomy="
             )
-        self._check_columns(data)
-        data.follow_checkpoint(self._data_digest)
-
-    def _check_columns(self, data: CorpusDataModule) -> None:
-        if data.corpus.columns.others and not (isinstance(self.encoder, Views) and self.encoder.columns):
+        if data.corpus.columns.others and self._encoder.known_columns([]) is None:
             raise ValueError(
                 "this encoder would ignore the categories and numbers; they need encoder=text or "
                 "encoder=spelling, and from a TextDataModule hierloss.training.build_module"
             )
+        if self._data_digest:
+            data.follow_checkpoint(self._data_digest)
+
+    def configure_callbacks(self) -> list[L.Callback]:
+        return self._callbacks
 
     def configure_optimizers(self) -> Any:
         if not self.automatic_optimization:
             return None
-        groups, body = [], list((body_of(self.encoder) or nn.Module()).parameters())
+        groups, body = [], list((self._encoder.get_body() or nn.Module()).parameters())
         in_body = set(body)
         rest = [p for p in chain(self.method.parameters(), self.encoder.parameters()) if p not in in_body]
         for part, prefix in ((rest, ""), (body, "encoder_")):
@@ -136,86 +189,92 @@ class HierarchicalModule(L.LightningModule):
             trained = [parameter for parameter in part if parameter.requires_grad]
             groups.append({"params": [p for p in trained if p.ndim > 1], "lr": lr, "weight_decay": decay})
             groups.append({"params": [p for p in trained if p.ndim < 2], "lr": lr, "weight_decay": 0.0})
+        build = self._optimizer
         # Lightning cannot clip for a fused optimizer. `fused=False` would turn `foreach` off as well.
-        optimizer = torch.optim.AdamW(groups, fused=None if self.trainer.gradient_clip_val else True)
+        fuses = build.func in (torch.optim.AdamW, torch.optim.Adam) and not self.trainer.gradient_clip_val
+        is_open = not build.keywords.keys() & {"fused", "foreach", "differentiable"}
+        optimizer = build(groups, fused=True) if fuses and is_open else build(groups)
         if not 0 <= (steps := self.trainer.estimated_stepping_batches) < math.inf:  # -1 for a stream
             raise ValueError(
                 "the learning rate falls to zero over the run, so the run needs a length: give the Trainer "
                 "max_steps, or max_epochs and a loader that has a len()"
             )
-        return [optimizer], [{"scheduler": self._schedule(optimizer, max(int(steps), 1)), "interval": "step"}]
-
-    def _schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> LRScheduler:
-        return get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), steps)
+        steps = max(int(steps), 1)
+        if until := self._until:
+            schedule = {
+                "scheduler": LambdaLR(optimizer, lambda step: until.rate(step, steps)),
+                "interval": "step",
+            }
+        else:
+            figure = self.best.figure or self.best.distance_key
+            schedule = self._scheduler.for_lightning(optimizer, steps, self.trainer.max_epochs or 1, figure)
+        return [optimizer], [schedule]
 
     def on_fit_start(self) -> None:
         self.train()
-        data, body = self.trainer.datamodule, body_of(self.encoder)  # type: ignore[attr-defined]
         allow_averaging(self.trainer, self._end_validation)
-        if isinstance(body, WhitenedEncoder):
-            body.mixed_precision = "mixed" in self.trainer.precision
-        if isinstance(data, CorpusDataModule) and isinstance(self.encoder, Encoder):
+        data, body = self._data(), self._encoder.get_body()
+        if body:
+            body.use_mixed_precision("mixed" in self.trainer.precision)
+        if data and isinstance(self.encoder, Encoder):
             if choices := data.corpus.source.choices:
-                self._choices = Choices(data.tree, choices)
+                self._choices = _Choices(data.tree, choices)
             if not self._started:
-                target = data.corpus.splits["train"].target
-                if body:
-                    self._fit_statistics(data, body)
-                self._start_from(data.fit_whitening(body) if body else torch.zeros(len(target), 0), target)
+                self._start(data.store, body)
             data.embed_frozen(self.encoder)
-        if isinstance(body, WhitenedEncoder):
-            body.whitening.fitted.fill_(True)  # from here on the method depends on it as it is
+        if body:
+            body.settle()
         self._started = True
 
-    def _fit_statistics(self, data: CorpusDataModule, encoder: Encoder) -> None:
-        """Unless the encoder has been trained with before, and another method may depend on them."""
-        if not (isinstance(encoder, WhitenedEncoder) and encoder.whitening.fitted):
-            data.fit_statistics(encoder)
-
-    def _start_from(self, features: Tensor, target: Tensor) -> None:
-        """Start the method from the class means, unless it is frozen and the encoder is to fit it.
-
-        `features` are the body's. The others of `Views` start at zero.
-        """
-        others = self.encoder.out_features - features.shape[1] if isinstance(self.encoder, Views) else 0
+    def _start(self, store: FeatureStore, body: Encoder | None) -> None:
+        """Start the method from the class means, unless it is frozen and the encoder is to fit it."""
+        target = store.corpus.splits["train"].target
+        if body is None:
+            features = torch.zeros(len(target), 0)
+        elif body.is_settled() and not self._refits_whitening:
+            features = store.of_body(body, "train", shared=True)
+        else:
+            if self.epochs is None:  # a plan has done it, since the method needed the encoder's width
+                store.fit_statistics(body)
+            features = store.fit_whitening(body)
         if not is_frozen(self.method) or is_frozen(self.encoder):
-            self._initialize(features, target, others)
+            step = 1 + len(target) * len(self.method.tree) // 2**26 if store.corpus.columns.sets else 1
+            self._initialize(features[::step], store.corpus.truth(target[::step]))
         if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
             for tensor in self.method.state_dict().values():
                 distributed.broadcast(tensor, 0)
 
-    def _initialize(self, features: Tensor, target: Tensor, others: int) -> None:
-        """Start the method from the body's `features`, which `others` more of `Views` follow."""
-        width = features.shape[1]
+    def _initialize(self, features: Tensor, target: Tensor) -> None:
+        """`features` are the body's. Those of any views around it start at zero."""
+        width, others = features.shape[1], self.method.in_features - features.shape[1]
         features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
+        if not self._starts_from_means:
+            features = torch.zeros_like(features)
         if self._choices:
             target = self._choices.draw_first(self.method, features, target)
         self.method.initialize(features, target)
-        for head in self.method.modules() if others else ():
-            if isinstance(head, CascadeHead | Affine):
-                head.randomize(width, _RANDOM_NORM)
+        for part in self.method.modules() if others else ():
+            if randomize := getattr(part, "randomize", None):
+                randomize(width, _RANDOM_NORM)
+
+    def on_train_start(self) -> None:
+        for logger in self.loggers if self._record else ():
+            logger.log_hyperparams(self._record)
+
+    # The steps
 
     def _features(self, batch: tuple[Any, Tensor]) -> Tensor:
-        """Those of `Views` are yet to be weighted by its trust."""
         if not isinstance(batch, tuple | list):
             raise TypeError(f"a batch must be a pair (inputs, target), not a {type(batch).__name__}")
-        if isinstance(self.encoder, Views):
-            return self.encoder.unweighted(batch[0])
-        return features_of(self.encoder, batch[0])
+        return self._encoder.unweighted(batch[0])
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
         features, target = self._features(batch), batch[1]
         if self._choices:
             target = self._choices.draw(self.method, features, target)
-        if isinstance(self.encoder, Views):
-            views = self.encoder.one_at_a_time(features)
-            features, target = views.flatten(0, 1), target.repeat(len(views))
-        loss = self._loss(features, target)
+        loss = self.method.loss(*self._encoder.view_by_view(features, target))
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
-
-    def _loss(self, features: Tensor, target: Tensor) -> Tensor:
-        return self.method.loss(features, target)
 
     def on_train_epoch_end(self) -> None:
         self._check_stream_lasts()
@@ -241,9 +300,8 @@ class HierarchicalModule(L.LightningModule):
 
     def predict_step(self, batch: Any) -> Tensor:
         """A batch is the inputs, alone or first in a tuple or list."""
-        return self.method.predict(
-            features_of(self.encoder, batch[0] if isinstance(batch, tuple | list) else batch)
-        )
+        features = self._encoder.unweighted(batch[0] if isinstance(batch, tuple | list) else batch)
+        return self.method.predict(self._encoder.weighted_by_trust(features))
 
     def on_validation_epoch_end(self) -> None:
         self._end_validation()
@@ -260,67 +318,131 @@ class HierarchicalModule(L.LightningModule):
         if not seen:
             return
         features, target = map(torch.cat, zip(*seen, strict=True))
-        self._score(split, features[target != -100], target[target != -100], tune=tune)
-
-    def _score(self, split: str, features: Tensor, target: Tensor, *, tune: bool) -> None:
-        if isinstance(self.encoder, Views):
-            if tune:
-                self.encoder.fit_trust(self.method, features, target)
-            features = self.encoder.weighted_by_trust(features)
-        batches = in_batches(self.method, features, target)
+        counted = target.view(len(target), -1)[:, 0] != -100
+        features, target = features[counted], target[counted]
         if tune:
-            self.method.tune(batches)
-        if split == "val":
-            self.log(
-                "val/brier", brier_score(self.method.tree, self.method.label_logits, batches), sync_dist=True
-            )
-        answers = torch.cat([self.method.predict(rows) for rows, _ in batches])
-        for name, value in summarize(self.method.tree, answers, target).items():
-            self.log(f"{split}/{name}", value, prog_bar=name == "tree_distance", sync_dist=True)
+            self.tune(features, target)
+        batches = in_batches(self.method, self._encoder.weighted_by_trust(features), target)
+        for name, value in self.task.validate(self.method, batches).items():
+            self.log(f"{split}/{name}", value, prog_bar=name == self.task.distance, sync_dist=True)
+
+    @torch.no_grad()
+    def tune(self, unweighted: Tensor, target: Tensor) -> None:
+        """Fit the trust in each view and the method's decision rule to validation rows. It is not public."""
+        self._encoder.fit_trust(self.method, unweighted, target, self.task.weigh_views)
+        self.method.tune(in_batches(self.method, self._encoder.weighted_by_trust(unweighted), target))
+
+    # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._encoder_description = self._encoder_description or parts.describe_encoder(self.encoder)
+        key = encoder_key(self.encoder)
+        self._encoder_description = self._encoder_description or describe_encoder(self.encoder)
         checkpoint["hierloss"] = {
             "format": FORMAT,
             "tree": self.method.tree.to_dict(),
-            "method": parts.describe_method(self.method),
-            "encoder": {"name": parts.encoder_key(self.encoder), "description": self._encoder_description},
-            "merged_encoder": parts.merged_state(self.encoder),
+            "method": describe_method(self.method),
+            "encoder": {"name": key, "description": self._encoder_description},
+            "merged_encoder": None if key == "own" else self._encoder.rebuilt_state(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_format(checkpoint.get("hierloss", {}).get("format"), "the checkpoint")
+        upgrade_checkpoint(checkpoint, "the checkpoint")
         self._started = True
-        data = checkpoint.get("TextDataModule") or checkpoint.get("CorpusDataModule", {})
-        self._data_digest = data.get("digest")
-        if self._trainer:
-            self._match_data()
+        saved = checkpoint.get("TextDataModule") or checkpoint.get("CorpusDataModule", {})
+        self._data_digest = saved.get("digest")
+        if data := self._data():
+            self._match(data)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | PathLike[str], map_location: Any = "cpu", **arguments: Any
     ) -> Self:
-        """Open a checkpoint. An `encoder` or a `method` of a class of your own must be passed in."""
+        """Open a checkpoint. Pass in an `encoder` or a `method` of your own, as to `Classifier.load`."""
         checkpoint = Checkpoints().load_checkpoint(checkpoint_path)
-        saved = checkpoint.get("hierloss", {})
-        check_format(saved.get("format"), checkpoint_path)
-        if "method" not in arguments and saved["method"]["name"]:
-            arguments["method"] = parts.rebuild_method(saved["method"], saved["tree"])
+        upgrade_checkpoint(checkpoint, checkpoint_path)
+        saved, state = checkpoint["hierloss"], checkpoint["state_dict"]
+        if not isinstance(arguments.get("method"), nn.Module):
+            arguments["method"] = rebuild_method(saved["method"], saved["tree"], arguments.get("method"))
         key, description = saved["encoder"]["name"], saved["encoder"]["description"]
-        state = checkpoint["state_dict"]
         if "encoder" not in arguments and (merged := saved.get("merged_encoder")):
             state = {name: value for name, value in state.items() if not name.startswith("encoder.")}
             state |= {f"encoder.{name}": value for name, value in merged.items()}
-        if key == "own" or (key and "encoder" not in arguments):  # format 1 has no key for the user's own
-            arguments["encoder"] = parts.rebuild_encoder(key, description, arguments.get("encoder"))
+        if key == "own" or "encoder" not in arguments:
+            arguments["encoder"] = rebuild_encoder(key, description, arguments.get("encoder"))
         module = cls(**checkpoint["hyper_parameters"] | arguments)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(state)
         return module.to(map_location)
 
 
-def _numbering(tree: Hierarchy) -> tuple[list[int], list[str]]:
-    """What each id of a tree stands for."""
+@torch.no_grad()
+def calibrated(
+    encoder: Encoder,
+    method: Any,
+    store: FeatureStore,
+    unseen: Unseen | None = None,
+    earlier: Archive | None = None,
+) -> Classifier:
+    """A trained encoder and method as a model, tuned and calibrated on the validation rows.
+
+    Args:
+        unseen: The training rows out of fold, if those are to serve instead.
+        earlier: The archive of the model that the run started from.
+    """
+    corpus = store.corpus
+    decider = task_of(corpus.tree).decider.untuned(method, corpus, earlier)
+    model = Classifier(encoder, decider, corpus.columns, corpus.trained_on)
+    if unseen is None and corpus.has_tuning_rows:
+        unseen = Unseen(method, store.cases(encoder, "tuning", decider.archive), None)
+    if unseen is not None:
+        if len(corpus.splits["held_out"].keys):
+            unseen = unseen._replace(held_out=store.cases(encoder, "held_out", decider.archive))
+        decider.fit(unseen, corpus)
+    return model
+
+
+class _Plain(Encoder):
+    """Any module, with the defaults of the contract."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.module(batch)
+
+
+class _Choices:
+    """Targets that mean "one of these labels": `len(tree) + i` means one of the i-th of `sets`.
+
+    Each step draws one label of a row's set by the method's own probabilities, softened. So the labels'
+    titles and other rows tell the parts apart, and any method can learn from a set.
+    """
+
+    def __init__(self, tree: Hierarchy, sets: Sequence[Sequence[int]]) -> None:
+        self._first = len(tree)
+        columns = [torch.searchsorted(tree.labels, torch.tensor(nodes)) for nodes in sets]
+        self._columns = Constant(pad_sequence(columns, batch_first=True, padding_value=-1))
+
+    def draw_first(self, method: Method, features: Tensor, target: Tensor) -> Tensor:
+        """`draw` before any training, by the class means of the other rows."""
+        method.initialize(features, target.masked_fill(target >= self._first, -100))
+        return torch.cat([self.draw(method, *batch) for batch in in_batches(method, features, target)])
+
+    @torch.no_grad()
+    def draw(self, method: Method, features: Tensor, target: Tensor) -> Tensor:
+        """`target` with a label in place of each set."""
+        columns = self._columns.on(target.device)[(target - self._first).clamp_min(0)]
+        logits = method.label_logits(features).float().gather(1, columns.clamp_min(0))
+        chances = (logits / _SOFTER).masked_fill(columns < 0, -torch.inf).softmax(1)
+        drawn = columns.gather(1, chances.multinomial(1))[:, 0]
+        return torch.where(target >= self._first, tables_of(method.tree, target.device).labels[drawn], target)
+
+
+def _numbering(tree: Any) -> object:
+    """What each id of a tree or a graph stands for."""
+    if not isinstance(tree, Hierarchy):
+        return tree
     keys = list(tree.codes or tree.names)
     keys[tree.root] = ""
     return tree.parents.tolist(), keys

@@ -1,195 +1,272 @@
-"""A trained model on the test rows: its figures, and a summary for the terminal."""
+"""A trained model on the test rows: its figures, a summary for the terminal, and its report."""
 
-import copy
 import math
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hierloss._calibration.calibrator import is_correct
-from hierloss._calibration.promise import Evidence, Refusal, Rule, acceptable_nodes
-from hierloss._classifier.answers import score, score_table
-from hierloss._classifier.cases import Cases
+from hierloss._calibration.promise import CUTS, Chains, Evidence, Refusal, acceptable_nodes
+from hierloss._classifier.cases import Answers, Cases
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.judge import Judge
+from hierloss._classifier.decider import APPROXIMATE, Decider
+from hierloss._classifier.tasks import RANKED, score_table
 from hierloss._core.decoder import CascadeDecoder
-from hierloss._core.hierarchy import Hierarchy
-from hierloss._report import Coded
-from hierloss._tables.spelling import quote
-from hierloss.encoders._views import Views
-from hierloss.training._calibrate import cases_in
+from hierloss._report.outcomes import Coded, Findings, OperatingPoint
+from hierloss._report.pages import write_report, write_set_report
+from hierloss._settings import AnswerOptions
 from hierloss.training._callbacks import BestEpoch
-from hierloss.training._datamodule import CorpusDataModule
-from hierloss.training._folds import Folds
+from hierloss.training._features import FeatureStore
+from hierloss.training._plan import Plan
+from hierloss.training._stages import Folds
+from hierloss.training._start import Start
 
-FULL_CODE_PRECISIONS = (0.9, 0.95, 0.98)
-
-
-class Constant(NamedTuple):
-    """One answer for all rows, and its mean tree distance."""
-
-    answer: str
-    distance: float
-
-    def __str__(self) -> str:
-        return f"The best constant answer, {self.answer}, has a tree distance of {self.distance:.3f}."
-
-
-def best_constant(tree: Hierarchy, target: Tensor) -> Constant:
-    """By Theorem 1 it is the deepest node above more than half of the rows."""
-    uses = tree.ancestors[target].T
-    nodes = uses.mode(1).values
-    node = nodes[(uses == nodes[:, None]).float().mean(1) > 0.5][-1]
-    distance = tree.distance(node.expand_as(target), target).double().mean()
-    return Constant(quote(tree.names[int(node)]) if node != tree.root else "the root", float(distance))
+_FULL_CODE_PRECISIONS = (0.9, 0.95, 0.98)
 
 
 class Results:
-    """On the test rows or, where there are none, on the rows that vouch for the promise.
+    """On the test rows or, where there are none, on the rows that the promise rests on.
 
-    Attributes:
-        earlier: The metrics on the same rows of the model that the run started from, if any.
+    `earlier` are the figures on the same rows of the model that the run started from.
     """
 
     def __init__(
-        self, model: Classifier, data: CorpusDataModule, best: BestEpoch, folds: Folds | None
+        self,
+        model: Classifier,
+        store: FeatureStore,
+        best: BestEpoch,
+        folds: Folds | None,
+        earlier: dict[str, float],
     ) -> None:
-        self.model, self.tree, self.corpus, self.best, self._folds = (
-            model,
-            model.tree,
-            data.corpus,
-            best,
-            folds,
-        )
-        self.split, self.rule = "test" if self.corpus.rows["test"] else "held_out", model.calibrator.rule()
+        self.model, self.task, self.tree, self.corpus = model, model.task, model.tree, store.corpus
+        self.best, self.folds, self.earlier = best, folds, earlier
+        self.split = "test" if self.corpus.rows["test"] else "held_out"
+        self.decider: Any = model.decider
         if folds and not (self.corpus.rows["test"] or self.corpus.rows["validation"]):
-            method, self.cases, self.rows, _ = folds.unseen
+            self.decider = replace(model.decider, method=folds.unseen.method)
+            self.cases, self.rows = folds.unseen.tuning, folds.rows
         else:
-            cases = cases_in(model.encoder, data, self.split, model.memory.archive)
-            method, self.cases, self.rows = model.method, cases, self.corpus.splits[self.split]
-        self.judge, (inputs, self.target, *_) = Judge(method, model.calibrator, model.memory), self.rows
-        self.texts: list[str] | None = (
-            inputs if isinstance(inputs, list) and isinstance(inputs[0], str) else None
+            self.cases = store.cases(model.encoder, self.split, model.decider.archive)
+            self.rows = self.corpus.splits[self.split]
+        self.target, inputs = self.cases.target, self.rows.inputs
+        self.texts = list(inputs) if isinstance(inputs, Sequence) and isinstance(inputs[0], str) else None
+        self.answers = _answers(self.decider, self.cases)
+        self.scores, self.constant = (
+            self.task.score(self.answers, self.target),
+            self.task.constant(self.target),
         )
-        self.answers = self.judge.answer(self.cases, self.rule)
-        self.scores, self.earlier = score(self.tree, self.answers, self.target), dict[str, float]()
-        self.constant = best_constant(self.tree, self.target)
 
-    @property
-    def history(self) -> list[dict[str, float]]:
-        """With folds, that of the one that found how long to train."""
-        return self._folds.history if self._folds else self.best.history
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        return self.judge.observe(self.cases)
-
-    def rule_for(self, precision: float, level: int | None = 1) -> Rule | None:
-        """That of `predict` with `min_level` or, without a `level`, with `leaves_only`; None if refused."""
-        depth: Any = {"min_level": level} if level else {"leaves_only": True}
-        try:
-            return self.model.calibrator.rule(precision, **depth, unchecked=self.model.memory.unchecked)
-        except Refusal:
+    @staticmethod
+    def of(
+        model: Classifier,
+        store: FeatureStore,
+        best: BestEpoch,
+        folds: Folds | None,
+        earlier: dict[str, float],
+    ) -> "Results | None":
+        """None if there are no rows to score the model on."""
+        if not (folds or store.corpus.rows["validation"] or store.corpus.rows["test"]):
             return None
+        return (_SetResults if model.columns.sets else _TreeResults)(model, store, best, folds, earlier)
 
-    def coded(self, precision: float, level: int | None = None) -> Coded:
-        rows, rule = len(self.target), self.rule_for(precision, level)
-        acceptable = acceptable_nodes(self.tree, min_level=level or 1, leaves_only=level is None)
-        answered, wrong = self.evidence.tally(acceptable)(precision)
-        hindsight = answered[wrong <= (1 - precision) * answered].max(initial=0) / rows
-        if rule is None:
-            return Coded(None, None, hindsight)
-        answered, wrong = self.evidence.counts(rule)
-        return Coded(answered / rows, 1 - wrong / answered if answered else None, hindsight)
+    def metrics(self) -> dict[str, float]:
+        """The content of metrics.json."""
+        model, name = self.model, self.task.distance
+        scores = {"": self.scores, "_earlier": self.earlier, "_constant": {name: self.constant.distance}}
+        is_tuned = self.folds or self.corpus.has_tuning_rows
+        if is_tuned and isinstance(getattr(model.method, "decoder", None), CascadeDecoder):
+            untuned = deepcopy(self.decider.method)
+            for decoder in (part for part in untuned.modules() if isinstance(part, CascadeDecoder)):
+                decoder.thresholds.copy_(CascadeDecoder(self.tree).thresholds)
+            answers = _answers(replace(self.decider, method=untuned), self.cases)
+            scores["_theorem6"] = self.task.score(answers, self.target)
+        if (
+            self.decider is model.decider
+            and (bare := model.encoder.from_body_alone(self.cases.features)) is not None
+        ):
+            roots = torch.full_like(self.cases.recalled, self.tree.root)
+            cases = self.cases._replace(features=bare, recalled=roots, agreement=roots + torch.inf)
+            scores["_without_spelling"] = self.task.score(_answers(self.decider, cases), self.target)
+        figures = {f"{self.split}{kind}/{key}": x for kind, each in scores.items() for key, x in each.items()}
+
+        distance = self.best.distance
+        if self.folds:
+            method, cases, *_ = self.folds.unseen
+            answers = _answers(replace(self.decider, method=method), cases)
+            distance = float(self.task.distances(answers, cases.target).double().mean())
+        if math.isfinite(distance):
+            figures[f"val/{name}"] = distance
+        return figures | {"best_epoch": self.best.epoch}
+
+    def summary(self) -> str:
+        """The epoch that was kept, the headline figures and five of the answers."""
+        title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
+        name, (answer, distance) = self.task.distance.replace("_", " "), self.constant
+        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores)]
+        lines += [f"The best constant answer, {answer}, has a {name} of {distance:.3f}.", *self._remarks()]
+        if self.earlier:
+            lines.append(
+                f"On the same rows the earlier model has a {name} of {self.earlier[self.task.distance]:.3f}, "
+                f"and is exactly right on {self.earlier['accuracy']:.1%}."
+            )
+        for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
+            if self.texts:
+                lines += ["", shorten(self.texts[row], 100, placeholder="…"), *self._example(row)]
+        return "\n".join(lines)
 
     def warn_if_useless(self) -> None:
-        if self.scores["tree_distance"] >= self.constant.distance:
+        if self.scores[self.task.distance] >= self.constant.distance:
             warnings.warn(
                 f"the model does no better than always answering {self.constant.answer}; "
                 "check that the inputs tell the labels apart, or add rows",
                 stacklevel=1,
             )
 
-    def metrics(self) -> dict[str, float]:
-        """The content of metrics.json."""
-        scores = {
-            "": self.scores,
-            "_earlier": self.earlier,
-            "_constant": {"tree_distance": self.constant.distance},
+    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
+        raise NotImplementedError
+
+    def _remarks(self) -> list[str]:
+        return []
+
+    def _example(self, row: int) -> list[str]:
+        raise NotImplementedError
+
+    def _shown(self) -> dict[str, Any]:
+        """What either kind of report shows."""
+        files = self.corpus.source.files
+        return {
+            "split": "test" if self.split == "test" else "validation",
+            "texts": self.texts,
+            "places": [(files[number], line) for number, line in self.rows.places.tolist()],
+            "history": (self.folds.first if self.folds else self.best).history,
+            "best_epoch": self.best.epoch,
         }
-        if self.model.calibrator.evidence and isinstance(
-            getattr(self.model.method, "decoder", None), CascadeDecoder
-        ):
-            untuned = copy.deepcopy(self.judge.method)
-            for decoder in (part for part in untuned.modules() if isinstance(part, CascadeDecoder)):
-                decoder.thresholds.copy_(CascadeDecoder(self.tree).thresholds)
-            scores["_theorem6"] = self._scores(replace(self.judge, method=untuned), self.cases)
-        views = self.model.encoder
-        if (
-            isinstance(views, Views)
-            and views.text
-            and views.spelling
-            and self.judge.method is self.model.method
-        ):
-            bare = self.cases._replace(features=views.without_spelling(self.cases.features))
-            bare = bare._replace(
-                recalled=torch.full_like(bare.recalled, self.tree.root), agreement=bare.agreement + torch.inf
-            )
-            scores["_without_spelling"] = self._scores(self.judge, bare)
-        figures = {
-            f"{self.split}{kind}/{name}": x for kind, each in scores.items() for name, x in each.items()
-        }
-        distance = self.best.distance
-        if self._folds:
-            method, cases, *_ = self._folds.unseen
-            distance = self._scores(replace(self.judge, method=method), cases)["tree_distance"]
-        if math.isfinite(distance):
-            figures["val/tree_distance"] = distance
-        return figures | {"best_epoch": self.best.epoch}
 
-    def summary(self) -> str:
-        """The epoch that was kept, the headline figures and five of the answers."""
-        title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
-        shares = ((p, self.coded(p).share) for p in FULL_CODE_PRECISIONS)
-        coded = ", ".join(f"{'refused' if x is None else format(x, '.1%')} at {p:.0%}" for p, x in shares)
-        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores), str(self.constant)]
-        lines.append(f"Rows that get a full code, by precision: {coded}.")
-        if self.earlier:
-            lines.append(
-                f"On the same rows the earlier model has a tree distance of "
-                f"{self.earlier['tree_distance']:.3f}, and is exactly right "
-                f"on {self.earlier['accuracy']:.1%}."
-            )
-        if self.texts:
-            for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
-                node, truth = int(self.answers.nodes[row]), int(self.target[row])
-                sure = f" ({self.answers.confidence[row]:.0%} sure)" if node != self.tree.root else ""
-                lines += [
-                    "",
-                    shorten(self.texts[row], 100, placeholder="…"),
-                    f"  answer: {self._brief(node)}{sure}",
-                ]
-                if node != truth:
-                    within = node != self.tree.root and is_correct(
-                        self.model.tree, *torch.tensor([node, truth])
-                    )
-                    lines.append(f"  {'within it' if within else 'truth'}: {self._brief(truth)}")
-        return "\n".join(lines)
 
-    def _scores(self, judge: Judge, cases: Cases) -> dict[str, float]:
-        return score(self.tree, judge.answer(cases, self.rule), cases.target)
-
-    def _brief(self, node: int) -> str:
-        tree = self.model.tree
-        if not (path := tree.paths[node]):
-            return "none"
-        return (
-            f"{tree.codes[node]} {path[-1]}"
-            if tree.codes
-            else " > ".join(path if len(path) < 3 else ["…", *path[-2:]])
+class _TreeResults(Results):
+    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
+        tree, source, evidence = self.tree, self.corpus.source, self._evidence
+        recalled = evidence.agreement.isfinite()
+        chains = Chains(evidence.nodes, evidence.probabilities.masked_fill(recalled[:, None], 1))
+        changes = {"carried over": source.concordance.changes()} if source.concordance else {}
+        changes |= start.revision.changes() if start else {}
+        levels = [None, *range(1, tree.height)]
+        findings = Findings(
+            tree=tree,
+            method=plan.record["method"]["name"],
+            encoder=plan.encoder_name,
+            rows=self.corpus.rows,
+            notes=self.corpus.notes + [APPROXIMATE] * self.decider.approximate,
+            reading=source.taxonomy.description if source.taxonomy else "",
+            target=self.target,
+            prediction=self.answers.nodes,
+            confidence=self.answers.confidence,
+            folds=self.folds is not None,
+            tradeoff=[self._point(chains.answer(cut, tree.root)) for cut in CUTS[::4].tolist()],
+            promises={precision: self._promised(precision) for precision in (0.8, 0.9, 0.95, 0.98, 0.99)},
+            coded={level: {p: self._coded(p, level) for p in _FULL_CODE_PRECISIONS} for level in levels},
+            constant=self.constant,
+            earlier=self.earlier,
+            changes={kind: lines for kind, lines in changes.items() if lines},
+            **self._shown(),
         )
+        write_report(file, findings)
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return self.decider.observe(self.cases)
+
+    def _point(self, nodes: Tensor) -> OperatingPoint:
+        answered = nodes != self.tree.root
+        correct = is_correct(self.tree, nodes, self.target)[answered]
+        return OperatingPoint(
+            *(float(x.double().mean()) for x in (answered, correct, self.tree.levels[nodes]))
+        )
+
+    def _promised(self, precision: float) -> OperatingPoint | None:
+        with suppress(Refusal):
+            answers = self.decider.answer(self.cases, AnswerOptions(precision=precision))
+            return self._point(answers.nodes.masked_fill(answers.flagged, self.tree.root))
+        return None
+
+    def _coded(self, precision: float, level: int | None = None) -> Coded:
+        """What `predict` gives with this `min_level` or, without one, with `leaves_only`."""
+        depth: dict[str, Any] = {"min_level": level or 1, "leaves_only": level is None}
+        answered, wrong = self._evidence.tally(acceptable_nodes(self.tree, **depth))(precision)
+        hindsight = answered[wrong <= (1 - precision) * answered].max(initial=0) / len(self.target)
+        with suppress(Refusal):
+            rows, wrong = self._evidence.counts(
+                self.decider.rule(AnswerOptions(precision=precision, **depth))
+            )
+            return Coded(rows / len(self.target), 1 - wrong / rows if rows else None, hindsight)
+        return Coded(None, None, hindsight)
+
+    def _remarks(self) -> list[str]:
+        shares = {precision: self._coded(precision).share for precision in _FULL_CODE_PRECISIONS}
+        coded = (f"{'refused' if x is None else format(x, '.1%')} at {p:.0%}" for p, x in shares.items())
+        return [f"Rows that get a full code, by precision: {', '.join(coded)}."]
+
+    def _example(self, row: int) -> list[str]:
+        node, truth = self.answers.nodes[row], self.target[row]
+        is_answer = node != self.tree.root
+        lines = [
+            f"  answer: {self._brief(node)}"
+            + (f" ({self.answers.confidence[row]:.0%} sure)" if is_answer else "")
+        ]
+        if node != truth:
+            is_broader = is_answer and is_correct(self.tree, node, truth)
+            lines.append(f"  {'within it' if is_broader else 'truth'}: {self._brief(truth)}")
+        return lines
+
+    def _brief(self, node: Tensor) -> str:
+        if not (path := self.tree.paths[node]):
+            return "none"
+        if self.tree.codes:
+            return f"{self.tree.codes[node]} {path[-1]}"
+        return " > ".join(path if len(path) < 3 else ["…", *path[-2:]])
+
+
+class _SetResults(Results):
+    task: Any
+
+    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
+        promises: dict[float, dict[str, float] | None] = dict.fromkeys((0.7, 0.8, 0.9, 0.95))
+        for precision in promises:
+            with suppress(Refusal):
+                answers = self.decider.answer(self.cases, AnswerOptions(precision=precision))
+                promises[precision] = self.task.score_listed(answers, self.target)
+        notes = "\n".join([self.corpus.describe(), start.describe() if start else ""]).splitlines()
+        write_set_report(
+            file,
+            self.tree,
+            answers=self.task.members(self.answers),
+            truth=self.target > 0,
+            scores=self.scores,
+            constant=self.constant.distance,
+            promises=promises,
+            notes=notes + [APPROXIMATE] * self.decider.approximate,
+            **self._shown(),
+        )
+
+    def _example(self, row: int) -> list[str]:
+        nodes = self.answers.nodes[row]
+        sets = {
+            "answer": self.tree.decode(nodes[nodes > 0]),
+            "truth": self.tree.decode_sets(self.target[row, None])[0],
+        }
+        return [
+            f"  {name}: {shorten('; '.join(x), 100, placeholder='…') or 'none'}" for name, x in sets.items()
+        ]
+
+
+def _answers(decider: Decider, cases: Cases) -> Answers:
+    return decider.answer(cases, AnswerOptions(top_k=RANKED), probabilities=True)

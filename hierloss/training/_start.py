@@ -1,21 +1,25 @@
-"""The model that a run starts from."""
+"""The model that a run starts from, which may be of an earlier edition of the taxonomy."""
 
-from dataclasses import replace
+from typing import Any
 
+import lightning as L
 import torch
 from torch import Tensor
 
 from hierloss._classifier.archive import Archive
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.job import Job
+from hierloss._classifier.tasks import RANKED
+from hierloss._data.concordance import Revision
 from hierloss._data.corpus import Corpus
 from hierloss._data.gather import Gathered
-from hierloss._data.revision import Revision
 from hierloss._data.splits import were_trained_on
-from hierloss._settings import Settings, TrainerSettings
-from hierloss.encoders._views import body_of
-from hierloss.metrics._answers import summarize
-from hierloss.training._recipe import check_start
+from hierloss._settings import AnswerOptions, Settings
+from hierloss.encoders import Encoder
+from hierloss.encoders._own import encoder_kind
+from hierloss.methods._keys import method_key
+from hierloss.methods._method import HiddenLayer
+from hierloss.training._plan import Plan, resolved
+from hierloss.training._stages import set_frozen
 
 
 class Start:
@@ -25,40 +29,66 @@ class Start:
     starts from its weights. If those rows are here, they can teach it all again, and only its body is kept.
 
     Attributes:
-        warm: The model, if the run starts from its weights.
+        is_warm: Whether the run starts from all its weights.
     """
 
-    def __init__(self, settings: Settings, source: Gathered) -> None:
-        assert settings.start_from is not None
-        own = settings.given_encoder if settings.encoder.kind == "own" else None
-        self.model = model = Classifier.load(settings.start_from, device="cpu", encoder=own)
-        if model.columns.sets:
-            raise ValueError("start_from holds a model of sets of labels, which no run can start from")
-        check_start(settings, model, source.columns)
+    def __init__(self, model: Classifier, source: Gathered) -> None:
+        old, new = model.columns, source.columns
+        needed = [x for x in ("categories", "numbers") if list(getattr(old, x)) != list(getattr(new, x))]
+        _require([f"data.{key}={list(getattr(old, key))}" for key in needed])
+        if old.kind == "numbers" and old.inputs != new.inputs:
+            raise ValueError(f"start_from needs its own feature columns, in their order: {old.inputs}")
         keys = [rows.keys for name, rows in source.splits.items() if name in ("train", "picked")]
         is_here = bool(keys) and torch.isin(model.trained_on, torch.cat(keys)).float().mean() >= 0.9
-        self.warm = None if model.memory.trained_on_all and is_here and "val" not in source.splits else model
-        self.revision = Revision(model.tree, source.tree, source.concordance)
+        self.model = model
+        self.is_warm = not (model.decider.trained_on_all and is_here and "val" not in source.splits)
+        self.revision = Revision(model.tree, source.reader.labels, source.concordance)
 
-    def adapt(self, settings: Settings) -> Settings:
-        return settings if self.warm else replace(settings, given_encoder=body_of(self.model.encoder))
+    @staticmethod
+    def open(settings: Settings) -> Classifier | None:
+        """The model, if it has the kind of labels, of encoder and of method that the settings have."""
+        if settings.start_from is None:
+            return None
+        encoder = settings.given_encoder if settings.encoder.kind == "own" else None
+        method = resolved("method", settings.own_method)[0] if settings.own_method else None
+        model = Classifier.load(settings.start_from, device="cpu", encoder=encoder, method=method)
+        needed = [f"encoder={kind}"] if (kind := encoder_kind(model.encoder)) != settings.encoder.kind else []
+        if model.columns.sets != settings.data.has_sets:
+            sep = model.columns.label_sep
+            needed.append(f"data.label_sep={sep}" if sep else f"data.graph={str(model.columns.sets).lower()}")
+        elif not model.columns.sets and (name := method_key(model.method)) != settings.method.name:
+            needed.append(f"method={name}")
+        _require(needed)
+        return model
 
     def describe(self) -> str:
-        afresh = "\nIts rows are all here, so only its encoder is kept: then they can validate the new model."
-        return self.revision.describe() + afresh * (not self.warm)
+        afresh = (
+            "\nOnly the earlier model's encoder is kept. All its training rows are here, and a model that "
+            "starts afresh can be validated on them."
+        )
+        return self.revision.describe() + afresh * (not self.is_warm)
+
+    def encoder(self, plan: Plan) -> Encoder | None:
+        """The earlier model's own, if the run is warm."""
+        if not self.is_warm:
+            return None
+        if body := self.model.encoder.get_body():
+            set_frozen(body, plan)
+        return self.model.encoder
+
+    def callbacks(self) -> list[L.Callback]:
+        return [_WarmStart(self.model.method, self.revision.sources)] if self.is_warm else []
 
     def archive(self, corpus: Corpus) -> Archive | None:
         """The earlier model's, with the root in place of the labels that are gone."""
-        if not (self.warm and (archive := self.model.memory.archive)):
+        if not (self.is_warm and (archive := self.model.decider.archive)):
             return None
         nodes = self.revision.carry(archive.nodes)
-        stayed = torch.isin(nodes, corpus.tree.labels) & (
-            torch.tensor(self.revision.sources)[nodes] == archive.nodes
-        )
+        stayed = torch.isin(nodes, corpus.tree.labels) & (self.revision.sources[nodes] == archive.nodes)
         return archive._replace(nodes=nodes.where(stayed, corpus.tree.root))
 
-    def scores(self, corpus: Corpus, trainer: TrainerSettings) -> dict[str, float]:
-        """The earlier model's metrics on this run's test rows. Ask before training changes it."""
+    def scores(self, corpus: Corpus, plan: Plan) -> dict[str, float]:
+        """The earlier model's figures on this run's test rows. Ask before training changes it."""
         inputs, target, keys, _ = corpus.splits["test"]
         if not len(target):
             return {}
@@ -66,9 +96,34 @@ class Start:
             corpus.notes.append(
                 f"The earlier model was trained on {seen:,} of the test rows, which flatters it."
             )
-        job, on_gpu = Job(self.model), trainer.accelerator in ("auto", "cuda", "gpu") and trainer.devices == 1
+        on_gpu = plan.trainer["accelerator"] in ("cuda", "gpu") and plan.trainer["devices"] == 1
         self.model.encoder.to("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
-        chunks = job.cases(inputs, recall=corpus.was_given("test"))
-        nodes: Tensor = torch.cat([job.judge.answer(cases, job.rule).nodes for cases in chunks])
+        answers = self.model.answer(inputs, AnswerOptions(top_k=RANKED), recall=corpus.was_given("test"))
         self.model.encoder.cpu()
-        return summarize(corpus.tree, self.revision.carry(nodes), target)
+        return plan.task.score_carried(answers, self.revision, corpus.truth(target))
+
+
+def _require(settings: list[str]) -> None:
+    if settings:
+        raise ValueError(f"start_from holds a model with {' and '.join(settings)}; set the same")
+
+
+class _WarmStart(L.Callback):
+    def __init__(self, old: Any, sources: Tensor) -> None:
+        self._old, self._sources = old, sources
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        if trainer.global_step == 0:
+            copy_weights(self._old, module.method, self._sources)
+
+
+def copy_weights(old: Any, new: Any, sources: Tensor) -> None:
+    """Give the nodes that stayed or moved their weights. `sources` has each new node's old id, or -1."""
+    if old.tree == new.tree:
+        new.load_state_dict(old.state_dict())
+        return
+    for part, earlier in zip(new.children(), old.children(), strict=True):
+        if hasattr(part, "copy_nodes"):
+            part.copy_nodes(earlier, sources)
+        elif isinstance(part, HiddenLayer):
+            part.load_state_dict(earlier.state_dict())

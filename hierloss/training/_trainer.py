@@ -16,15 +16,15 @@ import lightning as L
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from hierloss._data.corpus import Corpus
 from hierloss._settings import Settings, as_list
-from hierloss.encoders._encoder import fast_dtype
 from hierloss.training._callbacks import Checkpoints
-from hierloss.training._datamodule import CorpusDataModule
+from hierloss.training._plan import Plan
 
 _TRAINING_PER_WRITING = 30  # so that checkpoints take about 3% of a run's time
 _BYTES_PER_SECOND = 250e6  # of a disk, until the first checkpoint has been timed
@@ -32,31 +32,24 @@ _PRECISIONS = {"32-true": "float32", "bf16-mixed": "mixed bfloat16", "16-mixed":
 
 
 def build_trainer(
-    settings: Settings,
-    data: CorpusDataModule,
+    plan: Plan,
+    corpus: Corpus,
     *,
-    checkpoint: Path | None,
-    verbose: bool,
+    folder: Path | None = None,
+    checkpoint: Path | None = None,
+    verbose: bool = False,
 ) -> L.Trainer:
     """A trainer that keeps `checkpoint` up to date. The user's own arguments beat any default.
 
-    It is built before any training, so that bad arguments are refused early. `fit_for` sets its epochs.
+    It is built before any training, so that bad arguments are refused early. Its epochs are set later.
     """
-    options = vars(settings.trainer) | settings.trainer_arguments
+    options = dict(plan.trainer)
     if unknown := set(options) - set(inspect.signature(L.Trainer).parameters):
         raise ValueError(f"Lightning's Trainer has no argument {min(unknown)!r}")
-    if options["accelerator"] == "auto":
-        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
-    on_gpu = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_available()
     callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
-    if options["precision"] == "auto" and _any_is(Precision, plugins):
-        options["precision"] = None
-    elif options["precision"] == "auto":
-        half = "bf16" if on_gpu and fast_dtype(torch.device("cuda")) == torch.bfloat16 else "16"
-        options["precision"] = f"{half}-mixed" if on_gpu else "32-true"
-    if settings.trainer.one_process:  # a run can build several trainers, and each changes its strategy
+    if plan.one_process:  # a run can build several trainers, and each changes its strategy
         options["strategy"] = deepcopy(options["strategy"])
-    if not data.corpus.has_tuning_rows:
+    if not corpus.has_tuning_rows:
         options["limit_val_batches"] = 0
 
     bar = verbose and sys.stdout.isatty() and options.get("enable_progress_bar", True)
@@ -66,10 +59,11 @@ def build_trainer(
         callbacks.insert(0, _LastEpoch(checkpoint))
     if not _any_is(CheckpointIO, plugins):
         plugins.append(Checkpoints())
-    if settings.trainer.one_process and not _any_is(ClusterEnvironment, plugins):
+    if plan.one_process and not _any_is(ClusterEnvironment, plugins):
         plugins.append(LightningEnvironment())  # SLURM's would refuse a job of several tasks
     defaults: dict[str, Any] = {
-        "default_root_dir": settings.output_dir and Path(settings.output_dir).expanduser(),
+        "default_root_dir": folder,
+        "max_epochs": plan.epochs,
         "logger": False,
         "enable_checkpointing": _any_is(ModelCheckpoint, callbacks),
         "enable_progress_bar": _any_is(ProgressBar, callbacks),
@@ -95,17 +89,6 @@ def describe_device(trainer: L.Trainer) -> str:
     return line
 
 
-def fit_for(
-    epochs: int,
-    trainer: L.Trainer,
-    module: L.LightningModule,
-    data: CorpusDataModule,
-    resume_from: Path | None = None,
-) -> None:
-    trainer.fit_loop.max_epochs = epochs
-    trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
-
-
 def is_first_process(settings: Settings) -> bool:
     """A run on one device is its own first process, whichever of a SLURM job's tasks it is."""
     if settings.trainer.one_process:
@@ -118,10 +101,8 @@ def quietly() -> Iterator[None]:
     """Hide Lightning's advice, make its refusals `ValueError`s, and restore torch's global state."""
     loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
     levels, benchmark = [logger.level for logger in loggers], torch.backends.cudnn.benchmark
-    strict, warn = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    strict = torch.are_deterministic_algorithms_enabled()
+    warn = torch.is_deterministic_algorithms_warn_only_enabled()
     try:
         for logger in loggers:
             logger.setLevel(logging.WARNING)

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer, GPT2Tokenizer
 
 import hierloss
 from hierloss import Classifier
-from hierloss._classifier.parts import save_encoder
 from hierloss.encoders import TextEncoder
+from hierloss.encoders._own import save_encoder
 from tests.toy import WORDS, save_architecture, toy_features, toy_rows
 
 onnxruntime = pytest.importorskip("onnxruntime")

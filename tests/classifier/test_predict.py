@@ -176,7 +176,7 @@ def test_python_evaluates_a_file_or_a_frame_as_the_command_does(cli, run, classi
 
 
 def test_a_frame_with_the_training_columns_keeps_every_row(classifier, monkeypatch):
-    monkeypatch.setattr("hierloss._classifier.job.CHUNK_ROWS", 2)
+    monkeypatch.setattr("hierloss._classifier.classifier.CHUNK_ROWS", 2)
     table = pd.DataFrame({"Text ": ["dog bone", None, "owl"], 7: [{}, None, object()]}, index=[5, 5, 2])
     pd.testing.assert_frame_equal(classifier.predict(table), classifier.predict(table["Text "]))
     assert list(classifier.predict(table).level > 0) == [True, False, True]

@@ -61,7 +61,7 @@ def test_the_tree_holds_the_labels_of_all_splits_and_the_run_counts_those_withou
     assert data.tree.internal_labels
     assert ("Plant", "Moss") in data.tree.paths
     assert "no text: 1, first on line 3" in data.corpus.notes[0]
-    assert "without training rows: 2, of which 2" in data.corpus.notes[-1]
+    assert "without training rows: 2. Validation or test rows have 2" in data.corpus.notes[-1]
 
 
 def test_label_names_become_training_rows_without_their_codes(tmp_path):
@@ -70,7 +70,7 @@ def test_label_names_become_training_rows_without_their_codes(tmp_path):
         write(tmp_path / "a.csv", {"text": list("abcdefghijklmno"), "label": labels})
     ).corpus
     texts, target, *_ = corpus.splits["train"]
-    assert texts[-2:] == ["Soy, wheat", "coal mine"]
+    assert list(texts[-2:]) == ["Soy, wheat", "coal mine"]
     assert corpus.tree.decode(target[-2:]) == [labels[0], labels[2]]
     assert sum(corpus.rows.values()) == 15
 

@@ -8,7 +8,7 @@ import pytest
 
 from hierloss._data.gather import gather
 from hierloss._settings import TextData
-from tests.files.test_taxonomy_formats import OBO
+from tests.taxonomies.test_taxonomy_formats import OBO
 
 ROWS = [
     ["barks", "X:11", None],
@@ -60,7 +60,7 @@ def test_a_refused_run_counts_every_kind_and_names_the_ways_on(files):
 def test_skip_invalid_keeps_the_rest_and_says_so(files):
     found = gather(TextData(train=files[0], taxonomy=files[1], skip_invalid=True), "text")
     texts, target, *_ = found.splits["train"]
-    assert list(zip(texts, (found.tree.names[node] for node in target), strict=True)) == [
+    assert list(zip(texts, (found.reader.tree.names[node] for node in target), strict=True)) == [
         ("barks", "Dog"),
         ("Has fur.", "Dog"),
         ("has fur", "Cat"),
@@ -76,4 +76,4 @@ def test_skip_invalid_keeps_the_rest_and_says_so(files):
 def test_codes_nest_by_their_digits(nest_codes, path):
     rows = pd.DataFrame({"text": list("abcde"), "label": ["31.11", "31.12", "31.21", "32.11", "41.11"]})
     found = gather(TextData(train=rows, nest_codes=nest_codes), "text")
-    assert found.tree.paths[found.splits["train"].target[1]] == path
+    assert found.reader.tree.paths[found.splits["train"].target[1]] == path

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import hierloss
 from hierloss import Hierarchy
-from hierloss.methods import _METHODS
+from hierloss.methods._keys import METHODS
 
 PATHS = ["a", "b > c", "b > d > e", "b > d > f", "g > h > i", *(f"j > k{n}" for n in range(3))]
 TREE, WIDTH = Hierarchy.from_classes(PATHS), 8
@@ -57,7 +57,7 @@ class Parts(Model):
 class WithMethod(Model):
     def __init__(self, key, **options):
         super().__init__()
-        self.method = _METHODS[key](WIDTH, self.tree, **options)
+        self.method = METHODS[key](WIDTH, self.tree, **options)
 
     def fit(self, features, target):
         self.method.initialize(features, target)
@@ -127,7 +127,7 @@ CASES = {
     "template": Template,
     "sets in a graph": partial(Sets, hierloss.GraphHingeLoss, as_tree=False),
     "sets in a tree": partial(Sets, hierloss.GraphLogisticLoss, as_tree=True),
-} | {key: partial(WithMethod, key) for key in _METHODS}
+} | {key: partial(WithMethod, key) for key in METHODS}
 
 
 def batch_for(model):

@@ -15,7 +15,7 @@ import hierloss
 from hierloss import Classifier, metrics
 from hierloss.encoders import TextEncoder, _spelling
 from hierloss.hf import AutoModelForHierarchicalClassification, compute_metrics
-from hierloss.methods import _METHODS
+from hierloss.methods._keys import METHODS
 from hierloss.metrics._metric import LogitMetric
 from hierloss.training import HierarchicalModule
 from tests.devices.modules import CASES, TREE, outcome
@@ -115,7 +115,7 @@ def test_a_module_gives_what_it_gives_on_the_cpu(name):
 @pytest.mark.parametrize("name", metrics.__all__)
 def test_so_does_a_metric(name):
     options = {"LevelAccuracy": {"level": 1}, "ConfusionMatrix": {"level": 1}, "TreeDistanceAtK": {"k": 2}}
-    options["PrecisionAtK"] = {"k": 2}
+    options |= {name: {"k": 2} for name in ("PrecisionAtK", "RecallAtK", "NdcgAtK")}
     here, away = (getattr(metrics, name)(TREE, **options.get(name, {})) for _ in range(2))
     target = TREE.labels[:4]
     if hasattr(here, "graph"):
@@ -198,7 +198,7 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
     hierloss.fit(rows, start_from=tmp_path / "model", trainer_options=trainer_options(), **options)
 
 
-@pytest.mark.parametrize("method", _METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_every_method_trains(method):
     options = {"encoder": "linear", "method": method, "max_epochs": 1, "verbose": False}
     model = hierloss.fit(toy_features(200), trainer_options=trainer_options(), **options)

@@ -9,7 +9,7 @@ import torch
 import hierloss.methods
 from hierloss import Hierarchy
 from hierloss._settings import METHOD_DEFAULTS
-from hierloss.methods import _METHODS
+from hierloss.methods._keys import METHODS
 from tests.reference import random_tree
 
 WIDTH = 12
@@ -24,7 +24,7 @@ TREES = {
 }
 
 every_tree = pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
-pytestmark = pytest.mark.parametrize("key", _METHODS)
+pytestmark = pytest.mark.parametrize("key", METHODS)
 
 
 def separable(tree, copies=6):
@@ -34,7 +34,7 @@ def separable(tree, copies=6):
 
 
 def started(key, tree):
-    method, (features, target) = _METHODS[key](WIDTH, tree), separable(tree)
+    method, (features, target) = METHODS[key](WIDTH, tree), separable(tree)
     method.initialize(features, target)
     return method, features + 3 * torch.randn_like(features), target
 
@@ -66,7 +66,7 @@ def test_ignored_rows_change_nothing(key, tree):
     methods = []
     for rows in ((features, target), padded):
         torch.manual_seed(0)
-        methods.append(_METHODS[key](WIDTH, tree))
+        methods.append(METHODS[key](WIDTH, tree))
         methods[-1].initialize(*rows)
         methods[-1].tune([rows])
     plain, method = methods
@@ -83,7 +83,7 @@ def test_ignored_rows_change_nothing(key, tree):
 
 
 def test_a_target_that_is_no_label_is_refused(key):
-    method = _METHODS[key](WIDTH, TREES["uneven"])
+    method = METHODS[key](WIDTH, TREES["uneven"])
     with pytest.raises(ValueError, match="2 in the target is not a label"):
         method.loss(torch.zeros(1, WIDTH), torch.tensor([2]))
 
@@ -92,7 +92,7 @@ def test_a_target_that_is_no_label_is_refused(key):
 @pytest.mark.parametrize("initialize", [False, True], ids=["cold", "initialized"])
 def test_it_learns_separable_rows(key, name, initialize):
     tree = TREES[name]
-    method, (features, target) = _METHODS[key](WIDTH, tree), separable(tree)
+    method, (features, target) = METHODS[key](WIDTH, tree), separable(tree)
     if initialize:
         method.initialize(features, target)
     if key == "root":
@@ -110,7 +110,7 @@ def test_it_learns_separable_rows(key, name, initialize):
 
 @every_tree
 def test_labels_without_rows_and_constant_features_give_a_finite_start(key, tree):
-    method = _METHODS[key](WIDTH, tree)
+    method = METHODS[key](WIDTH, tree)
     method.initialize(torch.ones(2, WIDTH), tree.labels[[0, 0]])
     assert method.label_logits(torch.ones(1, WIDTH)).isfinite().all()
     assert method.loss(torch.ones(1, WIDTH), tree.labels[-1:]).isfinite()
@@ -119,7 +119,7 @@ def test_labels_without_rows_and_constant_features_give_a_finite_start(key, tree
 @every_tree
 def test_tune_needs_to_see_the_batches_only_once(key, tree):
     method, features, target = started(key, tree)
-    twin = _METHODS[key](WIDTH, tree)
+    twin = METHODS[key](WIDTH, tree)
     twin.load_state_dict(method.state_dict())
     method.tune([(features, target)])
     twin.tune(zip(features.tensor_split([0, 1]), target.tensor_split([0, 1]), strict=True))
@@ -130,7 +130,7 @@ def test_tune_needs_to_see_the_batches_only_once(key, tree):
 def test_options_and_state_are_the_whole_model(key, tree):
     method, features, target = started(key, tree)
     method.tune([(features, target)])
-    loaded = _METHODS[key](WIDTH, tree, **json.loads(json.dumps(method.options)))
+    loaded = METHODS[key](WIDTH, tree, **json.loads(json.dumps(method.options)))
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(method.state_dict())))
     features = 4 * torch.randn(100, WIDTH)
     assert torch.equal(loaded.predict(features), method.predict(features))
@@ -138,16 +138,16 @@ def test_options_and_state_are_the_whole_model(key, tree):
 
 
 def test_state_from_another_tree_is_refused(key):
-    state = _METHODS[key](WIDTH, Hierarchy.from_paths(["a", "b"])).state_dict()
+    state = METHODS[key](WIDTH, Hierarchy.from_paths(["a", "b"])).state_dict()
     with pytest.raises(RuntimeError, match="another tree"):
-        _METHODS[key](WIDTH, Hierarchy.from_paths(["a", "c"])).load_state_dict(state)
+        METHODS[key](WIDTH, Hierarchy.from_paths(["a", "c"])).load_state_dict(state)
 
 
 def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
     tree = Hierarchy.from_paths([f"{i // 100} > {i // 10} > {i}" for i in range(2000)])
     if key == "all_vs_all":
         with pytest.raises(ValueError, match="at most 256 labels, but this tree has 2,000"):
-            _METHODS[key](WIDTH, tree)
+            METHODS[key](WIDTH, tree)
         return
     sizes = []
 
@@ -159,7 +159,7 @@ def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
 
     features, target = torch.randn(4, WIDTH), tree.labels[::500]
     with Sizes():
-        method = _METHODS[key](WIDTH, tree)
+        method = METHODS[key](WIDTH, tree)
         method.initialize(features, target)
         method.loss(features, target)
         method.tune([(features, target)])
@@ -169,10 +169,17 @@ def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
 
 
 def test_it_is_public_and_its_config_builds_it(key):
-    assert _METHODS[key].__name__ in hierloss.methods.__all__
-    assert set(METHOD_DEFAULTS) == set(_METHODS)
-    options = dict(vars(METHOD_DEFAULTS[key]))
-    assert options.pop("name") == key
-    assert options.pop("lr") >= 0 and options.pop("weight_decay") >= 0
-    options = {name: 4 if value is None else value for name, value in options.items()}  # a run fills these in
-    assert _METHODS[key](WIDTH, TREES["flat"], **options).options == options
+    assert METHODS[key].__name__ in hierloss.methods.__all__
+    assert set(METHOD_DEFAULTS) == {*METHODS, "own"}
+    values = {"hidden": 4, "label_smoothing": 0.1, "margin": 3, "cross_entropy": 0.2}
+    values["weight"] = [2.0] * len(TREES["flat"].labels)
+    options = {
+        name: values[name] for name in vars(METHOD_DEFAULTS[key]).keys() - {"name", "lr", "weight_decay"}
+    }
+    assert (
+        options.items() <= METHODS[key](WIDTH, TREES["flat"], **options, **classes(options)).options.items()
+    )
+
+
+def classes(options):
+    return {"classes": TREES["flat"].labels} if options else {}

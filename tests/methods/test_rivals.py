@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 
 from hierloss import Hierarchy
-from hierloss.methods import _METHODS, AllVsAll, BepCascade, FlatOva, HsvmMargin, _plug_in, _top_down
+from hierloss.methods import AllVsAll, BepCascade, FlatOva, HsvmMargin, _rivals
+from hierloss.methods._keys import METHODS
 from tests.reference import seeds, trees
 
 ROWS, WIDTH = 4, 3
@@ -53,7 +54,7 @@ def ranking(u, y, distance):
 
 
 def plug_in(ref, method, x, y):
-    p, sets = (method.head(x)[0].double() * _plug_in._SCALE).sigmoid(), ref.column_sets()
+    p, sets = (method.head(x)[0].double() * _rivals._TO_LOG_ODDS).sigmoid(), ref.column_sets()
     loss = -sum((p[i] if y in labels else 1 - p[i]).log() for i, labels in enumerate(sets) if labels)
     likely = [v for v in ref.below_root if p[v] > 0.5]
     own = [ref.n + ref.internal.index(v) if v in ref.internal else v for v in ref.labels]
@@ -61,7 +62,7 @@ def plug_in(ref, method, x, y):
 
 
 def top_down(ref, method, x, y):
-    u = method.head(x)[0] * _top_down._SCALE
+    u = method.head(x)[0] * _rivals._TO_LOGITS
 
     def choices(v):
         scores = {c: u[c] for c in ref.below_root if ref.paths[c][:-1] == ref.paths[v]}
@@ -135,7 +136,7 @@ DEFINITIONS = [
 @given(ref=trees(), seed=seeds)
 def test_a_method_equals_its_definition(definition, ref, seed):
     torch.manual_seed(seed)
-    method = _METHODS[definition.__name__](WIDTH, ref.tree)
+    method = METHODS[definition.__name__](WIDTH, ref.tree)
     for parameter in method.parameters():
         torch.nn.init.normal_(parameter)
     features, target = torch.randn(ROWS, WIDTH, requires_grad=True), ref.targets(ROWS, seed)

@@ -39,7 +39,7 @@ def rows(make, *shape, seed=0):
 
 
 def test_every_public_metric_is_under_contract():
-    of_sets = {"MicroAveragePrecision", "PrecisionAtK", "SetDistance", "SetF1"}  # in tests/graphs
+    of_sets = {"MicroAveragePrecision", "NdcgAtK", "PrecisionAtK", "RecallAtK", "SetDistance", "SetF1"}
     assert {type(make(TREE)).__name__ for make in ON_NODES + ON_LOGITS} == set(metrics.__all__) - of_sets
 
 

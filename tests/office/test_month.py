@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hierloss
-from hierloss._classifier.memory import Usual
+from hierloss._classifier.tree_decider import Usual
 from hierloss._office.month import estimate_counts
 from tests.toy import office_rows
 

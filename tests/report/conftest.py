@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from hierloss._report import write_report
+from hierloss._report.pages import write_report
 
 OFFLINE = [
     "--disable-background-networking",

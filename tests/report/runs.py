@@ -2,7 +2,7 @@
 
 import torch
 
-from hierloss._report import Findings, OperatingPoint
+from hierloss._report.outcomes import Findings, OperatingPoint
 
 
 def findings(tree, prediction, target, *, confidence=0.75, **changes):

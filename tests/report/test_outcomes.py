@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 
 from hierloss._report.outcomes import Outcomes, likely_range
-from hierloss._report.page import percent
+from hierloss._report.pages import percent
 from tests.reference import seeds, trees
 from tests.report.runs import findings
 

@@ -6,7 +6,8 @@ import torch
 
 from hierloss import Hierarchy, fit, summarize_month
 from hierloss._core.nodes import Nodes
-from hierloss._report import Coded, OperatingPoint, write_report
+from hierloss._report.outcomes import Coded, OperatingPoint
+from hierloss._report.pages import write_report
 from tests.report.runs import findings
 from tests.toy import office_rows, toy_rows
 

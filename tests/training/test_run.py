@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from hierloss import Classifier, fit
 from hierloss._cli.launch import compose_settings
-from hierloss.methods import _METHODS
+from hierloss.methods._keys import METHODS
 from hierloss.training import HierarchicalModule
 from hierloss.training._run import _next_steps, train
 from tests.toy import LABELS, WORDS, toy_features, toy_rows
@@ -34,7 +34,7 @@ def test_a_run_leaves_its_outputs_and_keeps_its_best_epoch(run):
         "model",
         "report.html",
     }
-    assert {file.suffix for file in (run / "model").rglob("*.*")} == {".json", ".safetensors"}
+    assert {file.suffix for file in (run / "model").rglob("*.*")} == {".json", ".md", ".safetensors"}
     assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["max_epochs"] == 3
     found = metrics(run)
     assert found["test/tree_distance"] < 0.9
@@ -130,7 +130,7 @@ def test_names_reach_the_run_as_typed(cli, name):
         f"data.label={name}",
         "data.text=[Größe (m), 'a, b',7]",
     ]
-    settings = yaml.safe_load(cli("train", "--show-config", "data=text", *overrides))
+    settings = yaml.safe_load(cli("train", "--cfg", "job", "--resolve", "data=text", *overrides))
     assert settings["data"]["train"] == settings["output_dir"] == settings["data"]["label"] == name
     assert settings["data"]["text"] == ["Größe (m)", "a, b", "7"]
 
@@ -184,7 +184,7 @@ def test_features_train_predict_and_evaluate(cli, features, tmp_path, monkeypatc
     assert HierarchicalModule.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt").method.tree.height > 1
 
 
-@pytest.mark.parametrize("method", _METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_and_its_saved_model_scores_the_same(features, tmp_path, method):
     rows = features / "rows.csv"
     fit(rows, test=rows, encoder="linear", method=method, max_epochs=1).save(tmp_path / "model")

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 import hierloss
-from hierloss._calibration.calibrator import brier_score
 from hierloss._calibration.temperature import fit_logit_weights
-from hierloss.training._results import best_constant
+from hierloss._classifier.tasks import TreeTask
+from hierloss.methods import Root
 from tests.toy import LABELS, toy_features, toy_rows
 
 TREE = hierloss.Hierarchy.from_paths(LABELS)
@@ -56,13 +56,13 @@ def test_a_model_that_is_no_better_than_a_constant_warns(capsys):
 def test_no_constant_is_better(nodes):
     target = torch.tensor(nodes)
     means = [TREE.distance(torch.full_like(target, node), target).mean() for node in range(len(TREE))]
-    assert best_constant(TREE, target).distance == pytest.approx(float(min(means)))
+    assert TreeTask(TREE).constant(target).distance == pytest.approx(float(min(means)))
 
 
 def test_the_brier_score_is_that_of_the_subtrees():
     target = TREE.labels[torch.randint(6, (50,))]
     truth, even = TREE.multi_hot(target).float(), TREE.multi_hot(TREE.labels).float().mean(0)
-    found = brier_score(TREE, torch.zeros_like, [(torch.randn(50, 6), target)])
+    found = TreeTask(TREE).validate(Root(6, TREE), [(torch.randn(50, 6), target)])["brier"]
     assert found == pytest.approx(float((truth - even).square().sum(1).mean()))
 
 
@@ -89,6 +89,7 @@ def test_the_rate_holds_then_falls_and_a_resumed_run_ends_the_same(tmp_path):
             rows,
             encoder="linear",
             batch_size=16,
+            folds=0,
             output_dir=tmp_path / folder,
             trainer_options=trainer,
             **options,
@@ -129,5 +130,5 @@ def test_a_method_without_probabilities_keeps_the_epoch_with_the_least_distance(
             seen.append(float(trainer.callback_metrics["val/tree_distance"]))
 
     seen, options = [], {"method_options": {"lr": 0.3}, "trainer_options": {"callbacks": [Distances()]}}
-    model = hierloss.fit(skewed(1000, 0, 2), method="plug_in", max_epochs=8, **options)
+    model = hierloss.fit(skewed(1000, 0, 2), method="plug_in", max_epochs=8, folds=0, **options)
     assert model.metrics["val/tree_distance"] == min(seen) < max(seen)

@@ -3,9 +3,9 @@ import torch
 
 from hierloss import Classifier, Hierarchy, fit
 from hierloss._core.nodes import nodes_from_parents
-from hierloss._data.revision import Revision, match_nodes
+from hierloss._data.concordance import Revision, match_nodes
 from hierloss.methods import Cascade, OvaCascade, Softmax
-from hierloss.training._warm_start import WarmStart
+from hierloss.training._start import copy_weights
 from tests.toy import toy_features, toy_rows
 
 OLD = ["A > Other", "A > x", "A > y", "B > Other", "B > z"]
@@ -24,8 +24,8 @@ def test_nodes_that_stay_or_move_score_as_before(cls, internal_labels):
     def logits(method, labels):
         return method.label_logits(x)[:, torch.searchsorted(method.tree.labels, method.tree.encode(labels))]
 
-    fresh, start = logits(new, ["new"]), WarmStart(old, new)
-    start.copy_weights()
+    fresh = logits(new, ["new"])
+    copy_weights(old, new, Revision(old.tree, new.tree).sources)
     kept = ["A > Other", "B > Other", "x", "y", *(["A", ()] if internal_labels else [])]
     torch.testing.assert_close(logits(new, kept), logits(old, kept))
     torch.testing.assert_close(logits(new, ["new"]), fresh)

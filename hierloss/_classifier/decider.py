@@ -1,0 +1,167 @@
+"""The contract of a decider: all that is fitted after training, and turns a method's logits into answers.
+
+That is the calibration, the evidence for a promise of precision, the archive and the limits of familiar
+rows. A decider is the only writer of that state, which holds no text.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hierloss._classifier.archive import Archive
+from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
+from hierloss._core.tensors import to_device
+from hierloss._data.corpus import Corpus
+from hierloss._settings import AnswerOptions
+
+APPROXIMATE = (
+    "The promise of precision is approximate: it rests on models that were trained on a part of the rows. "
+    "`hierloss calibrate` makes it exact, from audited rows."
+)
+_FALSE_ALARMS = 0.015  # the share of ordinary texts that count as unfamiliar, at most
+_LEAST_LIMIT = 2.0  # in standard deviations, for rows that are all much alike
+_LEAST_SPREAD = 0.05  # of a sign that hardly varies, such as the unknown words of a small vocabulary
+
+
+class Familiarity(NamedTuple):
+    """The limits of ordinary rows, from some that the model was not trained on.
+
+    A text is unfamiliar if three signs together are high: its unknown n-grams, its unknown words, and how
+    little its best label stands out. Any row is if its features are twice as long as ordinary rows' get.
+    """
+
+    mean: Tensor  # of each sign
+    spread: Tensor
+    limit: Tensor  # on the sum of the standardised signs
+    longest: Tensor
+
+    @staticmethod
+    @torch.no_grad()
+    def of(method: Any, cases: Cases, *, of_texts: bool) -> "Familiarity":
+        batches = in_batches(method, cases.features, cases.signs)
+        signs = torch.cat([_with_lead(each, method.label_logits(x).float()).cpu() for x, each in batches])
+        signs = signs[:: 1 + len(signs) // 100_000]
+        lengths, others = signs[:, 0], signs[:, 1:]
+        mean, spread = others.mean(0), others.std(0, correction=0).clamp_min(_LEAST_SPREAD)
+        limit = ((others - mean) / spread).sum(1).quantile(1 - _FALSE_ALARMS, interpolation="higher")
+        limit = limit.clamp_min(_LEAST_LIMIT) if of_texts else torch.tensor(torch.inf)
+        return Familiarity(mean, spread, limit, 2 * lengths.quantile(0.999, interpolation="higher"))
+
+    def is_exceeded(self, signs: Tensor, logits: Tensor) -> Tensor:
+        mean, spread, limit, longest = (to_device(x, signs.device) for x in self)
+        signs = _with_lead(signs, logits)
+        return (((signs[:, 1:] - mean) / spread).sum(1) > limit) | ~(signs[:, 0] <= longest)
+
+
+def _with_lead(signs: Tensor, logits: Tensor) -> Tensor:
+    """The encoder's signs, and as a fourth minus the lead of the best logit over the mean."""
+    return torch.cat([signs, (logits.mean(1) - logits.amax(1))[:, None]], 1)
+
+
+class Unseen(NamedTuple):
+    """The labelled rows that a decider is fitted to."""
+
+    method: Any  # one that was not trained on `tuning`: the final one, or the folds' as one
+    tuning: Cases
+    held_out: Cases | None  # rows that fit nothing, for the promise; None if `tuning` must serve for it too
+    distinct: np.ndarray | None = None  # then, the first of each group of repeats among them
+    typical: int | None = None  # how many of the first are answered by a method that trained at full length
+
+
+class Doubts(NamedTuple):
+    """For each labelled row, how the model's view compares with its label, or with its least likely one."""
+
+    own: Tensor  # the label's probability
+    best: Tensor  # that of the likeliest label
+    nodes: Tensor  # that label; the root if the row's set has it
+
+
+@dataclass(kw_only=True)
+class Decider(ABC):
+    """Weighs a method's logits against what else is known of a row."""
+
+    method: Any
+    archive: Archive | None = None
+    familiarity: Familiarity | None = None
+    trained_on_all: bool = False  # whether the method trained with folds, and so on its validation rows too
+    approximate: bool = False  # whether the promise rests on the folds' methods, rather than on this one
+
+    _FLAGS: ClassVar[tuple[str, ...]] = ("trained_on_all", "approximate")
+    _PARTS: ClassVar[dict[str, Any]] = {"archive": Archive, "familiarity": Familiarity}
+
+    @property
+    def root(self) -> int:
+        return self.method.tree.root
+
+    @classmethod
+    @abstractmethod
+    def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
+        """With what the training rows alone say. `earlier` is the archive of the model to start from."""
+
+    @abstractmethod
+    def fit(self, unseen: Unseen, corpus: Corpus) -> None:
+        """Tune and calibrate, after training."""
+
+    @abstractmethod
+    def audited(self, cases: Cases, *, of_texts: bool, uses_within: bool) -> Self:
+        """A copy whose calibration and promise rest on these labelled cases."""
+
+    @abstractmethod
+    def check(self, options: AnswerOptions) -> None:
+        """Refuse options that it cannot follow, or a precision that it cannot promise; warn of others."""
+
+    @abstractmethod
+    def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers: ...
+
+    @abstractmethod
+    def probabilities(self, cases: Cases) -> Tensor:
+        """`[rows, n]` on the CPU: the probability that the truth is at or below each node."""
+
+    @abstractmethod
+    def doubts(self, cases: Cases) -> Doubts: ...
+
+    @abstractmethod
+    def describe_promise(self) -> str:
+        """After an audit, what the promise rests on and what it gives."""
+
+    @abstractmethod
+    def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
+        """The outputs of an exported graph, by name."""
+
+    def modules(self) -> nn.ModuleDict:
+        """The parts that live on a device."""
+        return nn.ModuleDict({"method": self.method})
+
+    def state(self) -> dict[str, Tensor]:
+        """All of it, the method's weights included."""
+        state = self.modules().state_dict() | {
+            name: torch.tensor(getattr(self, name)) for name in self._FLAGS
+        }
+        for name in self._PARTS:
+            if part := getattr(self, name):
+                state |= {f"{name}.{field}": values for field, values in part._asdict().items()}
+        return state
+
+    @classmethod
+    def from_state(cls, method: Any, state: Mapping[str, Tensor], **others: Any) -> Self:
+        """The inverse of `state`, which puts the weights into `method`."""
+        found = {name: state[name].item() for name in cls._FLAGS}
+        for name, part in cls._PARTS.items():
+            if f"{name}.{part._fields[0]}" in state:
+                found[name] = part(*(state[f"{name}.{field}"] for field in part._fields))
+        decider = cls(method=method, **found, **others)  # type: ignore[arg-type]
+        modules = decider.modules()
+        modules.load_state_dict({key: x for key, x in state.items() if key.partition(".")[0] in modules})
+        return decider
+
+    def _with_familiarity(self, cases: Cases, logits: Tensor) -> Cases:
+        """A batch whose unfamiliar rows are in doubt, unless the archive knows them."""
+        if not self.familiarity:
+            return cases
+        odd = self.familiarity.is_exceeded(cases.signs, logits) & (cases.recalled == self.root)
+        return cases._replace(doubt=cases.doubt.maximum(odd * Reason.UNFAMILIAR))

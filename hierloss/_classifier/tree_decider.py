@@ -1,0 +1,353 @@
+"""The decider for one label in a tree."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hierloss._calibration.calibrator import HALVES, Calibrator, is_correct
+from hierloss._calibration.promise import AUDIT_THAT_TUNES, Chains, Evidence, Refusal, Rule
+from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._classifier.archive import Archive, hash_characters, lower_case
+from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
+from hierloss._classifier.decider import Decider, Doubts, Familiarity, Unseen
+from hierloss._core.decoder import majority_node
+from hierloss._core.hierarchy import tables_of
+from hierloss._core.tables import take_columns
+from hierloss._core.tensors import concatenated, taken, to_device
+from hierloss._data.corpus import UNCHECKED, Corpus
+from hierloss._data.splits import joined
+from hierloss._settings import AnswerOptions
+from hierloss.encoders._encoder import device_of
+
+_UNCHECKED_SCALE = 2.0  # on the logits of a model of titles alone; about right on three taxonomies
+# Softer logits let more of a row's rival labels count against its answer. On naics that halves the mistakes
+# among the surest rows, which are those that a promise rests on.
+_SOFTNESS = 0.75
+_USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps
+
+
+class Usual(NamedTuple):
+    """Some validation rows as the model sees them, to compare a month's rows with."""
+
+    branches: Tensor  # [rows, branches]: as `Answers.probabilities`
+    truth: Tensor  # the column of each row's true branch
+    nodes: Tensor  # the answer without a precision; the root if the row is flagged in any case
+    sureness: Tensor  # the probability of the likeliest label
+    unfamiliar: Tensor
+
+
+class Beliefs(NamedTuple):
+    """The calibrated probabilities of a batch of cases."""
+
+    cases: Cases  # with the doubts of `Familiarity`, and without what the archive says against `within`
+    p: Tensor  # of each label
+    mass: Tensor  # of each node's subtree
+    uses_within: bool  # whether any row may be kept within a node
+
+
+@dataclass(kw_only=True)
+class TreeDecider(Decider):
+    """Answers with the method's node or, for a precision, with the deepest node that is probable enough."""
+
+    calibrator: Calibrator
+    usual: Usual | None = None
+    unchecked: Tensor | None = None  # the parts of split codes, if no validation row has any of them
+    softness: float = _SOFTNESS  # the factor on the calibrated logits by which a promise ranks the answers
+    uses_within: bool = False  # whether the promise rests on rows whose answers were kept within a node
+
+    _FLAGS = (*Decider._FLAGS, "softness", "uses_within")
+    _PARTS = Decider._PARTS | {"usual": Usual}
+
+    @classmethod
+    def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
+        """The archive is of the user's training files, with any rows that were split off from them."""
+        tree, archive = corpus.tree, None
+        if corpus.columns.kind == "text" and corpus.rows["train"]:
+            rows = joined([x for name, x in corpus.source.splits.items() if name in ("train", "picked")])
+            rows = rows.where(torch.isin(rows.target, tree.labels))
+            archive = Archive.of(rows.inputs, rows.target, tree.root, earlier)
+        calibrator = Calibrator(tree, tree.labels).to(device_of(method))
+        calibrator.logit_scale.fill_(_UNCHECKED_SCALE)
+        return cls(method=method, calibrator=calibrator, archive=archive)
+
+    @torch.no_grad()
+    def fit(self, unseen: Unseen, corpus: Corpus) -> None:
+        tuning, held_out = unseen.tuning, unseen.held_out
+        self.trained_on_all, self.approximate = unseen.method is not self.method, held_out is None
+        replace(self, method=unseen.method)._tune(tuning)
+        typical, of_texts = taken(tuning, slice(unseen.typical)), corpus.columns.kind == "text"
+        self.familiarity = Familiarity.of(unseen.method, typical, of_texts=of_texts)
+        tuner = replace(self, method=unseen.method)
+        if held_out is None:
+            self.calibrator.evidence = [tuner.observe(taken(tuning, unseen.distinct))] * 2
+            scorer, validated = tuner, tuning
+        else:
+            self.calibrator.evidence = [tuner.observe(tuning), self.observe(held_out)]
+            scorer, validated = self, held_out if self.trained_on_all else concatenated([tuning, held_out])
+        self.unchecked = _unchecked(corpus, validated.target)
+        tuner._fit_confidence(tuning)
+        self.usual = scorer._usual_of(validated)
+
+    @torch.no_grad()
+    def audited(self, cases: Cases, *, of_texts: bool, uses_within: bool) -> Self:
+        """Rows that back the promise must not move its cuts, so a small audit keeps the old temperature.
+
+        Platt scaling changes no answer, and is fitted to all of them.
+        """
+        rows, evidence = len(cases.target), self.calibrator.evidence
+        if not (is_label := torch.isin(cases.target, self.method.tree.labels)).any():
+            raise ValueError("no audited label is one that the model gives; all are inner nodes")
+        if not is_label.all():
+            warnings.warn(f"{int((~is_label).sum()):,} rows have an inner node as their label", stacklevel=4)
+        if rows < 2:
+            raise ValueError(f"calibrating needs at least 2 rows, and hundreds to be of use; got {rows}")
+        tuning = 0 if evidence else rows // 2
+        if rows >= AUDIT_THAT_TUNES:
+            tuning = rows // 4
+        cases = taken(cases, torch.randperm(rows, generator=torch.Generator().manual_seed(0)))
+        first, rest = taken(cases, slice(tuning)), taken(cases, slice(tuning, None))
+        new = replace(self, method=deepcopy(self.method), calibrator=deepcopy(self.calibrator))
+        new.unchecked, new.approximate, new.uses_within = None, False, uses_within
+        if tuning:
+            unknown = first.recalled == self.root  # the model has learnt the others by heart
+            new._tune(taken(first, unknown) if unknown.any() else first)
+            new.familiarity = self.familiarity or Familiarity.of(new.method, first, of_texts=of_texts)
+        new.calibrator.evidence = [new.observe(first) if tuning else evidence[0], new.observe(rest)]
+        new._fit_confidence(cases)
+        new.usual = new._usual_of(cases)
+        return new
+
+    def rule(self, options: AnswerOptions) -> Rule:
+        depth = options.min_level, options.leaves_only
+        return self.calibrator.rule(options.precision, options.confidence_level, *depth, self.unchecked)
+
+    def check(self, options: AnswerOptions) -> None:
+        self.rule(options)
+        if options.precision is not None and options.uses_within != self.uses_within:
+            use = "with" if options.uses_within else "without"
+            warnings.warn(
+                f"the promise of precision is not calibrated for use {use} --within, and may not hold; "
+                f"run `hierloss calibrate` {use} it",
+                stacklevel=4,
+            )
+        if not self.calibrator.evidence:
+            warnings.warn(f"this model has seen no coded rows, so {UNCHECKED}", stacklevel=4)
+
+    @torch.no_grad()
+    def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers:
+        rule, tree, parts = self.rule(options), self.method.tree, []
+        top_k = options.top_k and min(options.top_k, int(rule.deep_enough[tables_of(tree).labels].sum()))
+        for beliefs in self.beliefs(cases):
+            batch, p, mass, _ = beliefs
+            if rule.cut is None:
+                nodes = self._own_answers(beliefs)
+            else:
+                nodes = self._chains(p).answer(rule.cut, self.root)
+            levels, blank = tables_of(tree, p.device).levels, batch.doubt == Reason.NO_TEXT
+            nodes = torch.where(blank | (levels[nodes] < levels[batch.within]), batch.within, nodes)
+            nodes = torch.where(batch.recalled != self.root, batch.recalled, nodes)
+
+            reason = torch.where(nodes == batch.within, Reason.WITHIN, Reason.MODEL)
+            reason = reason.masked_fill(batch.recalled != self.root, Reason.ARCHIVE)
+            reason = reason.masked_fill(~to_device(rule.acceptable, p.device)[nodes], Reason.UNSURE)
+            reason = reason.masked_fill(batch.agreement < rule.precision, Reason.ARCHIVE_UNSURE)
+
+            top, sure = self._likeliest(p, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
+            impossible = blank[:, None] | ~is_correct(tree, batch.within[:, None], top)
+            answers = Answers(
+                nodes,
+                self._confidence(mass, nodes, batch.recalled),
+                reason.maximum(batch.doubt),
+                top.masked_fill(impossible, self.root),
+                sure.masked_fill(impossible, torch.nan),
+                p.amax(1),
+                self._branches(mass) if probabilities else mass[:, :0].clone(),
+            )
+            parts.append(answers)
+        return concatenated(parts)
+
+    def probabilities(self, cases: Cases) -> Tensor:
+        return torch.cat([beliefs.mass.cpu() for beliefs in self.beliefs(cases)]).clamp_max(1)
+
+    def doubts(self, cases: Cases) -> Doubts:
+        labels, parts = tables_of(self.method.tree, device_of(self.method)).labels, []
+        for batch, p, *_ in self.beliefs(cases):
+            own, (best, column) = p.gather(1, torch.searchsorted(labels, batch.target)[:, None]), p.max(1)
+            parts.append(Doubts(own[:, 0], best, labels[column]))
+        return concatenated(parts)
+
+    @torch.no_grad()
+    def beliefs(self, cases: Cases) -> Iterator[Beliefs]:
+        """A batch at a time, on the method's device."""
+        tree, tables = self.method.tree, tables_of(self.method.tree, device_of(self.method))
+        uses_within = bool((cases.within != self.root).any())
+        uses_archive = bool((cases.recalled != self.root).any())
+        for batch in map(Cases._make, in_batches(self.method, *cases)):
+            logits = self.method.label_logits(batch.features).float()
+            batch = self._with_familiarity(batch, logits)
+            if uses_within:
+                above = tables.ancestors[tables.labels].T[tables.levels[batch.within]]
+                logits = logits.masked_fill(above != batch.within[:, None], -torch.inf)
+                kept = is_correct(tree, batch.within, batch.recalled)
+                recalled = batch.recalled.where(kept, self.root)
+                batch = batch._replace(recalled=recalled, agreement=batch.agreement.where(kept, torch.inf))
+            p = (logits * self.calibrator.logit_scale).softmax(1)
+            if uses_archive:
+                p = self._with_archive(p, batch.recalled, batch.agreement)
+            yield Beliefs(batch, p, self.calibrator.summed(p), uses_within)
+
+    def observe(self, cases: Cases) -> Evidence:
+        """What any cut would make of labelled cases."""
+        parts = []
+        for batch, p, *_ in self.beliefs(cases):
+            chains, is_recalled = self._chains(p), batch.recalled[:, None] != self.root
+            nodes = torch.where(is_recalled, batch.recalled[:, None], chains.nodes)
+            undecided = is_recalled | (batch.doubt > 0)[:, None]
+            correct = is_correct(self.method.tree, nodes, batch.target[:, None])
+            agreement = batch.agreement.masked_fill(batch.doubt > 0, torch.inf)
+            parts.append(
+                Evidence(nodes, chains.probabilities.masked_fill(undecided, torch.nan), correct, agreement)
+            )
+        return concatenated(parts)
+
+    def expected_share(self, options: AnswerOptions) -> float | None:
+        """The share of the validation rows that would not be flagged, if the model knows it."""
+        if (rule := self.rule(options)).cut is None:
+            return float(rule.acceptable[self.usual.nodes].double().mean()) if self.usual else None
+        evidence = self.calibrator.evidence[1]
+        return evidence.counts(rule)[0] / len(evidence.nodes)
+
+    def describe_promise(self) -> str:
+        lines = [f"Its promise rests on {len(self.calibrator.evidence[1].nodes):,} of the audited rows."]
+        try:
+            for precision in (0.9, 0.95, 0.98):
+                share = self.expected_share(AnswerOptions(precision=precision, leaves_only=True))
+                lines.append(f"  --precision {precision} --leaves-only codes about {share:.0%} of the rows.")
+        except Refusal as refusal:
+            lines.append(f"  With --leaves-only, {refusal}.")
+        return "\n".join(lines)
+
+    def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
+        p = (self.method.label_logits(features) * self.calibrator.logit_scale).softmax(1)
+        nodes = self._methods_answers(features, p)
+        recalled = torch.full_like(nodes, self.root)
+        if characters is not None and self.archive:
+            recalled, agreement = self.archive.recall(hash_characters(characters, lower_case()), self.root)
+            p = self._with_archive(p, recalled, agreement)
+            nodes = torch.where(recalled != self.root, recalled, nodes)
+        outputs = {"node": nodes, "confidence": self._confidence(self.calibrator.summed(p), nodes, recalled)}
+        if top_k:
+            below_root = tables_of(self.method.tree).levels > 0
+            top = self._likeliest(
+                p, recalled, below_root, min(top_k, p.shape[1] - self.method.tree.internal_labels)
+            )
+            outputs["top_nodes"], outputs["top_confidence"] = top
+        return outputs
+
+    def modules(self) -> nn.ModuleDict:
+        return nn.ModuleDict({"method": self.method, "calibrator": self.calibrator})
+
+    def state(self) -> dict[str, Tensor]:
+        """The evidence is about the rows, so its keys are not among the calibrator's weights."""
+        state = super().state() | ({} if self.unchecked is None else {"unchecked": self.unchecked})
+        of_rows = tuple(f"calibrator.{half}." for half in HALVES)
+        return {
+            key.removeprefix("calibrator.") if key.startswith(of_rows) else key: x for key, x in state.items()
+        }
+
+    @classmethod
+    def from_state(cls, method: Any, state: Mapping[str, Tensor], **others: Any) -> Self:
+        evidence = {f"calibrator.{key}": values for key, values in state.items() if key.startswith(HALVES)}
+        others = {"calibrator": Calibrator(method.tree), "unchecked": state.get("unchecked")}
+        return super().from_state(method, {**state, **evidence}, **others)
+
+    def _tune(self, cases: Cases) -> None:
+        """Fit the method's decision rule and the temperature, to the rows whose target is a label."""
+        method = self.method
+        cases = taken(cases, torch.isin(cases.target, method.tree.labels))
+        method.tune(batches := in_batches(method, cases.features, cases.target))
+        self.calibrator.logit_scale.fill_(fit_logit_scale(method.tree.labels, method.label_logits, batches))
+
+    def _fit_confidence(self, cases: Cases) -> None:
+        """Fit Platt scaling to the rows that the archive does not answer, once there is evidence."""
+        beliefs = self.beliefs(taken(cases, cases.recalled == self.root))
+        self.calibrator.fit_confidence((x.p, x.mass, self._own_answers(x), x.cases.target) for x in beliefs)
+
+    def _usual_of(self, cases: Cases) -> Usual:
+        tree = self.method.tree
+        step = 1 + len(cases.target) * tree.level_starts[2] // _USUAL_ENTRIES
+        cases = taken(cases, slice(None, None, step))
+        answers = self.answer(cases, AnswerOptions(), probabilities=True)
+        return Usual(
+            answers.probabilities.half(),
+            tables_of(tree).ranks[tree.ancestors[cases.target, 1]],
+            answers.nodes.where(answers.reason < Reason.UNFAMILIAR, tree.root),
+            answers.sureness,
+            answers.reason == Reason.UNFAMILIAR,
+        )
+
+    def _with_archive(self, p: Tensor, recalled: Tensor, agreement: Tensor) -> Tensor:
+        """A recalled label gets its agreement as its probability, and the others share the rest as before."""
+        is_recalled = tables_of(self.method.tree, p.device).labels == recalled[:, None]
+        others = p.masked_fill(is_recalled, 0)
+        others = others / others.sum(1, keepdim=True).clamp_min(1e-30) * (1 - agreement[:, None])
+        mixed = torch.where(is_recalled, 1 - others.sum(1, keepdim=True), others)
+        return torch.where(recalled[:, None] != self.root, mixed, p)
+
+    def _chains(self, p: Tensor) -> Chains:
+        if self.softness != 1:
+            p = F.normalize(p**self.softness, 1)
+        return self.calibrator.chains(p, self.calibrator.summed(p))
+
+    def _methods_answers(self, features: Tensor, p: Tensor) -> Tensor:
+        """The method's own; or its likeliest labels, if no validation rows have shown how far to back off."""
+        if self.calibrator.evidence:
+            return self.method.predict(features)
+        return tables_of(self.method.tree, p.device).labels[p.argmax(1)]
+
+    def _own_answers(self, beliefs: Beliefs) -> Tensor:
+        """The answers without a precision: the method's, or Theorem 1's for a row kept within a node."""
+        nodes, within = self._methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
+        if self.calibrator.evidence and beliefs.uses_within:
+            majority = majority_node(beliefs.mass, tables_of(self.method.tree, nodes.device))
+            return torch.where(within != self.root, majority, nodes)
+        return nodes
+
+    def _confidence(self, mass: Tensor, nodes: Tensor, recalled: Tensor) -> Tensor:
+        """The chance that each row's answer is correct; NaN for the root."""
+        stated = self._calibrated(mass.gather(1, nodes[:, None]), recalled)[:, 0]
+        return torch.where(nodes != self.root, stated, torch.nan)
+
+    def _likeliest(self, p: Tensor, recalled: Tensor, acceptable: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` likeliest of the labels that are `acceptable`, and their confidences."""
+        if not k:
+            return recalled[:, None][:, :0], p[:, :0].clone()
+        labels = tables_of(self.method.tree, p.device).labels
+        top = p.masked_fill(~acceptable[labels], -1).topk(k)
+        shares = self._calibrated(top.values, recalled)
+        room = 1 - (shares.cumsum(1) - shares)  # labels exclude each other, so these must not add up past 1
+        return labels[top.indices], torch.minimum(shares, room).clamp_min(0)
+
+    def _calibrated(self, probabilities: Tensor, recalled: Tensor) -> Tensor:
+        scaled = self.calibrator.platt_scaled(probabilities)
+        return torch.where(recalled[:, None] != self.root, probabilities, scaled)
+
+    def _branches(self, mass: Tensor) -> Tensor:
+        branches = take_columns(mass, tables_of(self.method.tree, mass.device).at(1))
+        return torch.cat([(1 - branches.sum(1, keepdim=True)).clamp_min(0), branches], 1)
+
+
+def _unchecked(corpus: Corpus, validated: Tensor) -> Tensor | None:
+    """The nodes that tell the parts of a split code apart, unless a validation row is under them."""
+    if not corpus.source.choices:
+        return None
+    ancestors = corpus.tree.ancestors
+    paths = (ancestors[list(parts)] for parts in corpus.source.choices)
+    nodes = torch.cat([each[:, (each != each[0]).any(0)].flatten() for each in paths]).unique()
+    return nodes[~torch.isin(nodes, ancestors[validated])]

@@ -1,0 +1,135 @@
+"""A corpus's rows as an encoder's features. A frozen body embeds each row only once."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hierloss._classifier.archive import Archive
+from hierloss._classifier.cases import Cases, cases_of
+from hierloss._data.corpus import Corpus
+from hierloss._data.inputs import Texts, count
+from hierloss.encoders import Encoder
+from hierloss.encoders._cache import VectorCache
+from hierloss.encoders._own import encoder_key
+from hierloss.encoders._spelling import mistyped_rows
+from hierloss.training._batches import from_every_process, rank_and_world
+
+
+class FeatureStore:
+    """The features of each split, and of the split `mistyped`: a copy with typos of some training rows.
+
+    A frozen body's are kept in memory, and those of texts on disk too: `cache_gb` of them, in `cache_dir`.
+    """
+
+    def __init__(self, corpus: Corpus, cache_dir: str | None = None, cache_gb: float = 0.0) -> None:
+        self.corpus, self.cache_dir, self.cache_gb = corpus, cache_dir, cache_gb
+        self._kept: dict[Encoder, dict[str, Tensor]] = {}  # by split
+        self._caches: dict[Encoder, VectorCache | None] = {}
+        self._for_folds: dict[tuple[Encoder, str], Tensor] = {}  # before the whitening, which each fits anew
+
+    @cached_property
+    def mistyped(self) -> dict[int, str]:
+        """The copies, by the number of their row."""
+        return mistyped_rows(self.corpus.splits["train"].inputs)
+
+    def inputs(self, split: str) -> Any:
+        if split != "mistyped":
+            return self.corpus.splits[split].inputs
+        originals = self.corpus.splits["train"].inputs[np.array(list(self.mistyped), np.int64)]
+        return replace(originals, texts=list(self.mistyped.values()))
+
+    def fit_statistics(self, body: Encoder) -> None:
+        """Fit what `body` learns from the training inputs alone. That may settle its width."""
+        inputs = self.inputs("train")
+        body.fit_statistics(
+            list(inputs) if isinstance(inputs, Texts) else inputs, self.corpus.training_classes()[0]
+        )
+        self._forget(body)
+
+    def fit_whitening(self, body: Encoder) -> Tensor:
+        """Gives the training rows' features. Every process must call this, and embeds a share of them."""
+        raw = self._raw(body, "train", shared=True)
+        target, full = self.corpus.training_classes()
+        body.fit_whitening(*(raw, target) if full.all() else (raw[full], target[full]))
+        features = body.whiten(raw)
+        self._kept[body] = {"train": features} if body.frozen else {}
+        return features
+
+    def features(self, encoder: Encoder, split: str, *, shared: bool = False) -> Tensor:
+        """With `shared` every process must call this, and each embeds a share of the rows."""
+        body = encoder.get_body()
+        return encoder.embed_around(body and self.of_body(body, split, shared=shared), self.inputs(split))
+
+    def of_body(self, body: Encoder, split: str, *, shared: bool = False) -> Tensor:
+        if not body.frozen:
+            self._forget(body)
+            return body.whiten(self._raw(body, split, shared=shared))
+        kept = self._kept.setdefault(body, {})
+        if split not in kept:
+            kept[split] = body.whiten(self._raw(body, split, shared=shared))
+        return kept[split]
+
+    def cases(self, encoder: Encoder, split: str, archive: Archive | None = None) -> Cases:
+        """The archive holds the rows that were split off too, so it answers only the user's own splits."""
+        corpus, (inputs, target, *_) = self.corpus, self.corpus.splits[split]
+        features, archive = self.features(encoder, split), archive if corpus.was_given(split) else None
+        signs = encoder.unfamiliarity(inputs, features)
+        cases = cases_of(inputs, features, signs, corpus.columns, corpus.tree.root, archive)
+        return cases._replace(target=corpus.truth(target))
+
+    def fold(self, number: int, watched: int) -> "FeatureStore":
+        """Without one fold to train on: its rows are `held_out`, and `watched` of them `tuning` too."""
+        trained, held = self.corpus.fold(number)
+        order = torch.randperm(len(held), generator=torch.Generator().manual_seed(0))
+        return _FoldStore(self, {"train": trained, "tuning": held[order[:watched]], "held_out": held})
+
+    def raw_for_folds(self, body: Encoder, split: str) -> Tensor:
+        if (body, split) not in self._for_folds:
+            self._for_folds[body, split] = self._raw(body, split, shared=False)
+        return self._for_folds[body, split]
+
+    def _raw(self, body: Encoder, split: str, *, shared: bool) -> Tensor:
+        if (body, split) in self._for_folds:  # which are done with it
+            return self._for_folds.pop((body, split))
+        inputs, (rank, world) = self.inputs(split), rank_and_world() if shared else (0, 1)
+        share = math.ceil(count(inputs) / world)
+        mine = body.embed_raw(inputs[rank * share : (rank + 1) * share], self._cache(body))
+        return torch.cat(from_every_process(mine)) if world > 1 else mine
+
+    def _cache(self, body: Encoder) -> VectorCache | None:
+        """A module of the user's has none, since its code may change while its weights stay the same."""
+        if not (body.frozen and self.cache_gb) or encoder_key(body) == "own":
+            return None
+        if body not in self._caches:
+            key = body.cache_key()
+            if key and (dtype := body.embedding_dtype) != torch.float32:
+                key = blake2b(key + str(dtype).encode()).digest()
+            self._caches[body] = VectorCache(self.cache_dir, self.cache_gb, key) if key else None
+        return self._caches[body]
+
+    def _forget(self, body: Encoder) -> None:
+        self._kept.pop(body, None)
+        self._caches.pop(body, None)
+
+
+class _FoldStore(FeatureStore):
+    """Its splits are `rows` of the training split of the `whole`, which has a frozen body's vectors."""
+
+    def __init__(self, whole: FeatureStore, rows: dict[str, Tensor]) -> None:
+        train = whole.corpus.splits["train"]
+        super().__init__(whole.corpus.with_rows(**{name: train.take(each) for name, each in rows.items()}))
+        self._whole, self._rows = whole, rows
+
+    def _raw(self, body: Encoder, split: str, *, shared: bool) -> Tensor:
+        if not body.frozen:
+            return super()._raw(body, split, shared=shared)
+        if split != "mistyped":
+            return self._whole.raw_for_folds(body, "train")[self._rows[split]]
+        is_trained = torch.isin(torch.tensor(list(self._whole.mistyped)), self._rows["train"])
+        return self._whole.raw_for_folds(body, split)[is_trained]
