@@ -138,7 +138,7 @@ class TreeTask(Task):
 
     @torch.no_grad()
     def validate(self, method: Any, batches: Batches) -> dict[str, float]:
-        from hierloss.metrics._answers import summarize  # slow to load, and `predict` needs none
+        from hierloss.metrics._trees import summarize  # slow to load, and `predict` needs none
 
         scale, brier, hits = self.logit_scale(method, batches), 0.0, 0
         for features, target in batches:
@@ -162,7 +162,7 @@ class TreeTask(Task):
 
     def score(self, answers: Answers, target: Tensor) -> dict[str, float]:
         """The last three are of the answered rows: those that are not flagged for review."""
-        from hierloss.metrics._answers import calibration_error, summarize
+        from hierloss.metrics._trees import calibration_error, summarize
 
         answered, correct = ~answers.flagged, is_correct(self.tree, answers.nodes, target)
         return summarize(self.tree, answers.nodes, target) | {
@@ -173,7 +173,7 @@ class TreeTask(Task):
         }
 
     def score_carried(self, answers: Answers, revision: Revision, target: Tensor) -> dict[str, float]:
-        from hierloss.metrics._answers import summarize
+        from hierloss.metrics._trees import summarize
 
         likeliest = {"top1_accuracy": _mean(revision.carry(answers.top_nodes[:, 0]) == target)}
         return summarize(self.tree, revision.carry(answers.nodes), target) | likeliest

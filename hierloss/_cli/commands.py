@@ -1,26 +1,36 @@
-"""One function per command. Each imports only what it needs, and torch only once its input is checked."""
+"""One function per command. Each checks its input before the seconds that torch takes to load."""
 
 import json
 import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hierloss._classifier.folder import check_nothing_is_lost, columns_of, open_folder
-from hierloss._cli import inputs
-from hierloss._data.columns import AUDIT, FINAL, as_names, is_review, open_rows
-from hierloss._office.workbook import REPEATS, WHY, check_review
-from hierloss._settings import AnswerOptions, Settings, TableOptions, TaxonomyOptions, TextData
+from hierloss._data.columns import AUDIT, FINAL, Columns, RowFile, as_names, is_review, open_rows
+from hierloss._office.workbook import REPEATS, WHY, check_review, is_workbook
+from hierloss._settings import (
+    AnswerOptions,
+    Settings,
+    TableOptions,
+    TaxonomyOptions,
+    TextData,
+    check_min_level,
+    not_for_sets,
+)
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import printable
 from hierloss._tables.table import Table
-from hierloss._tables.writers import write_table
+from hierloss._tables.writers import check_output, write_table
+
+_INPUTS = ("file", "taxonomy", "examples", "labels_file")
+
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -41,18 +51,18 @@ compare = train
 
 
 def predict(arguments: Namespace) -> None:
-    inputs.check_outputs(arguments, arguments.output)
+    _check_outputs(arguments, arguments.output)
     if arguments.summary:
-        inputs.check_outputs(arguments, arguments.summary, ".html", ".htm")
-    columns = inputs.model_columns(arguments)
-    file = inputs.open_input(arguments, columns, labelled=False, keep=False)
+        _check_outputs(arguments, arguments.summary, ".html", ".htm")
+    columns = _model_columns(arguments)
+    file = _open_input(arguments, columns, labelled=False, keep=False)
     added = ["prediction", "confidence", "review", *["level"] * (not columns.sets)]
-    inputs.check_new_columns(arguments, file.table.empty, added)
+    _check_new_columns(arguments, file.table.empty, added)
     from hierloss._classifier.cases import Answers
     from hierloss._classifier.decider import APPROXIMATE
     from hierloss.encoders._encoder import progress
 
-    model, options, table = _model(arguments), inputs.answer_options(arguments), file.table
+    model, options, table = _model(arguments), _answer_options(arguments), file.table
     model.decider.check(options)
     for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
         model.within_nodes(part, arguments.within)
@@ -67,7 +77,7 @@ def predict(arguments: Namespace) -> None:
         return model.frame(answers, reason=arguments.reason)
 
     with progress("Coding", len(table), shown=True) as advance:
-        inputs.check_new_columns(arguments, table.empty, list(results(table.empty)))
+        _check_new_columns(arguments, table.empty, list(results(table.empty)))
         notes = _write(arguments, table, results, table.source)
     wrote = f"Wrote {len(table):,} rows to {arguments.output}; {sum(flagged):,} flagged for review."
     print(*table.notes, wrote, *notes, sep="\n")
@@ -83,8 +93,8 @@ def predict(arguments: Namespace) -> None:
 
 
 def review(arguments: Namespace) -> None:
-    inputs.check_outputs(arguments, arguments.output, ".xlsx")
-    file = inputs.open_input(arguments, inputs.model_columns(arguments), labelled=False, keep=True)
+    _check_outputs(arguments, arguments.output, ".xlsx")
+    file = _open_input(arguments, _model_columns(arguments), labelled=False, keep=True)
     check_review(
         file.table.empty, file.names, arguments.output, arguments.audit, overwrite=arguments.overwrite
     )
@@ -97,7 +107,7 @@ def review(arguments: Namespace) -> None:
     from hierloss._office.review import review
 
     model = _model(arguments)
-    options = inputs.answer_keywords(arguments) | {
+    options = _answer_keywords(arguments) | {
         name: getattr(arguments, name) for name in ("within", "audit", "seed")
     }
     sheet = review(model, file, arguments.output, examples=examples, overwrite=True, **options)
@@ -118,7 +128,7 @@ def evaluate(arguments: Namespace) -> None:
 
     from hierloss._classifier.tasks import score_table
 
-    scores = model.evaluate(rows, within=arguments.within, **inputs.answer_keywords(arguments))
+    scores = model.evaluate(rows, within=arguments.within, **_answer_keywords(arguments))
     print(
         json.dumps(scores, indent=2) if arguments.json else score_table(f"{len(rows.table):,} rows", scores)
     )
@@ -157,10 +167,10 @@ def serve(arguments: Namespace) -> None:
 
 def check(arguments: Namespace) -> None:
     if arguments.output:
-        inputs.check_outputs(arguments, arguments.output)
+        _check_outputs(arguments, arguments.output)
     settings = _settings_for_suspects(arguments) if arguments.suspects or arguments.overrides else None
-    inputs.check_files(arguments.taxonomy)
-    options, label = inputs.table_options(arguments), arguments.label or ["label"]
+    _check_files(arguments.taxonomy)
+    options, label = _table_options(arguments), arguments.label or ["label"]
     source = Source(arguments.file, options.encoding)
     file = open_table(source, label + (arguments.text or ["text"]), quoting=options.quoting, keep=True)
     for name in ([] if is_review(file.empty) else label) + (arguments.text or []):
@@ -174,7 +184,7 @@ def check(arguments: Namespace) -> None:
     for problem, group in found.groupby("problem"):
         notes.append(f"  {problem}: {len(group):,}, as on line {group.line.iloc[0]}: {group.reason.iloc[0]}")
     if arguments.output:
-        inputs.check_new_columns(arguments, table, list(found))
+        _check_new_columns(arguments, table, list(found))
         notes += [
             f"Wrote them to {arguments.output}{', the likeliest wrong labels first' * bool(settings)}.",
             *_write(
@@ -187,7 +197,7 @@ def check(arguments: Namespace) -> None:
 
 
 def taxonomy(arguments: Namespace) -> None:
-    inputs.check_files(arguments.file)
+    _check_files(arguments.file)
     options = _taxonomy_options(arguments)
     from hierloss._taxonomies.taxonomy import read_taxonomy
 
@@ -197,7 +207,7 @@ def taxonomy(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     AnswerOptions(top_k=arguments.top_k)
-    inputs.check_outputs(arguments, arguments.output, arguments.output.suffix.lower())
+    _check_outputs(arguments, arguments.output, arguments.output.suffix.lower())
     open_folder(arguments.model, verify=())
 
     from hierloss import Classifier
@@ -215,9 +225,9 @@ def _model(arguments: Namespace) -> "Classifier":
 
 def _model_and_rows(arguments: Namespace) -> tuple["Classifier", Any]:
     """The labelled rows that count, whose notes have been printed."""
-    columns = inputs.model_columns(arguments)
-    inputs.check_files(arguments.labels_file)
-    file = inputs.open_input(arguments, columns, labelled=arguments.labels_file is None, keep=True)
+    columns = _model_columns(arguments)
+    _check_files(arguments.labels_file)
+    file = _open_input(arguments, columns, labelled=arguments.labels_file is None, keep=True)
 
     from hierloss._data.rows import read_rows
 
@@ -268,3 +278,76 @@ def _write(
         or source.is_marked
         or (source.format == "text" and source.encoding != "utf-8"),
     )
+
+
+def _answer_keywords(arguments: Namespace) -> dict[str, Any]:
+    """Those of `Classifier.predict` that the command has flags for, but `within`."""
+    names = ("precision", "confidence_level", "min_level", "leaves_only", "top_k", "non_answers")
+    return {name: getattr(arguments, name) for name in names if name in arguments}
+
+
+def _answer_options(arguments: Namespace) -> AnswerOptions:
+    return AnswerOptions(**_answer_keywords(arguments), uses_within=bool(arguments.within))
+
+
+def _table_options(arguments: Namespace) -> TableOptions:
+    return TableOptions(arguments.encoding, arguments.quoting)
+
+
+def _check_files(*files: Path | None) -> None:
+    for file in filter(None, files):
+        if not file.exists():
+            raise FileNotFoundError(f"there is no file {file}")
+
+
+def _check_outputs(arguments: Namespace, output: Path, *suffixes: str) -> None:
+    """Refuse a file that cannot be written, or that is one of the command's inputs."""
+    check_output(output, *[suffixes] if suffixes else [])
+    for file in filter(None, (getattr(arguments, name, None) for name in _INPUTS)):
+        if output.exists() and file.exists() and output.samefile(file):
+            raise ValueError(f"{output} is the input; write to another file")
+    if arguments.command != "review" and output.is_file() and is_workbook(output):
+        raise FileExistsError(f"{output} is a review workbook, and may hold coders' work; name another file")
+
+
+def _check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any]) -> None:
+    for name in names:
+        if (clash := table.find(arguments.prefix + name)) is not None:
+            raise ValueError(
+                f"{table.file} already has a column {clash!r}; add --prefix, as in --prefix model_"
+            )
+
+
+def _model_columns(arguments: Namespace) -> Columns:
+    """The columns that the model is to read, once the options are known to suit it."""
+    folder, manifest = open_folder(arguments.model, verify=["tree.json"])
+    columns = columns_of(manifest)
+    options = _answer_options(arguments)
+    if columns.sets:
+        options.check_for_sets()
+        if getattr(arguments, "summary", None):
+            raise not_for_sets("summary")
+    elif options.min_level != 1:
+        parents = json.loads((folder / "tree.json").read_bytes())["parents"]
+        node, height = parents[-1], 1  # the last node is one of the deepest
+        while node:
+            node, height = parents[node], height + 1
+        check_min_level(options.min_level, height)
+    text = arguments.text if columns.kind == "text" else None
+    return columns._replace(
+        inputs=text or columns.inputs, label=getattr(arguments, "label", None) or columns.label
+    )
+
+
+def _open_input(arguments: Namespace, columns: Columns, *, labelled: bool, keep: bool) -> RowFile:
+    try:
+        file = open_rows(arguments.file, columns, _table_options(arguments), labelled=labelled, keep=keep)
+    except ValueError as error:
+        if columns.kind == "text" and any(
+            f"no column {name!r}" in str(error) for name in columns.inputs or ()
+        ):
+            raise ValueError(f"{error}; name the text column with --text") from None
+        raise
+    if arguments.within:
+        file.table.empty.column(arguments.within)
+    return file

@@ -13,10 +13,8 @@ from torch import Tensor
 from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.nodes import join_path
-from hierloss._data.labels import Labels, path_of, read_labels
-from hierloss._data.matching import Label, Matcher
-from hierloss._data.problems import LabelCheck
-from hierloss._data.targets import spanning_tree
+from hierloss._data.labels import Label, Labels, Matcher, path_of, read_labels
+from hierloss._data.targets import LabelCheck, spanning_tree
 from hierloss._tables.reading import read_table
 from hierloss._tables.spelling import fold, quote, quote_all
 from hierloss._tables.table import Table, frame_table

@@ -13,9 +13,8 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns
 from hierloss._data.inputs import Texts
 from hierloss._data.labels import name_as_text, read_labels
-from hierloss._data.problems import LabelCheck
 from hierloss._data.splits import Split, plain_text, row_keys
-from hierloss._data.targets import encode_labels
+from hierloss._data.targets import LabelCheck, encode_labels
 from hierloss._tables.reading import read_table
 from hierloss._tables.spelling import quote_all, tidy
 from hierloss._tables.table import frame_table

@@ -1,26 +1,174 @@
-"""The labels of a table's rows, as they are written; and a node's name as a text."""
+"""The labels of a table's rows as people write them, and the nodes of a tree that they mean."""
 
 import ast
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.nodes import split_path
-from hierloss._data.matching import Label
-from hierloss._tables.spelling import tidy
+from hierloss._core.nodes import join_path, split_path
+from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all, tidy
 from hierloss._tables.table import Table, cell_text
+from hierloss._taxonomies.lines import OTHER_MARKS
+from hierloss._taxonomies.words import is_code
 
+Label = str | tuple[str, ...]
+_CODE_AND_TITLE = re.compile(r"(\S+?)(?: ?[-–:.] | )(.+)")
 _CODE = re.compile(r"^[A-Z]{0,2}\d[\d.-]*\s|\.\d+$")  # as in `11-1011 Chief Executives` and `dog.02084071`
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 _LOOSE = re.compile(r"(?<![^ ])[-']+|[-']+(?![^ ,])|--+")  # hyphens and apostrophes that join no letters
+
+
+class Matcher:
+    """Finds a label as it is spelt, and failing that whatever its case and spacing."""
+
+    def __init__(self, tree: Hierarchy) -> None:
+        self.tree = tree
+        self._exact = _Index(tree, tidy)
+
+    def find(self, label: Label) -> list[int]:
+        """Every node that the label could mean."""
+        return self._exact.find(label) or self._loose.find(label) or self._rewritten(label)
+
+    def explain(self, label: Label, *, with_hint: bool = True) -> str:
+        """Why a label does not mean one node, and what to do."""
+        written = quote(label if isinstance(label, str) else join_path(label))
+        if nodes := self.find(label):
+            paths = quote_all(self.tree.decode(nodes))
+            return f"the label {written} names {len(nodes)} nodes, {paths}; give its whole path"
+        steps = split_path(label) if isinstance(label, str) else label
+        for step in steps:
+            if step not in self._known and (code := self._numbers.get(as_number(step))):
+                return f"the label {written} is not in the taxonomy, but {code!r} is; {lost_zero(step, code)}"
+        hint = ""
+        if is_code(steps[-1]) and self._codes:
+            near = [self._described(code) for code in self._with_longest_start(steps[-1])]
+            hint = f"; the nearest {'is' if len(near) == 1 else 'are'} {', '.join(near)}" if near else ""
+        elif with_hint and (name := nearest(steps[-1], self._exact.names)):
+            hint = f"; the nearest is {quote(self.tree.decode(self._exact.names[name][:1])[0])}"
+        return f"the label {written} is no path, code or name in the taxonomy{hint}"
+
+    def _rewritten(self, label: Label) -> list[int]:
+        """The node of `311811.0`, of `<iri>`, or of `44` where there is a `44-45`."""
+        if not isinstance(label, str):
+            steps = tuple(map(self._plain, label))
+            return self._exact.find(steps) if steps != label else []
+        return self._exact.find(plain) if (plain := self._plain(label)) != label else []
+
+    def _plain(self, text: str) -> str:
+        if text in self._known:
+            return text
+        if iri := re.fullmatch(r"<(\S+)>", text):
+            return iri[1]
+        if not (number := re.fullmatch(r"([0-9]+)(\.0)?", text)) or (number[2] and self._is_dotted):
+            return text
+        code = number[1]
+        around = (name for name, low, high in self._ranges if len(low) == len(code) and low <= code <= high)
+        return code if code in self._known else next(around, text)
+
+    def _with_longest_start(self, code: str) -> list[str]:
+        """Up to three codes with the longest start in common with this one, the nearest in length first."""
+        for size in range(len(code), 0, -1):
+            start = bisect_left(self._codes, code[:size])
+            if near := self._codes[start : bisect_left(self._codes, code[:size] + "\uffff", start)]:
+                return sorted(near, key=lambda other: abs(len(other) - len(code)))[:3]
+        return []
+
+    def _described(self, code: str) -> str:
+        name = self.tree.names[self._known[code][0]]
+        return repr(code) if name == code else f"{code!r} ({quote(name)})"
+
+    @cached_property
+    def _known(self) -> dict[str, list[int]]:
+        return self._exact.names | self._exact.codes
+
+    @cached_property
+    def _codes(self) -> list[str]:
+        return sorted(self._exact.codes or filter(is_code, self._known))
+
+    @cached_property
+    def _is_dotted(self) -> bool:
+        """Whether `10.0` could be a code that is missing, rather than 10."""
+        return any(re.fullmatch(r"[0-9]+\.0", code) for code in self._codes)
+
+    @cached_property
+    def _numbers(self) -> dict[Decimal | None, str]:
+        return {number: code for code in self._codes if (number := as_number(code)) is not None}
+
+    @cached_property
+    def _ranges(self) -> list[tuple[str, str, str]]:
+        matches = (re.fullmatch(r"([0-9]+)[-–]([0-9]+)", code) for code in self._codes)
+        ranges = [(x[0], x[1], x[2]) for x in matches if x and len(x[1]) == len(x[2])]
+        return ranges if all(low < high and low not in self._known for _, low, high in ranges) else []
+
+    @cached_property
+    def _loose(self) -> "_Index":
+        return _Index(self.tree, fold)
+
+
+class _Index:
+    """The nodes by path, code and name, with every text passed through `key` first."""
+
+    def __init__(self, tree: Hierarchy, key: Callable[[str], str]) -> None:
+        self.key, self.parents, self.root = key, tree.parents.tolist(), tree.root
+        self.titles = list(map(key, tree.names))
+        codes = list(map(key, tree.codes)) if tree.codes else self.titles
+        self.root_names = {self.titles[tree.root], codes[tree.root]} - {""}
+        self.names: dict[str, list[int]] = {}
+        self.codes: dict[str, list[int]] = {}
+        self.children: dict[tuple[int, str], list[int]] = {}
+        below_root = [node for node in range(len(tree)) if node != tree.root]
+        self.child_counts = Counter(self.parents[node] for node in below_root)
+        for node in below_root:
+            title, code = self.titles[node], codes[node]
+            plain = title.removesuffix(f" ({code})") if tree.codes else title  # as siblings share it
+            for name in {title, plain}:
+                self.names.setdefault(name, []).append(node)
+                self.children.setdefault((self.parents[node], name), []).append(node)
+            if tree.codes:
+                self.codes.setdefault(code, []).append(node)
+
+    def find(self, label: Label) -> list[int]:
+        steps = [self.key(step) for step in (split_path(label) if isinstance(label, str) else label)]
+        if nodes := self._walk(steps) or (steps[0] in self.root_names and self._walk(steps[1:])):
+            return nodes
+        if not isinstance(label, str):
+            return []
+        text = self.key(label)
+        found = self.codes.get(text) or self._by_name(text) or self._by_code_and_title(text)
+        paths = (
+            [self.key(step) for step in split_path(label.strip(m), m)] for m in OTHER_MARKS if m in label
+        )
+        return found or next(filter(None, map(self._walk, paths)), [])
+
+    def _by_name(self, text: str) -> list[int]:
+        """The nodes of this name. An only child that repeats its parent's name stands for both."""
+        nodes = self.names.get(text, [])
+        repeated = {self.parents[node] for node in nodes if self.child_counts[self.parents[node]] == 1}
+        return [node for node in nodes if node not in repeated]
+
+    def _walk(self, steps: Sequence[str]) -> list[int]:
+        nodes = [self.root]
+        for step in steps:
+            named = [child for node in nodes for child in self.children.get((node, step), ())]
+            coded = self.codes.get(step) or self._by_code_and_title(step)
+            nodes = named or [child for child in coded if self.parents[child] in nodes]
+        return nodes
+
+    def _by_code_and_title(self, text: str) -> list[int]:
+        both = _CODE_AND_TITLE.fullmatch(text)
+        return [node for node in self.codes.get(both[1], ()) if self.titles[node] == both[2]] if both else []
 
 
 @dataclass(frozen=True, eq=False)

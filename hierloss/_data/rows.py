@@ -24,8 +24,7 @@ from hierloss._data.columns import (
     open_rows,
 )
 from hierloss._data.inputs import Texts, count, take_inputs
-from hierloss._data.labels import Labels, listed_in, read_labels, read_sets
-from hierloss._data.matching import Label
+from hierloss._data.labels import Label, Labels, listed_in, read_labels, read_sets
 from hierloss._settings import TableOptions
 from hierloss._tables.numbers import decimal_mark, read_numbers
 from hierloss._tables.reading import read_table

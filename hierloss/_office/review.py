@@ -20,8 +20,7 @@ from hierloss._core.graph import coded_name
 from hierloss._core.nodes import join_path, split_path
 from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS
 from hierloss._data.inputs import Texts, take_inputs
-from hierloss._data.labels import Labels, path_of
-from hierloss._data.matching import Matcher
+from hierloss._data.labels import Labels, Matcher, path_of
 from hierloss._data.rows import Rows, read_rows, read_unlabelled
 from hierloss._data.splits import row_bytes
 from hierloss._data.targets import LabelReader

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.tables import common_level
-from hierloss.metrics._answers import calibration_error, confidence_bins
+from hierloss.metrics._trees import calibration_error, confidence_bins
 
 _EXAMPLES, _BRANCHES = 10, 50
 _RELIABILITY_BINS = 10

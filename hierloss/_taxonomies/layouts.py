@@ -8,7 +8,6 @@ from itertools import pairwise
 from hierloss._core.nodes import Nodes, split_path
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all
-from hierloss._taxonomies.builders import Branches, Links, edge_length
 from hierloss._taxonomies.codes import (
     Parents,
     code_parents,
@@ -19,7 +18,17 @@ from hierloss._taxonomies.codes import (
 )
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.levels import omits_repeats
-from hierloss._taxonomies.spec import INDENT, Reading, Spec, Text, line_ranges, option
+from hierloss._taxonomies.spec import (
+    INDENT,
+    Branches,
+    Links,
+    Reading,
+    Spec,
+    Text,
+    edge_length,
+    line_ranges,
+    option,
+)
 from hierloss._taxonomies.words import NAME, PARENT, are_row_numbers, bare_code, is_code, is_sentence
 
 _GLUED_CAPITAL = re.compile(r"(?<=[a-z]{3})[A-Z]$")

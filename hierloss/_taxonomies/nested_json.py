@@ -9,9 +9,8 @@ from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import quote_all, tidy
 from hierloss._tables.table import cell_text, read_json
-from hierloss._taxonomies.builders import Branches, Links
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import Reading, Text, choose_language, in_language
+from hierloss._taxonomies.spec import Branches, Links, Reading, Text, choose_language, in_language
 from hierloss._taxonomies.words import (
     CODE,
     DESCRIPTION,

@@ -10,8 +10,19 @@ from typing import Any
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import quote, tidy
-from hierloss._taxonomies.builders import MAX_DEPTH, Branches, Links, edge_length, too_deep
-from hierloss._taxonomies.spec import Reading, Spec, Tagged, Text, choose_language, in_language
+from hierloss._taxonomies.spec import (
+    MAX_DEPTH,
+    Branches,
+    Links,
+    Reading,
+    Spec,
+    Tagged,
+    Text,
+    choose_language,
+    edge_length,
+    in_language,
+    too_deep,
+)
 from hierloss._taxonomies.words import is_number
 from hierloss._taxonomies.xml import body
 

@@ -13,11 +13,10 @@ from hierloss._tables.reading import open_table
 from hierloss._tables.source import File, Source
 from hierloss._tables.table import is_json
 from hierloss._taxonomies import nested_json, tabular
-from hierloss._taxonomies.builders import checked_hierarchy
-from hierloss._taxonomies.checks import check_nesting
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import Reading, Spec, Text
+from hierloss._taxonomies.spec import Reading, Spec, Text, checked_hierarchy
 from hierloss._taxonomies.standards import RDF_FORMATS, is_newick, read_newick, read_obo, read_rdf
+from hierloss._taxonomies.tabular import check_nesting
 from hierloss._taxonomies.xml import is_xml, read_claml, read_xml, top_tag
 
 _TURTLE = re.compile(r"^\s*(@prefix|@base|PREFIX|BASE)\s[^\n]*<|^<\w+:[^\s<>]*>\s+(a\s|<\w+:)", re.MULTILINE)

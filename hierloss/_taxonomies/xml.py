@@ -13,9 +13,18 @@ from xml.etree.ElementTree import Element
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import fold, quote_all, tidy
-from hierloss._taxonomies.builders import Branches, Links
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import Reading, Spec, Tagged, Text, choose_language, in_language, option
+from hierloss._taxonomies.spec import (
+    Branches,
+    Links,
+    Reading,
+    Spec,
+    Tagged,
+    Text,
+    choose_language,
+    in_language,
+    option,
+)
 from hierloss._taxonomies.words import (
     CHILD,
     CODE,

@@ -19,6 +19,8 @@ from hierloss.encoders._encoder import (
     WEIGHTS,
     Encoder,
     Prepared,
+    WhitenedEncoder,
+    Whitening,
     batch_to,
     device_of,
     evaluating,
@@ -26,7 +28,6 @@ from hierloss.encoders._encoder import (
     load_tensors,
     save_tensors,
 )
-from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
 _WIDEST = 8192  # the whitening is a square matrix of this side
 

@@ -20,7 +20,15 @@ from hierloss._core.tensors import CPU, to_device
 from hierloss._settings import ENCODER_PRESETS, TEXT_MODEL
 from hierloss._tables.spelling import tidy
 from hierloss.encoders._cache import VectorCache
-from hierloss.encoders._encoder import OPTIONS, Prepared, digest_of, load_tensors, save_tensors
+from hierloss.encoders._encoder import (
+    OPTIONS,
+    Prepared,
+    WhitenedEncoder,
+    Whitening,
+    digest_of,
+    load_tensors,
+    save_tensors,
+)
 from hierloss.encoders._pretrained import (
     ModelFiles,
     Pooling,
@@ -31,7 +39,6 @@ from hierloss.encoders._pretrained import (
     open_pretrained,
     without_adapters,
 )
-from hierloss.encoders._whitening import WhitenedEncoder, Whitening
 
 _STATISTICS = "statistics.safetensors"
 _TOKENIZED_AT_ONCE = 4096

@@ -7,8 +7,7 @@ acts on this model alone.
 from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.trainer import DEFAULT_CALLBACKS
 
-from hierloss.hf._config import SavedConfig
-from hierloss.hf._model import AutoModelForHierarchicalClassification
+from hierloss.hf._model import AutoModelForHierarchicalClassification, SavedConfig
 from hierloss.hf._trainer import HeadStart, compute_metrics
 
 __all__ = ["AutoModelForHierarchicalClassification", "compute_metrics"]

@@ -1,6 +1,13 @@
-"""The transformers model: any text model's body, and a `Cascade` on the mean of its tokens."""
+"""The transformers model: any text model's body, and a `Cascade` on the mean of its tokens.
 
+Its saved `config.json` wraps that of its body in a model type of its own. Under the body's type, such as
+`bert`, the Auto classes would build that architecture's own classifier, and answer from its random head. A
+type that they do not know, they refuse.
+"""
+
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike
@@ -16,8 +23,7 @@ from transformers.utils import ModelOutput
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._upgrade import FORMAT, check_format
 from hierloss.encoders._encoder import batch_to, evaluating
-from hierloss.encoders._pretrained import auto_class, check_complete, freeze_unused, read_config
-from hierloss.hf._config import SavedConfig, written_wrapped
+from hierloss.encoders._pretrained import SAVED_TYPE, auto_class, check_complete, freeze_unused, read_config
 from hierloss.methods import Cascade
 
 # PEFT saves a model's name with its adapters. Given the plain name of the body, `pipeline` would put them on
@@ -32,6 +38,40 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
+
+
+class SavedConfig(transformers.PreTrainedConfig):
+    """What `AutoConfig` gives for such a folder. The model's own config is its `body`."""
+
+    model_type = SAVED_TYPE
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
+        wants_unused, settings = options.pop("return_unused_kwargs", False), config_dict["body"]
+        body_class: Any = transformers.CONFIG_MAPPING[settings["model_type"]]
+        body, unused = body_class.from_dict(settings, return_unused_kwargs=True, **options)
+        config = cls(id2label=body.id2label)
+        config.body = body
+        return (config, unused) if wants_unused else config
+
+
+@contextmanager
+def written_wrapped(config: Any) -> Iterator[None]:
+    """Meanwhile `config` is written as the `body` of a `SavedConfig`.
+
+    Rewriting the file would come too late for `save_pretrained(push_to_hub=True)`, and run on every rank.
+    """
+    plain = type(config)
+
+    def to_json_string(self: Any, *args: Any, **options: Any) -> str:
+        body = json.loads(plain.to_json_string(self, *args, **options))
+        return json.dumps({"model_type": SAVED_TYPE, "body": body}, indent=2) + "\n"
+
+    config.__class__ = type(plain.__name__, (plain,), {"to_json_string": to_json_string})
+    try:
+        yield
+    finally:
+        config.__class__ = plain
 
 
 class AutoModelForHierarchicalClassification:

@@ -15,7 +15,7 @@ from hierloss._core.tree_module import check_tree
 from hierloss.encoders._encoder import evaluating
 from hierloss.hf._model import HierarchicalModel, check_class_names
 from hierloss.methods import Cascade
-from hierloss.metrics._answers import summarize
+from hierloss.metrics._trees import summarize
 
 # The sample of training rows from which a new head starts.
 _ROWS_PER_LABEL, _FEWEST_ROWS, _MOST_ROWS = 16, 2_000, 100_000

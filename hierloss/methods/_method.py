@@ -63,11 +63,6 @@ class Method(TreeModule, ABC):
         return labels, counted
 
 
-def tuned_state(method: nn.Module) -> dict[str, Tensor]:
-    """The buffers that `tune` sets in a built-in method."""
-    return {name: x for name, x in method.named_buffers() if name.endswith(("thresholds", "logit_scale"))}
-
-
 class Root(Method):
     """Learns nothing and has no parameters. Its tree distance is the mean depth of the labels."""
 

@@ -1,19 +1,19 @@
 """torchmetrics metrics that know the tree, or the graph."""
 
-from hierloss.metrics._answers import (
+from hierloss.metrics._sets import MicroAveragePrecision, NdcgAtK, PrecisionAtK, RecallAtK, SetDistance, SetF1
+from hierloss.metrics._trees import (
     Accuracy,
+    ConfusionMatrix,
     Correctness,
     HierarchicalFScore,
     HierarchicalPrecision,
     HierarchicalRecall,
     LevelAccuracy,
     MeanDepth,
+    RankingError,
     TreeDistance,
     TreeDistanceAtK,
 )
-from hierloss.metrics._confusion import ConfusionMatrix
-from hierloss.metrics._ranking import RankingError
-from hierloss.metrics._sets import MicroAveragePrecision, NdcgAtK, PrecisionAtK, RecallAtK, SetDistance, SetF1
 
 __all__ = [
     "Accuracy",

@@ -13,8 +13,8 @@ from hierloss._core.graph import LabelGraph, as_graph
 from hierloss._core.hierarchy import Hierarchy, graph_ids
 from hierloss._core.tensors import as_tensor, checked_nodes, require
 from hierloss._core.tree_module import Constant
-from hierloss.metrics._answers import top_columns
 from hierloss.metrics._metric import checked_choice, checked_count, mean
+from hierloss.metrics._trees import top_columns
 
 Graph = LabelGraph | Hierarchy
 Nodes = Tensor | Sequence[int]

@@ -168,7 +168,7 @@ class Scheduler(NamedTuple):
     def for_lightning(
         self, optimizer: torch.optim.Optimizer, steps: int, epochs: int, figure: str
     ) -> dict[str, Any]:
-        """It gets the run's length under whichever of the usual names it has for that, and may watch `figure`."""
+        """It gets the run's length under any of the usual names for that, and may watch `figure`."""
         names = inspect.signature(self.build).parameters.keys()
         by_epoch = names & {"step_size", "milestones", "gamma", "patience", "T_0"} and "max_lr" not in names
         interval = self.interval or ("epoch" if by_epoch else "step")

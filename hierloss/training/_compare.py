@@ -12,7 +12,7 @@ import yaml
 from lightning.pytorch.callbacks import Timer
 
 from hierloss._classifier.tasks import SetTask, TreeTask
-from hierloss._report.plots import write_comparison_plot
+from hierloss._report.pages import write_comparison_plot
 from hierloss._settings import Settings, as_given, flattened
 from hierloss._tables.writers import write_frame
 from hierloss.encoders import Encoder

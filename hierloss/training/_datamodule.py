@@ -153,26 +153,8 @@ class TextDataModule(CorpusDataModule):
         cache_dir: str | PathLike[str] | None = None,
         cache_gb: float = RunSettings.cache_gb,
     ) -> None:
-        self.settings = TextData(
-            train=train,
-            val=val,
-            test=test,
-            text=text,
-            label=label,
-            categories=categories,
-            numbers=numbers,
-            descriptions=descriptions,
-            taxonomy=taxonomy,
-            taxonomy_options=taxonomy_settings(taxonomy_options),
-            label_names=label_names,
-            partial_labels=partial_labels,
-            label_sep=label_sep,
-            graph=graph,
-            val_fraction=val_fraction,
-            test_fraction=test_fraction,
-            batch_size=batch_size,
-            split_seed=split_seed,
-        )
+        given = {name: value for name, value in locals().items() if hasattr(TextData, name)}
+        self.settings = TextData(**given, taxonomy_options=taxonomy_settings(taxonomy_options))
         run = RunSettings(seed=seed, cache_dir=str(cache_dir) if cache_dir else None, cache_gb=cache_gb)
         self._source = read_source(self.settings, "text")
         corpus = split_corpus(self._source, self.settings)

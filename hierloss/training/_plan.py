@@ -548,7 +548,7 @@ def _record(settings: Settings, corpus: Corpus, choices: _Choices, plan: Plan) -
     stages = [f"It trains {length}."]
     if plan.first_fold:
         stages = [
-            f"It validates on {plan.fold_models} of {corpus.fold_count} folds, with a model of the other rows.",
+            f"It validates on {plan.fold_models} of {corpus.fold_count} folds.",
             f"The last model trains on all rows, {length}.",
         ]
     if plan.head_first:

@@ -10,7 +10,7 @@ from hierloss import Hierarchy
 from hierloss._calibration.calibrator import Calibrator
 from hierloss._calibration.promise import CUTS, Promises, acceptable_nodes
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss.metrics._answers import calibration_error
+from hierloss.metrics._trees import calibration_error
 from tests.reference import seeds, trees
 
 TREE = Hierarchy.from_paths([f"{a} > {b}" for a in "abc" for b in "wxyz"])

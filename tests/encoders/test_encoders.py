@@ -10,9 +10,9 @@ from scipy import sparse
 
 import hierloss
 from hierloss.encoders import TextEncoder
+from hierloss.encoders._encoder import Whitening
 from hierloss.encoders._numeric import LinearEncoder
 from hierloss.encoders._own import load_encoder, save_encoder
-from hierloss.encoders._whitening import Whitening
 from hierloss.training import HierarchicalModule
 from tests.toy import ARCHITECTURES, save_architecture, toy_rows
 

@@ -11,7 +11,7 @@ from torch import distributed
 from torchmetrics import MetricCollection
 
 from hierloss import Hierarchy, metrics
-from hierloss.metrics._answers import summarize
+from hierloss.metrics._trees import summarize
 
 TREE = Hierarchy.from_paths(["a > c", "a > d", "b > e", "b > f"])
 SAME_SIZE = Hierarchy.from_edges([("a", "c"), ("a", "d"), ("a", "e", 0.3), ("b", "f")])

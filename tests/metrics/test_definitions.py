@@ -23,7 +23,7 @@ from hierloss.metrics import (
     TreeDistance,
     TreeDistanceAtK,
 )
-from hierloss.metrics._answers import calibration_error, summarize
+from hierloss.metrics._trees import calibration_error, summarize
 from tests.reference import grid_scores, seeds, trees
 
 OVERLAPS = (HierarchicalPrecision, HierarchicalRecall, HierarchicalFScore)

@@ -1,7 +1,7 @@
 """What a release's docs show, as plain values.
 
-In a checkout of a release, `python surface.py NAME` writes NAME.json with its names, flags and keys, and NAME.txt
-with its examples.
+In a checkout of a release, `python surface.py NAME` writes NAME.json with its names, flags and keys, and
+NAME.txt with its examples.
 """
 
 import contextlib

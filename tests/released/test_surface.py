@@ -1,4 +1,4 @@
-"""What the docs of commit 41bc518 show keeps working. Never regenerate its files; add those of a later release."""
+"""What the docs of commit 41bc518 show keeps working. Never regenerate its files; add a later release's."""
 
 import doctest
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from hierloss._cli.arguments import parse
+from hierloss._cli import parse
 from tests.released import surface
 
 HERE = Path(__file__).parent

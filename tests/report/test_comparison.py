@@ -3,7 +3,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from pandas import DataFrame
 
-from hierloss._report.plots import BLUE, PALE_BLUE, write_comparison_plot
+from hierloss._report.pages import BLUE, PALE_BLUE, write_comparison_plot
 
 
 def test_the_best_method_is_on_top_and_bars_are_to_scale(tmp_path):

@@ -1,4 +1,4 @@
-"""Metrics of one answer a row: how often it is right, how far it is from the truth, and their summary."""
+"""Metrics for one label in a tree: of a row's answer, of its labels' logits, and the summary of a run."""
 
 from typing import Any, Literal
 
@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.tables import common_level, sum_upward_
+from hierloss._core.tables import common_level, sum_downward_, sum_upward_
 from hierloss._core.targets import Classes
 from hierloss._core.tree_module import Constant
 from hierloss.metrics._metric import LogitMetric, TreeMetric, checked_choice, checked_count, mean
 
 _BINS = 15
 _ROWS_AT_ONCE = 2**16
+MAX_NODES = 5_000
+_MAX_NAMED = 60
+_MAX_NAME = 32
+_ONE = 2**30  # a row's error is counted in steps of 1 / _ONE
 
 
 class Accuracy(TreeMetric):
@@ -338,3 +342,134 @@ def confidence_bins(confidence: Tensor, correct: Tensor, bins: int) -> Tensor:
     return stated.new_zeros(3, bins).index_add_(
         1, index, torch.stack([torch.ones_like(right), stated, right])
     )
+
+
+class ConfusionMatrix(TreeMetric):
+    """Counts `[n_j, n_j]` of rows by truth, then answer, once both are cut at `level`.
+
+    Both axes hold every node of that level or less, in the order of their ids, so an answer that stops
+    early has a column too. There may be 5,000 such nodes at most.
+
+    Args:
+        tree: The labels.
+        level: From 1 to the tree's height.
+        ignore_index: A target whose rows do not count.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> ConfusionMatrix(tree, level=1)(tree.encode(["a", "d", ()]), tree.encode(["c", "c", "a"]))
+    tensor([[0, 0, 0],
+            [1, 0, 0],
+            [0, 1, 1]])
+    """
+
+    def __init__(
+        self, tree: Hierarchy, *, level: int, ignore_index: int | None = -100, **kwargs: Any
+    ) -> None:
+        super().__init__(tree, ignore_index=ignore_index, **kwargs)
+        self.level = checked_count(level, "level", tree.height, "the tree's height")
+        size = tree.level_starts[self.level + 1]
+        if size > MAX_NODES:
+            raise ValueError(
+                f"the tree has {size:,} nodes down to level {level}, and a confusion matrix holds "
+                f"{MAX_NODES:,} at most; choose a shallower level, or use LevelAccuracy"
+            )
+        self._add_counts(size, size, option=self.level)
+
+    def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
+        truths, answers = (self._tables.classes_at(self.level, nodes) for nodes in (target, preds))
+        self._counts.view(-1).index_add_(0, truths * len(self._counts) + answers, counted)
+
+    def compute(self) -> Tensor:
+        return self._counts
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Draw a matrix, by default `compute()`, shaded by each truth's share of its rows.
+
+        Nodes that never occur are left out. Returns the figure and the axes.
+        """
+        from matplotlib import pyplot as plt
+
+        counts = (self.compute() if val is None else val).cpu()
+        shown = ((counts.sum(0) + counts.sum(1) > 0) | ~counts.any()).nonzero()[:, 0]
+        counts = counts[shown][:, shown]
+        shares = counts / counts.sum(1, keepdim=True).clamp_min(1)
+        if ax is None:
+            side = 4.5 + min(len(shown), _MAX_NAMED) / 6
+            _, ax = plt.subplots(figsize=(side + 1, side), layout="constrained")
+        image = ax.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1)
+        ax.figure.colorbar(image, ax=ax, shrink=0.7, label="Share of the truth's rows")
+        ax.set(xlabel="Answer", ylabel="Truth", title=f"Level {self.level}", xticks=[], yticks=[])
+        if len(shown) <= _MAX_NAMED:
+            paths = self.tree.decode(tables_of(self.tree).down_to(self.level)[shown])
+            names = [_tail(path) or "(root)" for path in paths]
+            ax.set_xticks(range(len(names)), names, rotation=90, fontsize=8, parse_math=False)
+            ax.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        if len(shown) <= _MAX_NAMED // 2:
+            for row, column in torch.nonzero(counts).tolist():
+                color = "white" if shares[row, column] > 0.5 else "black"
+                ax.text(column, row, int(counts[row, column]), ha="center", va="center", size=7, color=color)
+        return ax.figure, ax
+
+
+def _tail(path: str) -> str:
+    return path if len(path) <= _MAX_NAME else "…" + path[1 - _MAX_NAME :]
+
+
+class RankingError(LogitMetric):
+    """The weighted share of label pairs in which the label farther from the truth has the higher logit.
+
+    With truth y, the pair a, b weighs |d(y, a) − d(y, b)|, and a tie counts half. The result is the mean
+    over rows: 0 for the best order, ½ for chance and 1 for the worst. `preds` is `[..., labels]`, in the
+    order of `tree.labels`; NaN is −∞.
+
+    Args:
+        tree: The labels.
+        ignore_index: A target whose rows do not count.
+        classes: The node id of each logit, if they are not in the order of `tree.labels`.
+
+    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    >>> RankingError(tree)(torch.tensor([[1.0, 2.0, 0.0]]), tree.encode(["c"]))
+    tensor(0.1667)
+    """
+
+    higher_is_better = False
+    plot_upper_bound = 1.0
+
+    def __init__(
+        self,
+        tree: Hierarchy,
+        *,
+        ignore_index: int | None = -100,
+        classes: Classes | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(tree, ignore_index=ignore_index, classes=classes, **kwargs)
+        self._add_counts(2)
+
+    def _count(self, preds: Tensor, target: Tensor, counted: Tensor) -> None:
+        # Over pairs, Σ (c_a − c_b) · sign(u_a − u_b) = Σ_a c_a · lead(u)_a. That is the weight in order
+        # less the weight out of order, and with u = c it is the whole weight.
+        closeness = self._closeness(target)
+        whole = (closeness * _lead(closeness)).sum(1)
+        agreement = (closeness * _lead(preds)).sum(1)
+        error = torch.where(whole > 0, (1 - agreement / whole) / 2, 0).clamp(0, 1)
+        self._counts.add_(torch.stack([(error * _ONE).round().long() * counted, counted]).sum(1))
+
+    def _closeness(self, target: Tensor) -> Tensor:
+        """`[rows, labels]`: −d(y, label), plus the constant that makes each row's least value 0."""
+        tables = self._tables
+        lengths = tables.lengths.double() if target.is_cpu or target.is_cuda else tables.lengths
+        path = tables.ancestors[target]
+        gains = (-lengths).repeat(len(target), 1).scatter_(1, path, lengths[path])
+        closeness = sum_downward_(gains, tables)[:, tables.labels]
+        return closeness - closeness.amin(1, keepdim=True)
+
+    def compute(self) -> Tensor:
+        return mean(*self._counts) / _ONE
+
+
+def _lead(values: Tensor) -> Tensor:
+    """For each entry, how many of its row are lower, less how many are higher."""
+    ordered, order = values.contiguous().sort()
+    lower, not_higher = (torch.searchsorted(ordered, ordered, right=right) for right in (False, True))
+    return torch.empty_like(order).scatter_(1, order, lower + not_higher - values.shape[1])
