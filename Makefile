@@ -8,10 +8,12 @@ endif
 # The newest that the tests have run on. macOS 13 has none after 2.11.
 TORCH := 'torch>=2.11,<=2.13.0'
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+QUICK := core/test_hierarchy core/test_loss core/test_decoder data/test_corpus data/test_splits \
+	training/test_plan encoders/test_new_encoder
 # Only the modules that get imported are compiled, which pays only if their bytecode is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu benchmark-office benchmark-quality benchmark-speed
+.PHONY: demo test test-quick test-gpu benchmark-office benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
@@ -22,6 +24,11 @@ test: .venv/.test
 	$(BIN)/mypy -n 2
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The mathematics, the reading of rows, and whole runs on features and on texts.
+test-quick: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q hierloss $(QUICK:%=tests/%.py)
 
 # READY=python uses an environment that is already set up, in place of .venv.
 test-gpu: RUN = $(or $(READY),$(BIN)/python)

@@ -1,8 +1,8 @@
 """What earlier releases saved, turned into today's format as it is opened. No other module knows of it.
 
-Format 3 has no model card, and a model of sets has no limits of familiar rows and no record of which nodes
-are labels; a run's config.yaml holds defaults where it now holds the plan's choices. Format 2 has no trees
-of classes. Format 1 has no archive, no figures and no spelling, and split its rows by their position.
+Format 3 has no model card, and its config.yaml holds defaults where today's holds the plan's choices. Its
+models of sets have no limits of familiar rows, and do not know how often a node is a label. Format 2 has no
+trees of classes either. Format 1 has no archive, no figures and no spelling, and split its rows by position.
 
 The commands read a model's manifest before they load torch, so this module does not load it either.
 """
@@ -70,11 +70,12 @@ def upgraded_state(state: dict[str, "Tensor"], tree: Any) -> dict[str, "Tensor"]
 
     flags = dict.fromkeys(("trained_on_all", "approximate", "uses_within"), torch.tensor(False))
     state = flags | {"softness": torch.tensor(1.0)} | state
-    if "platt" in state:  # a model of sets, whose method's keys had no prefix
-        if "is_label" not in state:
-            own = [key for key in state if key.startswith(("head.", "hidden."))]
-            state |= {f"method.{key}": state.pop(key) for key in own}
-        return {"is_label": torch.ones(len(tree) - 1, dtype=torch.bool)} | state
+    if "label_shares" in state:
+        return state
+    if "platt" in state:  # a model of sets; a node is taken to be a label as often as each of its children is
+        weights = {f"method.{key}": x for key, x in state.items() if key.startswith(("head.", "hidden."))}
+        children = tree.edges[:, 0].bincount(minlength=len(tree))[1:]
+        return state | weights | {"label_shares": 1 / (1 + children)}
     state.setdefault("calibrator.fingerprint", torch.tensor(list(tree.fingerprint)).float())
     for half in ("guide", "held_out"):
         if f"{half}.nodes" in state:
@@ -130,6 +131,9 @@ def upgraded_run(config: str, settings: Settings) -> tuple[Settings, Callable[..
     from hierloss._data.corpus import split_corpus
 
     if not _is_format_1(config):
+        is_old = config.startswith(f"{SETTINGS_HEADING}, format 2.")  # as format 3's runs say too
+        if is_old and settings.trainer_arguments.get("callbacks") and settings.data.folds is None:
+            settings = replace(settings, data=replace(settings.data, folds=0))  # callbacks ruled them out
         return settings, split_corpus
     unset = {key: x for key, x in _TEXT_ENCODER_1.items() if getattr(settings.encoder, key, 0) is None}
     encoder = replace(settings.encoder, **unset)  # type: ignore[arg-type]

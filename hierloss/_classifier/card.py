@@ -50,7 +50,7 @@ def _figures(metrics: dict[str, float]) -> list[str]:
 def _revealed(encoder: Encoder, decider: Decider, columns: Columns) -> list[str]:
     facts = {
         "the names and codes of all labels, the names of the columns, and any listed non-answers": True,
-        "a hash of each training input, so someone who guesses an input can test whether it was there": True,
+        "a hash of each input in the training files, so someone who guesses an input can test for it": True,
         "the label of each such text that the training rows always coded one way": decider.archive,
         "hashes of the training texts' commonest words and n-grams, which can be tested in the same way": (
             encoder_kind(encoder) != "own" and encoder.built_with().get("spelling")
@@ -60,7 +60,7 @@ def _revealed(encoder: Encoder, decider: Decider, columns: Columns) -> list[str]
         "statistics of each numeric column, which can be values of single rows": (
             columns.numbers or columns.kind == "numbers"
         ),
-        "counts of right and wrong answers to the validation rows": columns.sets,
+        "how often each node is a label itself, and counts of right and wrong answers": columns.sets,
         "each validation row's likeliest nodes and true branch, without its input": not columns.sets,
         "weights that were fitted to the rows, and can leak them as any trained model's can": True,
     }

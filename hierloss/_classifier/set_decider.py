@@ -30,21 +30,25 @@ class SetDecider(Decider):
     The *labels* of a set are its most specific nodes, without the ancestors that they imply.
     """
 
-    is_label: Tensor  # [n - 1]: the nodes that are a training row's label, and the leaves
+    label_shares: Tensor  # [n - 1]: of the training rows that have a node, the share in which it is a label
     platt: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0]))  # for all nodes' log-odds
     # `tally_sets` of the rows that fitted that, and of others:
     guide: Tensor = field(default_factory=lambda: torch.zeros(0))
     held_out: Tensor = field(default_factory=lambda: torch.zeros(0))
 
-    _TENSORS = ("is_label", "platt", "guide", "held_out")
+    _TENSORS = ("label_shares", "platt", "guide", "held_out")
 
     @classmethod
     def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
         train, edges = corpus.splits["train"], corpus.tree.edges
-        is_label = highest_children(torch.ones(1, len(corpus.tree) - 1), edges)[0] == 0
-        for sets in train.target[train.places[:, 0] >= 0].unique().split(256):
-            is_label |= labels_of(corpus.truth(sets), edges).any(0)
-        return cls(method=method, is_label=is_label)
+        numbers, rows = train.target[train.places[:, 0] >= 0].unique(return_counts=True)
+        as_label, as_member = torch.zeros(2, len(corpus.tree) - 1)
+        for some, uses in zip(numbers.split(256), rows.float().split(256), strict=True):
+            sets = corpus.truth(some).float()
+            as_label += uses @ labels_of(sets, edges).float()
+            as_member += uses @ sets
+        is_leaf = highest_children(torch.ones(1, len(as_label)), edges)[0] == 0
+        return cls(method=method, label_shares=(as_label / as_member.clamp_min(1)).masked_fill(is_leaf, 1))
 
     def fit(self, unseen: Unseen, corpus: Corpus) -> None:
         tuning, held_out = unseen.tuning, unseen.held_out
@@ -86,7 +90,7 @@ class SetDecider(Decider):
             confidence = p.masked_fill(~shown, -1).gather(1, columns)
             confidence, order = confidence.sort(descending=True, stable=True)
             scores, blank = self._label_scores(p), (batch.doubt == Reason.NO_TEXT)[:, None]
-            top = scores.topk(min(options.top_k, int(self.is_label.sum())))
+            top = scores.topk(min(options.top_k, self._label_count))
             answers = Answers(
                 (columns.gather(1, order) + 1).masked_fill(confidence < 0, self.root),
                 confidence.masked_fill(confidence < 0, torch.nan),
@@ -131,7 +135,7 @@ class SetDecider(Decider):
         return super().from_state(method, state, **{name: state[name] for name in cls._TENSORS})
 
     def __post_init__(self) -> None:
-        self._edges, self._label_count = self.method.tree.edges, int(self.is_label.sum())
+        self._edges, self._label_count = self.method.tree.edges, int(self.label_shares.count_nonzero())
 
     def _cut(self, options: AnswerOptions) -> float:
         """The probability that a node must reach to be in an answer."""
@@ -167,8 +171,8 @@ class SetDecider(Decider):
         return (self.platt[0] * logits + self.platt[1]).sigmoid()
 
     def _label_scores(self, p: Tensor) -> Tensor:
-        """About the chance that a node is in the set and none of its children is; -1 where it is no label."""
-        return torch.where(self.is_label, p - highest_children(p, self._edges), -1)
+        """The chance that each node is itself a label of the row; -1 for a node that never is."""
+        return torch.where(self.label_shares > 0, p * self.label_shares, -1)
 
 
 def labels_of(sets: Tensor, edges: Tensor) -> Tensor:

@@ -76,9 +76,10 @@ def _run(app: "Application", overrides: list[str], arguments: Namespace) -> None
     sweep = arguments.multirun or config.hydra.mode == RunMode.MULTIRUN
     place = "hydra.sweep.dir" if sweep else "hydra.run.dir"
     with _output_folder(config, place, overrides) as folder:
-        if sweep and (folder / "multirun.yaml").exists() and not (config.overwrite or config.resume):
+        found = [name for name in ("multirun.yaml", "results.csv") if sweep and (folder / name).exists()]
+        if found and not (config.overwrite or (config.resume and "multirun.yaml" in found)):
             raise FileExistsError(
-                f"{folder} already holds a sweep; name another output_dir, or add resume=true"
+                f"{folder} already holds a sweep ({found[0]}); name another output_dir, or add resume=true"
             )
         overrides = [*overrides, f"{place}={literal(str(folder))}"]
         if arguments.command == "compare":

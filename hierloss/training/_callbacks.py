@@ -48,20 +48,14 @@ class BestEpoch(L.Callback):
         self.borrowed: Sequence[dict[str, float]] = ()
         self.epoch, self.distance, self.score = 0, math.inf, math.inf
         self.weights: dict[str, Tensor] = {}
-        self._has_start = False
         self._distances: list[float] = []  # of the running epoch's validations
-
-    def start_with(self, other: "BestEpoch", module: L.LightningModule) -> None:
-        """Keep `module` as it is, with the figures of `other`, as epoch 0."""
-        self.weights = _copied(module.state_dict())
-        self.distance, self.score, self._has_start = other.distance, other.score, True
 
     def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         """A run that stopped early has finished, so resuming it must train no further."""
         trainer.should_stop |= any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if trainer.current_epoch == 0 and not self._has_start:
+        if trainer.current_epoch == 0:
             self.history, self.weights, self.distance, self.score = [], {}, math.inf, math.inf
 
     def on_validation_epoch_end(self, trainer: L.Trainer, module: Any) -> None:
@@ -75,7 +69,10 @@ class BestEpoch(L.Callback):
                 {id(x) for x in body.state_dict(keep_vars=True).values()} if body and body.frozen else ()
             )
             state = module.state_dict(keep_vars=True)
-            self.weights = _copied({key: x for key, x in state.items() if id(x) not in unchanging})
+            changing = {
+                key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in unchanging
+            }
+            self.weights = {key: x.detach().to("cpu", copy=True) for key, x in changing.items()}
             self.epoch, self.distance, self.score = trainer.current_epoch + 1, distance, score
         self._distances.append(distance)
 
@@ -109,10 +106,6 @@ class BestEpoch(L.Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history, self.epoch, self.weights = (state_dict[key] for key in ("history", "epoch", "weights"))
         self.distance, self.score = state_dict["distance"], state_dict["score"]
-
-
-def _copied(state: dict[str, Any]) -> dict[str, Tensor]:
-    return {key: x.detach().to("cpu", copy=True) for key, x in state.items() if isinstance(x, Tensor)}
 
 
 class SeedEachEpoch(L.Callback):

@@ -84,7 +84,9 @@ def trial(
     trainer = build_trainer(plan, store.corpus, folder=folder, verbose=True)
     module, folds = train_stages(plan, store, encoder, trainer, callbacks=[timer])
     model = calibrated(encoder, module.method, store, folds and folds.unseen)
-    return Results(model, store, module.best, folds, {}), timer.time_elapsed()
+    results = Results.of(model, store, module.best, folds, {})
+    assert results is not None
+    return results, timer.time_elapsed()
 
 
 def standard_error(distances: torch.Tensor) -> float:

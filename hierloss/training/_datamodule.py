@@ -153,8 +153,8 @@ class TextDataModule(CorpusDataModule):
         cache_dir: str | PathLike[str] | None = None,
         cache_gb: float = RunSettings.cache_gb,
     ) -> None:
-        given = {name: value for name, value in locals().items() if hasattr(TextData, name)}
-        self.settings = TextData(**given, taxonomy_options=taxonomy_settings(taxonomy_options))
+        given = {name: value for name, value in locals().items() if name in vars(TextData())}
+        self.settings = TextData(**given | {"taxonomy_options": taxonomy_settings(taxonomy_options)})
         run = RunSettings(seed=seed, cache_dir=str(cache_dir) if cache_dir else None, cache_gb=cache_gb)
         self._source = read_source(self.settings, "text")
         corpus = split_corpus(self._source, self.settings)

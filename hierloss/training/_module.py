@@ -119,12 +119,6 @@ class HierarchicalModule(L.LightningModule):
         module._starts_from_means, module._refits_whitening = plan.starts_from_means, refits_whitening
         return module
 
-    def continue_from(self, other: "HierarchicalModule") -> None:
-        """Start from the weights that `other` kept, which an epoch then has to beat. It is not public."""
-        self.method.load_state_dict(other.method.state_dict())
-        self.best.start_with(other.best, self)
-        self._started = True
-
     def forward(self, inputs: Any) -> Tensor:
         """The node id of each row, or its set."""
         return self.method.predict(self.encoder(inputs))

@@ -44,20 +44,19 @@ from hierloss.training._callbacks import Scheduler
 _RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos")  # and no arguments of an encoder
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
 _LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
-_SGD_FACTOR = 30  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
+_SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
 _MANY_ROWS = 8000  # from here on there are fewer folds, to save time
-_FEW_PER_LABEL = 10  # rows, which an encoder learns by heart before the head and the spelling learn much
 _TRAINER_SETTINGS = ("accelerator", "devices", "num_nodes", "strategy", "precision")
-# The Trainer's other arguments that need no validation rows: those of every stage, and of the last.
-_OF_ALL_STAGES = (
+# The Trainer's other arguments that need no validation rows: those that folds get too, and others.
+_OF_FOLDS_TOO = (
     "accumulate_grad_batches",
     "benchmark",
     "deterministic",
     "gradient_clip_algorithm",
     "gradient_clip_val",
 )
-_OF_LAST_STAGE = (
+_OF_LAST_MODEL = (
     "callbacks",
     "default_root_dir",
     "enable_checkpointing",
@@ -82,7 +81,7 @@ _FINE_TUNING, _FIRST_OF_FOLDS = Stopping(0.02, 20), Stopping(0.02, 40, cools=Fal
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All that a run does once its rows are split. A stage before the last has a plan of its own."""
+    """All that a run does once its rows are split. Each fold has a plan of its own."""
 
     seed: int
     task: Task
@@ -101,16 +100,14 @@ class Plan:
     keeps_best: bool  # or else the last epoch
     trainer: dict[str, Any]  # the arguments of Lightning's
     one_process: bool
-    head_first: "Plan | None" = None  # with the body frozen, to give an epoch 0 that fine-tuning must beat
-    first_fold: "Plan | None" = None  # finds how long the last stage trains
+    first_fold: "Plan | None" = None  # finds how long the last model trains
     fold_models: int = 0  # how many of the folds get a model
     record: dict[str, Any]  # the settings as they are used, for config.yaml and the loggers
 
-    def stage(self, **changes: Any) -> "Plan":
-        """That of an earlier stage, which has none of the user's loggers and callbacks."""
-        trainer = {key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_OF_ALL_STAGES)}
-        stages = {"head_first": None, "first_fold": None}
-        return replace(self, **{"trainer": trainer, "record": {}, **stages, **changes})
+    def for_fold(self, **changes: Any) -> "Plan":
+        """That of a fold, which has none of the user's loggers and callbacks."""
+        trainer = {key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_OF_FOLDS_TOO)}
+        return replace(self, **{"trainer": trainer, "record": {}, "first_fold": None, **changes})
 
     def describe(self) -> str:
         encoder = self.encoder_name + ", frozen," * bool(self.freeze)
@@ -185,7 +182,7 @@ def _obstacle_to_folds(settings: Settings) -> str | None:
     if settings.data.folds is not None:
         return None
     for name, value in settings.trainer_arguments.items():
-        if value and name not in _OF_ALL_STAGES + _OF_LAST_STAGE:
+        if value and name not in _OF_FOLDS_TOO + _OF_LAST_MODEL:
             return f"the trainer's {name}"
     return None if settings.data.val_fraction is None else "data.val_fraction"
 
@@ -280,13 +277,6 @@ def make_plan(
     plan.method(1)  # so that its options are refused before an encoder is loaded
     if corpus.fold_count:
         plan = _with_folds(plan, corpus, is_fixed_mlp=is_fixed_mlp)
-    elif plan.stopping is _FINE_TUNING and plan.one_process and not earlier and _has_few_rows(corpus):
-        frozen_stage = plan.stage(
-            epochs=150,
-            stopping=_UNTIL_STALLED,
-            batch_size=settings.data.batch_size or usual_batch_size(cheap=True),
-        )
-        plan = replace(plan, head_first=frozen_stage)
     return replace(plan, record=_record(settings, corpus, choices, plan))
 
 
@@ -510,9 +500,9 @@ def _trainer(settings: Settings) -> dict[str, Any]:
 def _with_folds(plan: Plan, corpus: Corpus, *, is_fixed_mlp: bool) -> Plan:
     """Where the user's validation rows back the promise, the folds only tune, and one model is enough."""
     only_tunes = corpus.was_given("held_out")
-    # The last stage runs its whole schedule in as many epochs as the first fold. For that to cool too would
+    # The last model runs its whole schedule in as many epochs as the first fold. For that to cool too would
     # take too long where more folds are to come.
-    first = plan.stage(stopping=plan.stopping and (_UNTIL_STALLED if only_tunes else _FIRST_OF_FOLDS))
+    first = plan.for_fold(stopping=plan.stopping and (_UNTIL_STALLED if only_tunes else _FIRST_OF_FOLDS))
     if is_fixed_mlp:
         first = replace(first, epochs=math.ceil(0.4 * plan.epochs))
     callbacks = as_list(plan.trainer.get("callbacks"))
@@ -524,10 +514,6 @@ def _with_folds(plan: Plan, corpus: Corpus, *, is_fixed_mlp: bool) -> Plan:
         first_fold=replace(first, trainer=first.trainer | {"callbacks": shaping}),
         fold_models=1 if only_tunes or is_fixed_mlp else corpus.fold_count,
     )
-
-
-def _has_few_rows(corpus: Corpus) -> bool:
-    return not corpus.columns.sets and corpus.rows["train"] < _FEW_PER_LABEL * len(corpus.tree.labels)
 
 
 def _one_or_all(names: list[str] | None) -> Any:
@@ -551,8 +537,6 @@ def _record(settings: Settings, corpus: Corpus, choices: _Choices, plan: Plan) -
             f"It validates on {plan.fold_models} of {corpus.fold_count} folds.",
             f"The last model trains on all rows, {length}.",
         ]
-    if plan.head_first:
-        stages.insert(0, "With so few rows for each label, epoch 0 trains with the encoder frozen.")
     device = {key: str(plan.trainer[key]) for key in ("accelerator", "precision")}
     rate = "held, then lowered to zero"
     if plan.scheduler:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -33,7 +34,7 @@ from hierloss.training._start import Start
 _FULL_CODE_PRECISIONS = (0.9, 0.95, 0.98)
 
 
-class Results:
+class Results(ABC):
     """On the test rows or, where there are none, on the rows that the promise rests on.
 
     `earlier` are the figures on the same rows of the model that the run started from.
@@ -131,14 +132,15 @@ class Results:
                 stacklevel=1,
             )
 
-    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None: ...
 
     def _remarks(self) -> list[str]:
         return []
 
+    @abstractmethod
     def _example(self, row: int) -> list[str]:
-        raise NotImplementedError
+        """The lines that show a row's answer."""
 
     def _shown(self) -> dict[str, Any]:
         """What either kind of report shows."""

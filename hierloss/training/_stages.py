@@ -1,7 +1,6 @@
 """Carrying out a plan: building the encoder, and training its stages.
 
-A frozen encoder's features are cheap, so with folds every row can both validate and train. On few rows a
-label, fine-tuning starts from the model of the frozen encoder, and has to beat it.
+A frozen encoder's features are cheap, so with folds every row can both validate and train.
 """
 
 import math
@@ -79,7 +78,7 @@ def train_stages(
     resume_from: Path | None = None,
     say: Say | None = None,
 ) -> tuple[HierarchicalModule, Folds | None]:
-    """Train any folds or an epoch 0, and then the model itself with `trainer`."""
+    """Train any folds, and then the model itself with `trainer`."""
     folds = train_folds(plan, store, encoder.get_body(), say) if plan.first_fold else None
     plan = replace(plan, epochs=folds.epochs) if folds else plan
     module = HierarchicalModule.planned(plan, encoder, *callbacks, refits_whitening=folds is not None)
@@ -87,10 +86,6 @@ def train_stages(
     if folds:
         module.best.borrowed = folds.first.figures
         module.load_state_dict(folds.tuned, strict=False)
-    if plan.head_first and not resume_from:
-        module.continue_from(_with_body_frozen(plan.head_first, store, encoder))
-        if say:
-            say(f"Epoch 0, with the encoder frozen: validation tree distance {module.best.distance:.3f}")
     return _fit(plan, store, module, trainer, resume_from), folds
 
 
@@ -123,21 +118,11 @@ def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say 
     first = train(plan.first_fold, max(_WATCHED, store.corpus.rows["train"] // 20))
     epochs = round(len(first.best.history) * plan.epochs / plan.first_fold.epochs)
     for _ in range(1, plan.fold_models):
-        train(plan.stage(epochs=math.ceil(_SHORTER * epochs)), 0, first.best.figures)
+        train(plan.for_fold(epochs=math.ceil(_SHORTER * epochs)), 0, first.best.figures)
     method, validated = _OutOfFold(methods, [scale / scales[0] for scale in scales]), joined(rows)
     unseen = Unseen(method, concatenated(cases), None, first_of_each(validated.keys), len(rows[0].keys))
     tuned = {name: values for name, values in first.named_buffers() if name.endswith(_TUNED)}
     return Folds(unseen, validated, epochs, first.best, tuned)
-
-
-def _with_body_frozen(plan: Plan, store: FeatureStore, encoder: Encoder) -> HierarchicalModule:
-    trained = [weight for weight in (encoder.get_body() or nn.Module()).parameters() if weight.requires_grad]
-    for weight in trained:
-        weight.requires_grad_(False)
-    module = _fit(plan, store, HierarchicalModule.planned(plan, encoder))
-    for weight in trained:
-        weight.requires_grad_(True)
-    return module.train()
 
 
 def _fit(

@@ -56,8 +56,8 @@ class Start:
         if model.columns.sets != settings.data.has_sets:
             sep = model.columns.label_sep
             needed.append(f"data.label_sep={sep}" if sep else f"data.graph={str(model.columns.sets).lower()}")
-        elif not model.columns.sets and (name := method_key(model.method)) != settings.method.name:
-            needed.append(f"method={name}")
+        elif settings.method.name not in (names := _keys_that_build(model)):
+            needed.append(f"method={names[0]}")
         _require(needed)
         return model
 
@@ -101,6 +101,16 @@ class Start:
         answers = self.model.answer(inputs, AnswerOptions(top_k=RANKED), recall=corpus.was_given("test"))
         self.model.encoder.cpu()
         return plan.task.score_carried(answers, self.revision, corpus.truth(target))
+
+
+def _keys_that_build(model: Classifier) -> list[str]:
+    """The keys of the methods that its method's weights fit."""
+    options = model.method.options
+    if not model.columns.sets:
+        return [method_key(model.method)]
+    if options["hinge"]:
+        return ["ova_cascade"]
+    return ["cascade"] if options["hidden"] else ["cascade", "plug_in"]
 
 
 def _require(settings: list[str]) -> None:

@@ -19,7 +19,9 @@ from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.training import HierarchicalModule, TextDataModule
 
-FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format_{number}" for number in (1, 2, 3))
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (
+    Path(__file__).parent / f"format_{number}" for number in range(1, 5)
+)
 FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
 
 
@@ -132,6 +134,7 @@ def test_a_text_run_that_a_release_began_goes_on_without_the_spelling(cli, tmp_p
         *((FORMAT_2 / "models.zip", name) for name in ("frozen", "mlp", "own")),
         (FORMAT_2 / "views.zip", "views"),
         (FORMAT_3 / "models.zip", "classes"),
+        (FORMAT_4 / "models.zip", "tree"),
     ],
 )
 def test_a_later_format_gives_the_answers_that_it_gave(tmp_path, archive, name):
@@ -182,3 +185,33 @@ def test_a_released_checkpoint_gets_the_split_that_it_was_trained_on(tmp_path, c
         trainer = L.Trainer(default_root_dir=tmp_path, max_epochs=2, logger=False, enable_progress_bar=False)
         getattr(trainer, call)(HierarchicalModule(module.encoder, module.method), data, ckpt_path=checkpoint)
     assert list(data.corpus.splits["test"].inputs) == (tmp_path / "test rows.txt").read_text().splitlines()
+
+
+def test_so_does_a_model_of_sets_with_its_ranking_and_its_flags(tmp_path):
+    shutil.unpack_archive(FORMAT_4 / "models.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / "sets.csv", keep_default_na=False)
+    found = Classifier.load(tmp_path / "sets/model").predict(rows, top_k=1, reason=True)
+    assert all(list(found[name]) == list(rows[name]) for name in ("prediction", "top1", "reason"))
+    assert "unfamiliar" in set(rows.reason)
+
+
+@pytest.mark.parametrize(("name", "more"), [("folds", []), ("stopping", ["callbacks=early_stopping"])])
+def test_a_run_of_format_2_is_resumed_and_repeated(cli, tmp_path, monkeypatch, name, more):
+    shutil.unpack_archive(FORMAT_2 / "runs.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    before = json.loads(Path(name, "metrics.json").read_text())
+    command = [
+        "train",
+        "data=features",
+        "data.train=rows.csv",
+        "trainer.max_epochs=3",
+        *more,
+        f"output_dir={name}",
+    ]
+    assert "started with method.lr unset, not 0.1" in cli(
+        *command, "method.lr=0.1", "resume=true", fails=True
+    )
+    assert "Epoch" not in cli(*command, "method.lr=3e-3", "resume=true")
+    after = json.loads(Path(name, "metrics.json").read_text())
+    assert {key: after[key] for key in before} == pytest.approx(before, abs=1e-4)
+    assert "2 of 2 folds" in cli("train", "--config-dir", name, "output_dir=again")

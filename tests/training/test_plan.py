@@ -115,7 +115,7 @@ def test_a_repeat_chooses_anew_what_was_chosen_but_takes_an_edit(cli, quick):
     cli(*quick, "output_dir=first")
     assert config("first")["data"]["folds"] == 2
     cli("train", "--config-dir", "first", "encoder=mlp", "optimizer=sgd", "output_dir=other")
-    assert (config("other")["data"]["folds"], config("other")["method"]["lr"]) == (0, 0.09)
+    assert (config("other")["data"]["folds"], config("other")["method"]["lr"]) == (0, 0.3)
     file = Path("first/config.yaml")
     file.write_text(file.read_text().replace("  lr: 0.003", "  lr: 0.004"))
     cli("train", "--config-dir", "first", "output_dir=edited")
@@ -139,7 +139,7 @@ def test_any_optimiser_and_scheduler():
     steps = len(seen.rates)
     falling = torch.arange(steps - steps // 10) / (steps - steps // 10)
     assert seen.rates[steps // 10 :] == pytest.approx(
-        (0.045 * (1 + (torch.pi * falling).cos())).tolist(), abs=1e-6
+        (0.15 * (1 + (torch.pi * falling).cos())).tolist(), abs=1e-6
     )
     assert model.metrics["test/accuracy"] > 0.7
 

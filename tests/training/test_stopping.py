@@ -14,7 +14,7 @@ import hierloss
 from hierloss._calibration.temperature import fit_logit_weights
 from hierloss._classifier.tasks import TreeTask
 from hierloss.methods import Root
-from tests.toy import LABELS, toy_features, toy_rows
+from tests.toy import LABELS, toy_features
 
 TREE = hierloss.Hierarchy.from_paths(LABELS)
 
@@ -111,17 +111,6 @@ def test_an_epoch_without_a_validation_is_no_stall():
     trainer = {"callbacks": [watch], "check_val_every_n_epoch": 4}
     hierloss.fit(toy_features(400), encoder="linear", batch_size=8, trainer_options=trainer)
     assert watch.rates[2:9] == [3e-3] * 7  # the first validation that can show a stall ends epoch 8
-
-
-@pytest.mark.parametrize("views", [{}, {"spelling": 0, "typos": 0}])
-def test_on_few_rows_fine_tuning_has_to_beat_the_frozen_encoder(tiny_encoder, capsys, views):
-    options = {"name": str(tiny_encoder), "lr": 10.0, **views}  # which ruins the encoder
-    model = hierloss.fit(
-        toy_rows(50), toy_rows(200, 1), toy_rows(200, 2), encoder_options=options, method_options={"lr": 0.03}
-    )
-    assert "Epoch 0, with the encoder frozen" in capsys.readouterr().out
-    assert model.metrics["best_epoch"] == 0 and model.metrics["test/accuracy"] > 0.7
-    assert not model.encoder.frozen
 
 
 def test_a_method_without_probabilities_keeps_the_epoch_with_the_least_distance():
