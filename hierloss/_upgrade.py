@@ -93,7 +93,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], source: object) -> None:
         saved["encoder"] = {"name": "own", "description": {}}
     if best := checkpoint.get("callbacks", {}).get("BestEpoch"):
         least = min((epoch["val/tree_distance"] for epoch in best["history"]), default=math.inf)
-        best |= {"score": math.inf, "distance": least} | best
+        best.setdefault("score", math.inf)
+        best.setdefault("distance", least)
 
 
 def given_settings(text: str, saved: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -115,9 +116,8 @@ def given_settings(text: str, saved: dict[str, Any], now: dict[str, Any]) -> dic
     elif saved["encoder"].get("name") == "sentence-transformers/all-mpnet-base-v2":
         defaults["encoder"] = defaults["encoder"] | {"lr": 4e-5}
     for group, values in defaults.items():
-        unset = [
-            key for key, x in values.items() if saved[group].get(key) == x != now.get(group, {}).get(key)
-        ]
+        at_default = [key for key, default in values.items() if saved[group].get(key) == default]
+        unset = [key for key in at_default if now.get(group, {}).get(key) != values[key]]
         given[group] = saved[group] | dict.fromkeys(unset)
     return given
 

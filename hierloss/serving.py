@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE
-from hierloss._classifier.folder import digest_of, open_folder
+from hierloss._classifier.folder import manifest_digest, open_folder
 from hierloss._settings import REQUEST_BYTES, REQUEST_ROWS
 
 __all__ = ["create_app"]
@@ -54,7 +54,7 @@ def create_app(
         max_bytes: The largest body of a request.
     """
     model = Classifier.load(folder, device=device)
-    digest = digest_of(open_folder(Path(folder).expanduser(), verify=())[0])
+    digest = manifest_digest(open_folder(Path(folder).expanduser(), verify=())[0])
     worker = ThreadPoolExecutor(1)  # requests take turns, as one of them keeps all cores busy
     app = FastAPI(title="hierloss", docs_url=None, redoc_url=None)  # those pages load others' scripts
 

@@ -97,7 +97,9 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("this estimator gives one label a row; for sets of labels, use hierloss.fit")
         rates = {key: value for key in ("lr", "weight_decay") if (value := getattr(self, key)) is not None}
         options["method_options"] = {**(options.get("method_options") or {}), **rates}
-        passed = ("encoder", "method", "taxonomy", "max_epochs", "batch_size", "val_fraction")
+        passed = ["encoder", "method", "taxonomy", "max_epochs", "batch_size"]
+        if not options["folds"]:  # or those validate
+            passed.append("val_fraction")
         if isinstance(X, np.ndarray) and hasattr(self, "feature_names_in_"):
             options["columns"] = list(self.feature_names_in_)  # so that `model_` goes by name too
             X = pd.DataFrame(X, columns=self.feature_names_in_)

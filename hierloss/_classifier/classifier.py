@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hierloss._classifier.card import model_card
 from hierloss._classifier.cases import Answers, Cases, Reason, cases_of
 from hierloss._classifier.decider import Decider
-from hierloss._classifier.folder import CARD, MANIFEST, columns_of, new_folder, open_folder
+from hierloss._classifier.folder import CARD, MANIFEST, new_folder, open_folder, saved_columns
 from hierloss._classifier.tasks import RANKED, task_of
 from hierloss._core.hierarchy import full_labels
 from hierloss._core.tensors import concatenated, to_cpu
@@ -178,10 +178,8 @@ class Classifier:
         if self.columns.sets:
             AnswerOptions(uses_within=within is not None).check_for_sets()
         rows, target, nodes = self._labelled(table, text, label, labels_file, within)
-        is_text, cases = (
-            self.columns.kind == "text",
-            self.all_cases(rows.inputs, nodes)._replace(target=target),
-        )
+        is_text = self.columns.kind == "text"
+        cases = self.all_cases(rows.inputs, nodes)._replace(target=target)
         seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
         _check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file)
         decider = self.decider.audited(cases, of_texts=is_text, uses_within=within is not None)
@@ -240,7 +238,7 @@ class Classifier:
             ) from None
         decider.modules().to(device)
         encoder = load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
-        model = cls(encoder, decider, columns_of(manifest), state["trained_on"])
+        model = cls(encoder, decider, saved_columns(manifest), state["trained_on"])
         model.metrics = manifest["metrics"]
         return model
 

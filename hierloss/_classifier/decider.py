@@ -70,11 +70,11 @@ class Unseen(NamedTuple):
     tuning: Cases
     held_out: Cases | None  # rows that fit nothing, for the promise; None if `tuning` must serve for it too
     distinct: np.ndarray | None = None  # then, the first of each group of repeats among them
-    typical: int | None = None  # how many of the first are answered by a method that trained at full length
+    typical: int | None = None  # with folds, the rows of the first, the only one that trained at full length
 
 
-class Doubts(NamedTuple):
-    """For each labelled row, how the model's view compares with its label, or with its least likely one."""
+class LabelFits(NamedTuple):
+    """For each row, how likely its label is (of a set, the least likely one), and the likeliest label."""
 
     own: Tensor  # the label's probability
     best: Tensor  # that of the likeliest label
@@ -123,7 +123,7 @@ class Decider(ABC):
         """`[rows, n]` on the CPU: the probability that the truth is at or below each node."""
 
     @abstractmethod
-    def doubts(self, cases: Cases) -> Doubts: ...
+    def label_fits(self, cases: Cases) -> LabelFits: ...
 
     @abstractmethod
     def describe_promise(self) -> str:

@@ -99,11 +99,11 @@ def open_folder(folder: Path, verify: Sequence[str] | None = None) -> tuple[Path
     return folder, manifest
 
 
-def columns_of(manifest: dict[str, Any]) -> Columns:
+def saved_columns(manifest: dict[str, Any]) -> Columns:
     return Columns(**manifest["columns"])
 
 
-def digest_of(folder: Path) -> str:
+def manifest_digest(folder: Path) -> str:
     """The SHA-256 of the manifest, which covers every other file."""
     return _digest(folder / MANIFEST)
 

@@ -13,7 +13,7 @@ from hierloss._calibration.calibrator import fit_platt
 from hierloss._calibration.promise import listed, promised_cut, tally_sets
 from hierloss._classifier.archive import Archive
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
-from hierloss._classifier.decider import Decider, Doubts, Familiarity, Unseen
+from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
 from hierloss._core.tables import highest_children
 from hierloss._core.tensors import concatenated, taken, to_cpu
 from hierloss._data.corpus import Corpus
@@ -106,13 +106,13 @@ class SetDecider(Decider):
     def probabilities(self, cases: Cases) -> Tensor:
         return F.pad(torch.cat([p for _, p in self._beliefs(cases)]), (1, 0), value=1)
 
-    def doubts(self, cases: Cases) -> Doubts:
+    def label_fits(self, cases: Cases) -> LabelFits:
         parts = []
         for batch, p in self._beliefs(cases):
             own = p.masked_fill(~labels_of(batch.target, self._edges), 1).amin(1)
             best, column = self._label_scores(p).max(1)
             is_there = batch.target.gather(1, column[:, None])[:, 0] > 0
-            parts.append(Doubts(own, best, (column + 1).masked_fill(is_there, self.root)))
+            parts.append(LabelFits(own, best, (column + 1).masked_fill(is_there, self.root)))
         return concatenated(parts)
 
     def describe_promise(self) -> str:

@@ -1,11 +1,11 @@
 """The two tasks: one label in a tree, and a set of labels in a graph.
 
 A task holds all that differs between them once the labels are read: which methods fit, the figures that
-judge answers, the decider, and how an answer is written. Everything else is the same code for both.
+judge answers, the decider, and how an answer is written.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._calibration.calibrator import is_correct
+from hierloss._calibration.calibrator import Batches, is_correct
 from hierloss._calibration.temperature import fit_logit_scale, fit_logit_weights
 from hierloss._classifier.cases import Answers, Reason
 from hierloss._classifier.decider import Decider
@@ -31,7 +31,6 @@ from hierloss.methods import Cascade, Softmax
 from hierloss.methods._keys import METHODS
 from hierloss.methods._sets import SetMethod
 
-Batches = Sequence[tuple[Tensor, ...]]  # of features and their target
 RANKED = 5  # the likeliest labels of each row that `Task.score` needs
 _HEADLINES = {
     "tree_distance": ("tree distance", ".3f"),

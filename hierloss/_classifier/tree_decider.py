@@ -15,7 +15,7 @@ from hierloss._calibration.promise import AUDIT_THAT_TUNES, Chains, Evidence, Re
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss._classifier.archive import Archive, hash_characters, lower_case
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
-from hierloss._classifier.decider import Decider, Doubts, Familiarity, Unseen
+from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
 from hierloss._core.decoder import majority_node
 from hierloss._core.hierarchy import tables_of
 from hierloss._core.tables import take_columns
@@ -175,11 +175,11 @@ class TreeDecider(Decider):
     def probabilities(self, cases: Cases) -> Tensor:
         return torch.cat([beliefs.mass.cpu() for beliefs in self.beliefs(cases)]).clamp_max(1)
 
-    def doubts(self, cases: Cases) -> Doubts:
+    def label_fits(self, cases: Cases) -> LabelFits:
         labels, parts = tables_of(self.method.tree, device_of(self.method)).labels, []
         for batch, p, *_ in self.beliefs(cases):
             own, (best, column) = p.gather(1, torch.searchsorted(labels, batch.target)[:, None]), p.max(1)
-            parts.append(Doubts(own[:, 0], best, labels[column]))
+            parts.append(LabelFits(own[:, 0], best, labels[column]))
         return concatenated(parts)
 
     @torch.no_grad()

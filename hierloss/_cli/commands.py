@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hierloss._classifier.folder import check_nothing_is_lost, columns_of, open_folder
+from hierloss._classifier.folder import check_nothing_is_lost, open_folder, saved_columns
 from hierloss._data.columns import AUDIT, FINAL, Columns, RowFile, as_names, is_review, open_rows
 from hierloss._office.workbook import REPEATS, WHY, check_review, is_workbook
 from hierloss._settings import (
@@ -98,7 +98,7 @@ def review(arguments: Namespace) -> None:
     check_review(
         file.table.empty, file.names, arguments.output, arguments.audit, overwrite=arguments.overwrite
     )
-    columns = columns_of(open_folder(arguments.model, verify=())[1])
+    columns = saved_columns(open_folder(arguments.model, verify=())[1])
     examples = arguments.examples and open_rows(
         arguments.examples, columns, TableOptions(), labelled=True, keep=True
     )
@@ -321,7 +321,7 @@ def _check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any])
 def _model_columns(arguments: Namespace) -> Columns:
     """The columns that the model is to read, once the options are known to suit it."""
     folder, manifest = open_folder(arguments.model, verify=["tree.json"])
-    columns = columns_of(manifest)
+    columns = saved_columns(manifest)
     options = _answer_options(arguments)
     if columns.sets:
         options.check_for_sets()

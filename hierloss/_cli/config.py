@@ -79,7 +79,7 @@ def primary_config(arguments: Namespace) -> str:
         return name
     chosen_anew = {key_of(override) for override in arguments.overrides}
     given = given_settings(text, yaml.safe_load(text), {})
-    saved = {key: value for key, value in given.items() if key not in chosen_anew and value}
+    saved = {key: value for key, value in given.items() if key not in chosen_anew and value not in (None, {})}
     keys = {"data": "kind", "encoder": "kind", "method": "name"}
     groups = [{f"override {g}": saved[g].get(key, "own")} for g, key in keys.items() if g in saved]
     ConfigStore.instance().store("saved_run", {"defaults": [ours, "_self_", *groups], **_as_written(saved)})

@@ -194,7 +194,7 @@ def application(name: str, config_dir: Path | None = None) -> Iterator[Applicati
 
 
 def _train(config: DictConfig) -> float:
-    """One job. It returns its validation tree distance, which is what a sweeper minimises."""
+    """One job. It returns its validation distance, which is what a sweeper minimises."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder

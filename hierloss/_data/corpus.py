@@ -72,11 +72,11 @@ class Corpus:
         """Whether a split is a sample of the user's own, rather than cut from the training rows."""
         return {"tuning": "val", "held_out": "val"}.get(split, split) in self.source.splits.keys() - {"train"}
 
-    def fold(self, *numbers: int) -> tuple[Tensor, Tensor]:
-        """The numbers of the training rows for a model without these folds, and of the folds' own."""
+    def fold(self, number: int) -> tuple[Tensor, Tensor]:
+        """The numbers of the training rows for a model without this fold, and of the fold's own."""
         assert self.folds is not None
         _, _, keys, places = self.splits["train"]
-        held = torch.isin(self.folds, torch.tensor(numbers))
+        held = self.folds == number
         trained = ~torch.isin(keys, keys[held]) | (places[:, 0] < 0)
         return trained.nonzero()[:, 0], held.nonzero()[:, 0]
 

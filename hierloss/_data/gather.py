@@ -105,7 +105,7 @@ def columns_of(data: FileData, kind: Kind, earlier: Columns | None = None) -> Co
         named("text" if is_text else "columns", usual.inputs),
         named("label", usual.label),
         kind,
-        data.taxonomy_options.sep or usual.sep,
+        data.taxonomy_options.sep,
         data.partial_labels,
         named("categories", list(usual.categories)),
         named("numbers", list(usual.numbers)),

@@ -26,7 +26,6 @@ from hierloss._taxonomies.words import is_code
 Label = str | tuple[str, ...]
 _CODE_AND_TITLE = re.compile(r"(\S+?)(?: ?[-–:.] | )(.+)")
 _CODE = re.compile(r"^[A-Z]{0,2}\d[\d.-]*\s|\.\d+$")  # as in `11-1011 Chief Executives` and `dog.02084071`
-_FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 _LOOSE = re.compile(r"(?<![^ ])[-']+|[-']+(?![^ ,])|--+")  # hyphens and apostrophes that join no letters
 
 
@@ -252,9 +251,9 @@ def read_sets(table: Table, columns: Sequence[str]) -> Labels:
     if len(columns) == 1:
         check_not_flags(labels)
         return labels
-    names, sets = [table.column(name) for name in columns], list[Label]()
+    names, sets = [tidy(table.column(name)) for name in columns], list[Label]()
     for at, cells in enumerate(labels.distinct):
-        flags = [_FLAGS.get(cell.lower()) for cell in ([cells] if isinstance(cells, str) else cells)]
+        flags = [_flag(cell) for cell in ([cells] if isinstance(cells, str) else cells)]
         if None in flags:
             raise ValueError(
                 f"{table.file}, line {labels.lines[labels.index == at][0]}: with data.label_sep, several "
@@ -268,12 +267,18 @@ def check_not_flags(labels: Labels) -> None:
     """Refuse rows that all have the same number of 0s and 1s, which would be learnt as two labels."""
     rows = [listed_in(cell) or [] for cell in labels.distinct]
     is_table = len(sizes := set(map(len, rows))) == 1 and min(sizes) > 1
-    if is_table and all(cell.lower() in _FLAGS for row in rows for cell in row):
+    if is_table and all(_flag(cell) is not None for row in rows for cell in row):
         raise ValueError(
             f"{labels.file} has a 0 or a 1 for each label, as in {rows[0][:8]}. List each row's labels by "
             "name; or give each label a column under its name, list those as data.label, and set "
-            "data.label_sep to a mark such as |"
+            "data.label_sep to a mark such as |. If they are the levels of a tree, give data.taxonomy"
         )
+
+
+def _flag(cell: str) -> bool | None:
+    """Whether a cell says 1 or 0, as an empty one does; None if it says neither."""
+    number = {"true": 1, "false": 0, "": 0}.get(cell.lower(), as_number(cell))
+    return bool(number) if number in (0, 1) else None
 
 
 def path_of(label: Label) -> tuple[str, ...]:

@@ -110,13 +110,10 @@ def _unusable(
 ) -> pd.DataFrame:
     """The rows that training would refuse, leave out or be confused by."""
     (members, rows), check = reader.members(labels), reader.check([labels], retired)
-    faults = {
-        label: (
-            kind.removeprefix("with ") if " " in kind else f"{kind} label",
-            check.reason(label, with_hint=at < _HINTS),
-        )
-        for at, (label, kind) in enumerate(check.kinds.items())
-    }
+    faults = {}
+    for at, (label, kind) in enumerate(check.kinds.items()):
+        problem = kind.removeprefix("with ") if " " in kind else f"{kind} label"
+        faults[label] = problem, check.reason(label, with_hint=at < _HINTS)
     found: dict[int, tuple[str, str]] = {}
     meant = [
         dict[str, str]() for _ in range(len(labels))
@@ -152,20 +149,24 @@ def _suspects(settings: Settings, say: Callable[[str], None] | None) -> pd.DataF
     from hierloss.training._stages import build_body, train_folds
     from hierloss.training._trainer import quietly
 
-    all_rows: Any = {"val": None, "test": None, "test_fraction": 0, "skip_invalid": True}
-    frozen: Any = {"freeze": True} if hasattr(settings.encoder, "freeze") else {}
+    all_rows: Any = {
+        "val": None,
+        "test": None,
+        "val_fraction": None,
+        "test_fraction": 0,
+        "skip_invalid": True,
+    }
+    frozen: Any = {"freeze": True} if getattr(settings.encoder, "freeze", False) is None else {}
     data = replace(settings.data, **all_rows, folds=settings.data.folds or _FOLDS)
     with quietly():
         corpus, plan, _ = read_and_plan(
             replace(settings, data=data, encoder=replace(settings.encoder, **frozen))
         )
-        if not corpus.fold_count:
-            raise ValueError("there are too few distinct rows to tell which labels are likely wrong")
         store = FeatureStore(corpus, settings.cache_dir, settings.cache_gb)
         folds = train_folds(plan, store, build_body(plan, store), say)
     decider = plan.task.decider.untuned(folds.unseen.method, corpus)
     decider.fit(folds.unseen, corpus)
-    own, best, nodes = decider.doubts(folds.unseen.tuning)
+    own, best, nodes = decider.label_fits(folds.unseen.tuning)
     order = (own / best).argsort(stable=True)
     order = order[((own < _DOUBTFUL) & (own < best / 2))[order]]
     suggested = zip(nodes[order].tolist(), best[order].tolist(), strict=True)

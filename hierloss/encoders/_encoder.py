@@ -201,7 +201,7 @@ class Encoder(nn.Module):
         return encoder
 
     def built_with(self) -> dict[str, Any]:
-        """The `encoder.*` settings that its weights depend on, with its `kind` if that is not its key."""
+        """The `encoder.*` settings that it was built with, and its `kind` if that is not its key."""
         return {}
 
     # ONNX

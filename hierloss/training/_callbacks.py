@@ -35,7 +35,7 @@ class BestEpoch(L.Callback):
     has a distance of NaN, and is kept only if none has one.
 
     Attributes:
-        distance: The validation tree distance of the weights that are kept; infinite before there is one.
+        distance: The validation distance of the weights that are kept; infinite before there is one.
         figures: Each epoch's validation figures.
         borrowed: A fold's `figures`, which a stage without validation rows logs as its own.
     """

@@ -154,7 +154,8 @@ class TextDataModule(CorpusDataModule):
         cache_gb: float = RunSettings.cache_gb,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in vars(TextData())}
-        self.settings = TextData(**given | {"taxonomy_options": taxonomy_settings(taxonomy_options)})
+        given["taxonomy_options"] = taxonomy_settings(taxonomy_options)
+        self.settings = TextData(**given)
         run = RunSettings(seed=seed, cache_dir=str(cache_dir) if cache_dir else None, cache_gb=cache_gb)
         self._source = read_source(self.settings, "text")
         corpus = split_corpus(self._source, self.settings)

@@ -95,7 +95,7 @@ class FeatureStore:
         return self._for_folds[body, split]
 
     def _raw(self, body: Encoder, split: str, *, shared: bool) -> Tensor:
-        if (body, split) in self._for_folds:  # which are done with it
+        if (body, split) in self._for_folds:  # the folds have finished, so free these
             return self._for_folds.pop((body, split))
         inputs, (rank, world) = self.inputs(split), rank_and_world() if shared else (0, 1)
         share = math.ceil(count(inputs) / world)

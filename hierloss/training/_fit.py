@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from os import PathLike, fspath
 from types import FunctionType
 from typing import Any
@@ -35,7 +36,7 @@ from hierloss.encoders import TextEncoder
 from hierloss.training import _run
 from hierloss.training._datamodule import TextDataModule
 from hierloss.training._module import HierarchicalModule
-from hierloss.training._plan import make_plan, reads_text
+from hierloss.training._plan import RUN_OPTIONS, make_plan, reads_text
 from hierloss.training._stages import build_body, with_views
 
 Options = Mapping[str, Any] | None
@@ -116,7 +117,7 @@ def settings_of(**options: Any) -> Settings:
         options["encoder"] = "linear" if "columns" in options or _is_numbers(options["train"]) else "text"
     text, parts = options.pop("text", None), _take_parts(options)
     options["taxonomy_options"] = taxonomy_settings(options.get("taxonomy_options"))
-    if reads_text(parts["encoder"].kind if parts["given_encoder"] is None else parts["given_encoder"]):
+    if _reads_text(parts):
         data: DataSettings = changed("fit for texts", TextData(text=text), options, _KEYWORDS)
     else:
         columns = None if text == "text" else text
@@ -142,8 +143,7 @@ def build_module(
     parts, trainer = _take_parts(options), TrainerSettings(max_epochs=max_epochs)
     if options:
         raise TypeError(f"build_module has no argument {min(options)!r}")
-    is_text = reads_text(parts["encoder"].kind if parts["given_encoder"] is None else parts["given_encoder"])
-    if not is_text:
+    if not _reads_text(parts):
         raise ValueError("a TextDataModule needs an encoder that reads text; give yours reads_text = True")
     plan = make_plan(
         _recorded(Settings(seed=data.seed, data=data.settings, trainer=trainer, **parts)), data.corpus
@@ -159,17 +159,28 @@ def _take_parts(options: dict[str, Any]) -> dict[str, Any]:
         named = {key: value for key, value in METHOD_DEFAULTS.items() if key != "own"}
         parts["method"] = changed("method_options", choose("method", named, method), of["method"])
     else:
-        rates = {key: of["method"].pop(key, None) for key in ("lr", "weight_decay")}
+        own = _as_config(method) | of["method"]
+        rates = {key: own.pop(key, None) for key in ("lr", "weight_decay")}
         parts |= {
             "method": MethodSettings("own", **rates),
-            "own_method": {"_target_": method, **of["method"]},
+            "own_method": own,
         }
     for part, choices, usual in (("optimizer", OPTIMIZERS, "adamw"), ("scheduler", SCHEDULERS, "auto")):
         given = options.pop(part, usual)
-        parts[part] = (choose(part, choices, given) if isinstance(given, str) else {"_target_": given}) | of[
-            part
-        ]
+        config = choose(part, choices, given) if isinstance(given, str) else _as_config(given)
+        parts[part] = config | of[part]
     return parts
+
+
+def _as_config(target: Any) -> dict[str, Any]:
+    """The keywords of a `partial` are options like any others, to be checked and recorded."""
+    if isinstance(target, partial) and not target.args:
+        return {"_target_": target.func, **target.keywords}
+    return {"_target_": target}
+
+
+def _reads_text(parts: dict[str, Any]) -> bool:
+    return reads_text(parts["encoder"].kind if parts["given_encoder"] is None else parts["given_encoder"])
 
 
 def _encoder(encoder: str | nn.Module, options: dict[str, Any]) -> dict[str, Any]:
@@ -177,10 +188,12 @@ def _encoder(encoder: str | nn.Module, options: dict[str, Any]) -> dict[str, Any
     named, module = encoder_defaults() | ENCODER_PRESETS, encoder if isinstance(encoder, nn.Module) else None
     defaults = named.pop("own")
     if type(module) is TextEncoder:
-        if built_in := set(options) - {"lr", "weight_decay", "freeze", "spelling", "typos"}:
+        if built_in := set(options) - set(RUN_OPTIONS):
             raise ValueError(f"give {min(built_in)!r} to TextEncoder itself, not in encoder_options")
         defaults = changed(
-            "encoder", named["text"], {"name": module.model.name_or_path, "revision": module.revision}
+            "encoder",
+            named["text"],
+            {"name": module.built_with()["name"] or module.model.name_or_path, "revision": module.revision},
         )
     elif isinstance(encoder, str) and encoder in named:
         defaults = named[encoder]
@@ -196,7 +209,8 @@ def _recorded(settings: Settings) -> Settings:
     """With their `record`, in the form that the command gives it."""
     record = {field.name: getattr(settings, field.name) for field in fields(RunSettings)}
     record |= {group: getattr(settings, group) for group in ("encoder", "data", "optimizer", "scheduler")}
-    record["method"] = vars(settings.method) | settings.own_method
+    method = vars(settings.method) | settings.own_method
+    record["method"] = {key: x.tolist() if hasattr(x, "tolist") else x for key, x in method.items()}
     record["trainer"] = vars(settings.trainer) | settings.trainer_arguments
     return replace(settings, record=_plain(record))
 
@@ -223,7 +237,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, type | FunctionType):
         return f"{value.__module__}.{value.__qualname__}"
-    if isinstance(value, list):
+    is_flat = isinstance(value, tuple) and all(map(np.isscalar, value))  # and so no pair of a user's rows
+    if isinstance(value, list) or is_flat:
         return [_plain(item) for item in value]
     if isinstance(value, np.generic):
         return value.item()

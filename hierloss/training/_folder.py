@@ -82,7 +82,9 @@ class RunFolder:
             shutil.rmtree(draft)
         if self.resume_from:
             return f"Resuming in {self.path}."
-        return f"Training in {self.path}{', where there is nothing to resume' * self._settings.resume}."
+        if self._settings.resume:
+            return f"Training in {self.path}, where there is nothing to resume."
+        return f"Training in {self.path}."
 
     def finish(self, model: Classifier, write_report: Callable[[Path], None] | None) -> None:
         """Write the results, and only then remove any run that they replace."""
@@ -168,15 +170,16 @@ def _given_in(file: Path, now: dict[str, Any]) -> dict[str, Any]:
 
 def _difference(before: dict[str, Any], now: dict[str, Any], group: str = "") -> str | None:
     """The first setting that differs, as `key=old, not new`."""
-    is_open = group in ("trainer.", "optimizer.", "scheduler.")  # others may gain settings in a later release
-    for key in before | now if is_open else before:
+    # Other groups may gain settings in a later release.
+    takes_any_key = group == "trainer." or "_target_" in now
+    for key in before | now if takes_any_key else before:
         old, new = before.get(key), now.get(key)
         if group + key in _FREE_TO_CHANGE or old == new:
             continue
         if not (isinstance(old, dict) and isinstance(new, dict)):
-            return f"{group}{key}={old}, not {new}".replace("=None,", " unset,").replace(
-                "not None", "not with it unset"
-            )
+            if None in (old, new):
+                return f"{group}{key} unset, not {new}" if old is None else f"{group}{key}={old}"
+            return f"{group}{key}={old}, not {new}"
         if found := _difference(old, new, f"{group}{key}."):
             return found
     return None

@@ -91,9 +91,10 @@ class HierarchicalModule(L.LightningModule):
         self._starts_from_means = True
         self._callbacks: list[L.Callback] = []
         self._until: UntilStalled | None = None
-        self._started = self._refits_whitening = False
+        self._started = self._is_planned = self._refits_whitening = False
         self._data_digest: str | None = None
-        self._choices: _Choices | None = None
+        self._split_codes: _SplitCodes | None = None
+        self.tuned = set[str]()  # the names of the buffers that `tune` has changed
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._encoder_description: dict[str, Any] | None = None
@@ -114,6 +115,7 @@ class HierarchicalModule(L.LightningModule):
             *filter(None, [module._until]),
             *callbacks,
         ]
+        module._is_planned = True
         module._optimizer, module._record = plan.optimizer, plan.record
         module._scheduler = plan.scheduler or module._scheduler
         module._starts_from_means, module._refits_whitening = plan.starts_from_means, refits_whitening
@@ -212,7 +214,7 @@ class HierarchicalModule(L.LightningModule):
             body.use_mixed_precision("mixed" in self.trainer.precision)
         if data and isinstance(self.encoder, Encoder):
             if choices := data.corpus.source.choices:
-                self._choices = _Choices(data.tree, choices)
+                self._split_codes = _SplitCodes(data.tree, choices)
             if not self._started:
                 self._start(data.store, body)
             data.embed_frozen(self.encoder)
@@ -221,14 +223,14 @@ class HierarchicalModule(L.LightningModule):
         self._started = True
 
     def _start(self, store: FeatureStore, body: Encoder | None) -> None:
-        """Start the method from the class means, unless it is frozen and the encoder is to fit it."""
+        """Initialise the method from the class means, unless only the encoder trains."""
         target = store.corpus.splits["train"].target
         if body is None:
             features = torch.zeros(len(target), 0)
         elif body.is_settled() and not self._refits_whitening:
             features = store.of_body(body, "train", shared=True)
         else:
-            if self.epochs is None:  # a plan has done it, since the method needed the encoder's width
+            if not self._is_planned:  # or it has been done, since the method needed the encoder's width
                 store.fit_statistics(body)
             features = store.fit_whitening(body)
         if not is_frozen(self.method) or is_frozen(self.encoder):
@@ -244,8 +246,8 @@ class HierarchicalModule(L.LightningModule):
         features, target = F.pad(features, (0, others)).to(self.device), target.to(self.device)
         if not self._starts_from_means:
             features = torch.zeros_like(features)
-        if self._choices:
-            target = self._choices.draw_first(self.method, features, target)
+        if self._split_codes:
+            target = self._split_codes.draw_first(self.method, features, target)
         self.method.initialize(features, target)
         for part in self.method.modules() if others else ():
             if randomize := getattr(part, "randomize", None):
@@ -264,8 +266,8 @@ class HierarchicalModule(L.LightningModule):
 
     def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
         features, target = self._features(batch), batch[1]
-        if self._choices:
-            target = self._choices.draw(self.method, features, target)
+        if self._split_codes:
+            target = self._split_codes.draw(self.method, features, target)
         loss = self.method.loss(*self._encoder.view_by_view(features, target))
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
@@ -323,8 +325,11 @@ class HierarchicalModule(L.LightningModule):
     @torch.no_grad()
     def tune(self, unweighted: Tensor, target: Tensor) -> None:
         """Fit the trust in each view and the method's decision rule to validation rows. It is not public."""
+        of_body = set((self._encoder.get_body() or nn.Module()).buffers())
+        before = {name: x.clone() for name, x in self.named_buffers() if x not in of_body}
         self._encoder.fit_trust(self.method, unweighted, target, self.task.weigh_views)
         self.method.tune(in_batches(self.method, self._encoder.weighted_by_trust(unweighted), target))
+        self.tuned |= {name for name, x in before.items() if not x.equal(self.get_buffer(name))}
 
     # Checkpoints
 
@@ -406,7 +411,7 @@ class _Plain(Encoder):
         return self.module(batch)
 
 
-class _Choices:
+class _SplitCodes:
     """Targets that mean "one of these labels": `len(tree) + i` means one of the i-th of `sets`.
 
     Each step draws one label of a row's set by the method's own probabilities, softened. So the labels'

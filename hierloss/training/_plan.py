@@ -1,7 +1,7 @@
 """The recipe: every choice that a run makes where the user has given no value.
 
 `choose_folds` says how to validate, since the split depends on that, and `make_plan` then says all else.
-No later step sees the settings. A value that the user gave is used, or else refused.
+No later step chooses a setting. A value that the user gave is used, or else refused.
 """
 
 import inspect
@@ -31,32 +31,33 @@ from hierloss._settings import (
     METHOD_RATES,
     SCHEDULERS,
     VAL_FRACTION,
+    HeadedSettings,
     Settings,
     as_list,
     not_for_sets,
 )
-from hierloss.encoders._encoder import fast_dtype, is_frozen
+from hierloss.encoders._encoder import Encoder, fast_dtype, is_frozen
 from hierloss.encoders._own import as_encoder, encoder_class, encoder_key
 from hierloss.methods import Cascade
 from hierloss.methods._keys import build_own_method
 from hierloss.training._callbacks import Scheduler
 
-_RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos")  # and no arguments of an encoder
+RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos")  # and no arguments of an encoder
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
 _LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
 _MANY_ROWS = 8000  # from here on there are fewer folds, to save time
 _TRAINER_SETTINGS = ("accelerator", "devices", "num_nodes", "strategy", "precision")
-# The Trainer's other arguments that need no validation rows: those that folds get too, and others.
-_OF_FOLDS_TOO = (
+# The Trainer's other arguments that need no validation rows.
+_PASSED_TO_FOLDS = (
     "accumulate_grad_batches",
     "benchmark",
     "deterministic",
     "gradient_clip_algorithm",
     "gradient_clip_val",
 )
-_OF_LAST_MODEL = (
+_FINAL_MODEL_ONLY = (
     "callbacks",
     "default_root_dir",
     "enable_checkpointing",
@@ -86,6 +87,7 @@ class Plan:
     seed: int
     task: Task
     encoder_name: str
+    method_name: str
     body: Callable[[], Any]  # builds the encoder's body, or gives None where the spelling is all
     freeze: bool | None  # None leaves the body as it is
     views: dict[str, Any] | None  # the arguments of the `Views` around the body, if there are any
@@ -105,18 +107,28 @@ class Plan:
     record: dict[str, Any]  # the settings as they are used, for config.yaml and the loggers
 
     def for_fold(self, **changes: Any) -> "Plan":
-        """That of a fold, which has none of the user's loggers and callbacks."""
-        trainer = {key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_OF_FOLDS_TOO)}
+        """A fold's plan: this one without the user's loggers and callbacks."""
+        trainer = {
+            key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS)
+        }
         return replace(self, **{"trainer": trainer, "record": {}, "first_fold": None, **changes})
 
+    def as_built(self, encoder: Encoder) -> "Plan":
+        """With what only the built encoder can say in its record, such as its model's own `max_length`."""
+        record = deepcopy(self.record)
+        for key, value in encoder.built_with().items() if encoder_key(encoder) != "own" else ():
+            if value is not None and record["encoder"].get(key, False) is None:
+                record["encoder"][key] = record["plan"]["chosen"][f"encoder.{key}"] = value
+        return replace(self, record=record)
+
     def describe(self) -> str:
-        encoder = self.encoder_name + ", frozen," * bool(self.freeze)
+        encoder = f"{self.encoder_name}, frozen," if self.freeze else self.encoder_name
         optimizer = self.record["optimizer"]["_target_"].rpartition(".")[2]
         rates = f"{self.rates['lr']:g}"
         if "lr" in self.record["encoder"] and not self.freeze:
             rates += f", and {self.rates['encoder_lr']:g} for the encoder"
         lines = [
-            f"Plan: the encoder {encoder} and the method {self.record['method']['name']}.",
+            f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
             *self.record["plan"]["stages"],
         ]
@@ -151,40 +163,41 @@ def choose_folds(settings: Settings, source: Gathered, *, warm: bool = False) ->
 
     `warm` says whether it starts from a model's weights.
     """
-    data, is_fixed_mlp = settings.data, _is_fixed_mlp(settings, source)
-    if "train" not in source.splits or data.folds == 0:
-        return 0, None
-    obstacle = _obstacle_to_folds(settings) or (
-        "a model to start from that has seen the rows" if warm else None
-    )
+    data, is_fixed_mlp, has_val = settings.data, _is_fixed_mlp(settings, source), "val" in source.splits
+    obstacle = _obstacle_to_folds(settings, has_val=has_val, warm=warm)
     if data.folds:
-        obstacle = obstacle if _is_frozen(settings) else "an encoder that is not frozen"
+        if not (_is_frozen(settings) or is_fixed_mlp):
+            obstacle = "an encoder that is not frozen"
         if obstacle:
-            raise ValueError(f"data.folds={data.folds} does not go with {obstacle}; leave it out")
+            raise ValueError(f"data.folds={data.folds} does not go with {obstacle}; leave one out")
         return data.folds, None
-    if not (is_fixed_mlp and "val" not in source.splits if data.has_sets else _is_frozen(settings)):
+    if data.has_sets:
+        wants_folds = is_fixed_mlp and not has_val
+    else:
+        wants_folds = _is_frozen(settings) and "train" in source.splits
+    if data.folds == 0 or not wants_folds:
         return 0, None
     if obstacle:
         return 0, f"There are no folds, because of {obstacle}."
     if is_fixed_mlp:
-        return 10, None  # of which one calibrates, so that the model can train on those rows too
-    if "val" in source.splits:
-        return 5, None  # of which one tunes
+        return 10, None  # only the first gets a model, which calibrates
+    if has_val:
+        return 5, None  # only the first gets a model, which finds the length and tunes
     if settings.trainer.max_epochs or settings.scheduler["_target_"]:
-        return 2, None  # a run that finds its own length finds a short one, which leaves time for more
+        return 2, None  # a fixed length is usually longer than one that the run finds
     return 3 if len(source.splits["train"].keys) > _MANY_ROWS else 5, None
 
 
-def _obstacle_to_folds(settings: Settings) -> str | None:
-    """The setting, if any, that needs validation rows apart from training. `data.folds` overrules most."""
+def _obstacle_to_folds(settings: Settings, *, has_val: bool, warm: bool) -> str | None:
+    """What, if anything, needs validation rows apart from training. `data.folds` overrules the Trainer."""
     if not settings.trainer.one_process:
         return "several devices"
-    if settings.data.folds is not None:
-        return None
-    for name, value in settings.trainer_arguments.items():
-        if value and name not in _OF_FOLDS_TOO + _OF_LAST_MODEL:
+    for name, value in settings.trainer_arguments.items() if settings.data.folds is None else ():
+        if value and name not in _PASSED_TO_FOLDS + _FINAL_MODEL_ONLY:
             return f"the trainer's {name}"
-    return None if settings.data.val_fraction is None else "data.val_fraction"
+    if settings.data.val_fraction is not None and not has_val:
+        return "data.val_fraction"
+    return "a model to start from that has seen the rows" if warm else None
 
 
 def _is_frozen(settings: Settings) -> bool:
@@ -234,6 +247,10 @@ def make_plan(
     settings: Settings, corpus: Corpus, earlier: Classifier | None = None, *, warm: bool = False
 ) -> Plan:
     """`earlier` is the model to start from: with `warm` from all its weights, and otherwise from its body."""
+    if settings.data.folds and not corpus.fold_count:
+        raise ValueError(
+            f"there are too few distinct rows for {settings.data.folds} folds; use fewer, or add rows"
+        )
     choices, task, kind = _Choices(settings), task_of(corpus.tree), settings.encoder.kind
     encoder, method = choices.groups["encoder"], choices.groups["method"]
     given = earlier.encoder.get_body() if earlier else settings.given_encoder
@@ -258,7 +275,8 @@ def make_plan(
     plan = Plan(
         seed=settings.seed,
         task=task,
-        encoder_name=type(settings.given_encoder).__name__ if kind == "own" else encoder.get("name", kind),
+        method_name=settings.method.name,
+        encoder_name=_encoder_name(settings, encoder),
         body=_body(settings, corpus, encoder, given),
         freeze=encoder.get("freeze") if kind == "text" else encoder.get("freeze") or None,
         views=views,
@@ -280,16 +298,24 @@ def make_plan(
     return replace(plan, record=_record(settings, corpus, choices, plan))
 
 
+def _encoder_name(settings: Settings, encoder: dict[str, Any]) -> str:
+    if settings.start_from is not None:
+        return f"of {settings.start_from}"
+    if encoder["kind"] == "own":
+        return type(settings.given_encoder).__name__
+    return encoder.get("name", encoder["kind"])
+
+
 def _choose_inherited(
     choices: _Choices, settings: Settings, earlier: Classifier | None, given: Any, *, warm: bool
 ) -> None:
     """What a module of the user's, or the model to start from, has settled."""
     source = "the model to start from" if earlier else "the encoder that was given"
     if given is not None and encoder_key(given) != "own":
-        of_body = {key: x for key, x in given.built_with().items() if key not in _RUN_OPTIONS}
+        of_body = {key: x for key, x in given.built_with().items() if key not in RUN_OPTIONS}
         choices.inherit("encoder", of_body, source)
-        if not earlier:
-            choices.suggest("encoder", freeze=is_frozen(given))
+        if not earlier and is_frozen(given):
+            choices.suggest("encoder", freeze=True)
     if earlier and warm:
         built, options = earlier.encoder.built_with(), earlier.method.options
         choices.inherit("encoder", {key: built.get(key) for key in ("spelling", "typos")}, source)
@@ -320,7 +346,7 @@ def _choose_for_data(choices: _Choices, settings: Settings, corpus: Corpus) -> N
 def _special_rates(settings: Settings, corpus: Corpus) -> tuple[float, float] | None:
     """AdamW's rate and weight decay, where they are not the usual ones."""
     rows = corpus.rows["train"]
-    if not rows and settings.encoder.kind == "text" and hasattr(settings.method, "hidden"):
+    if not rows and settings.encoder.kind == "text" and isinstance(settings.method, HeadedSettings):
         return 1e-3, 0.0
     if settings.encoder.kind == "mlp" and _is_dense_sets(settings, corpus.source):
         # Weights fade over about 16 epochs, and faster in a table that is wide for its length.
@@ -358,7 +384,7 @@ def _body(settings: Settings, corpus: Corpus, encoder: dict[str, Any], given: An
         return lambda: as_encoder(deepcopy(given))
     if encoder["kind"] == "spelling":
         return lambda: None
-    options = {key: value for key, value in encoder.items() if key not in _RUN_OPTIONS}
+    options = {key: value for key, value in encoder.items() if key not in RUN_OPTIONS}
     if _is_dense_sets(settings, corpus.source):  # such tables tend to be skewed and to have gaps
         return partial(
             encoder_class("ranks"), **{key: x for key, x in options.items() if key != "components"}
@@ -397,7 +423,10 @@ def _method(settings: Settings, corpus: Corpus, task: Task, values: dict[str, An
         cls = task.methods[name]
         options |= _class_weights(options["weight"], corpus) if "weight" in options else {}
     if corpus.columns.partial_labels:
-        if not ("label_smoothing" in values or "partial_labels" in inspect.signature(cls).parameters):
+        if not (
+            isinstance(settings.method, HeadedSettings)
+            or "partial_labels" in inspect.signature(cls).parameters
+        ):
             raise ValueError(f"method={name} takes no partial labels; cascade, ova_cascade and softmax do")
         options["partial_labels"] = True
     if name == "own":
@@ -457,7 +486,9 @@ def _scheduler(config: Mapping[str, Any]) -> Scheduler:
     try:  # so that a missing argument is found before any training
         scheduler.for_lightning(torch.optim.SGD([torch.zeros(1)], momentum=0.9), 100, 10, "")
     except TypeError as error:
-        raise ValueError(f"scheduler: {error}; give it as scheduler.NAME, with a + before it") from None
+        raise ValueError(
+            f"scheduler: {error}; add +scheduler.NAME=VALUE, or scheduler_options in fit"
+        ) from None
     return scheduler
 
 
@@ -500,8 +531,7 @@ def _trainer(settings: Settings) -> dict[str, Any]:
 def _with_folds(plan: Plan, corpus: Corpus, *, is_fixed_mlp: bool) -> Plan:
     """Where the user's validation rows back the promise, the folds only tune, and one model is enough."""
     only_tunes = corpus.was_given("held_out")
-    # The last model runs its whole schedule in as many epochs as the first fold. For that to cool too would
-    # take too long where more folds are to come.
+    # If more folds follow, the first stops as soon as it stalls, without lowering the rate, to save time.
     first = plan.for_fold(stopping=plan.stopping and (_UNTIL_STALLED if only_tunes else _FIRST_OF_FOLDS))
     if is_fixed_mlp:
         first = replace(first, epochs=math.ceil(0.4 * plan.epochs))

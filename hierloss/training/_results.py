@@ -37,19 +37,13 @@ _FULL_CODE_PRECISIONS = (0.9, 0.95, 0.98)
 class Results(ABC):
     """On the test rows or, where there are none, on the rows that the promise rests on.
 
-    `earlier` are the figures on the same rows of the model that the run started from.
+    Attributes:
+        earlier: The figures on the same rows of the model that the run started from, if any.
     """
 
-    def __init__(
-        self,
-        model: Classifier,
-        store: FeatureStore,
-        best: BestEpoch,
-        folds: Folds | None,
-        earlier: dict[str, float],
-    ) -> None:
+    def __init__(self, model: Classifier, store: FeatureStore, best: BestEpoch, folds: Folds | None) -> None:
         self.model, self.task, self.tree, self.corpus = model, model.task, model.tree, store.corpus
-        self.best, self.folds, self.earlier = best, folds, earlier
+        self.best, self.folds, self.earlier = best, folds, dict[str, float]()
         self.split = "test" if self.corpus.rows["test"] else "held_out"
         self.decider: Any = model.decider
         if folds and not (self.corpus.rows["test"] or self.corpus.rows["validation"]):
@@ -61,23 +55,8 @@ class Results(ABC):
         self.target, inputs = self.cases.target, self.rows.inputs
         self.texts = list(inputs) if isinstance(inputs, Sequence) and isinstance(inputs[0], str) else None
         self.answers = _answers(self.decider, self.cases)
-        self.scores, self.constant = (
-            self.task.score(self.answers, self.target),
-            self.task.constant(self.target),
-        )
-
-    @staticmethod
-    def of(
-        model: Classifier,
-        store: FeatureStore,
-        best: BestEpoch,
-        folds: Folds | None,
-        earlier: dict[str, float],
-    ) -> "Results | None":
-        """None if there are no rows to score the model on."""
-        if not (folds or store.corpus.rows["validation"] or store.corpus.rows["test"]):
-            return None
-        return (_SetResults if model.columns.sets else _TreeResults)(model, store, best, folds, earlier)
+        self.scores = self.task.score(self.answers, self.target)
+        self.constant = self.task.constant(self.target)
 
     def metrics(self) -> dict[str, float]:
         """The content of metrics.json."""
@@ -164,7 +143,7 @@ class _TreeResults(Results):
         levels = [None, *range(1, tree.height)]
         findings = Findings(
             tree=tree,
-            method=plan.record["method"]["name"],
+            method=plan.method_name,
             encoder=plan.encoder_name,
             rows=self.corpus.rows,
             notes=self.corpus.notes + [APPROXIMATE] * self.decider.approximate,
@@ -268,6 +247,15 @@ class _SetResults(Results):
         return [
             f"  {name}: {shorten('; '.join(x), 100, placeholder='…') or 'none'}" for name, x in sets.items()
         ]
+
+
+def results_of(
+    model: Classifier, store: FeatureStore, best: BestEpoch, folds: Folds | None
+) -> Results | None:
+    """None if there are no rows to score the model on."""
+    if not (folds or store.corpus.rows["validation"] or store.corpus.rows["test"]):
+        return None
+    return (_SetResults if model.columns.sets else _TreeResults)(model, store, best, folds)
 
 
 def _answers(decider: Decider, cases: Cases) -> Answers:

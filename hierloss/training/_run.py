@@ -18,7 +18,7 @@ from hierloss.training._features import FeatureStore
 from hierloss.training._folder import RunFolder
 from hierloss.training._module import calibrated
 from hierloss.training._plan import Plan, choose_folds, input_kind, make_plan
-from hierloss.training._results import Results
+from hierloss.training._results import results_of
 from hierloss.training._stages import build_body, train_stages, with_views
 from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, describe_device, is_first_process, quietly
@@ -37,6 +37,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
 
         store = FeatureStore(corpus, settings.cache_dir, settings.cache_gb)
         encoder = (start and start.encoder(plan)) or with_views(build_body(plan, store), plan, store)
+        plan = plan.as_built(encoder)
         trainer = build_trainer(
             plan, corpus, folder=folder.path_given, checkpoint=folder.checkpoint, verbose=verbose
         )
@@ -55,8 +56,10 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
         archive = start.archive(corpus) if start else None
         model = calibrated(encoder, module.method, store, folds.unseen if folds else None, archive)
 
-        results = Results.of(model, store, module.best, folds, earlier_scores)
-        model.metrics = results.metrics() if results else {}
+        results = results_of(model, store, module.best, folds)
+        if results:
+            results.earlier = earlier_scores
+            model.metrics = results.metrics()
         folder.finish(model, partial(results.write_report, plan=plan, start=start) if results else None)
         for logger in trainer.loggers:
             logger.log_metrics(model.metrics, trainer.global_step)
@@ -74,7 +77,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
 
 def read_and_plan(settings: Settings, resumed_config: str = "") -> tuple[Corpus, Plan, Start | None]:
     """`resumed_config` is the config.yaml of the run that is to go on, if there is one."""
-    settings, split_corpus = upgraded_run(resumed_config, settings)
+    settings, split = upgraded_run(resumed_config, settings)
     earlier = Start.open(settings)
     source = read_source(settings.data, input_kind(settings), earlier.columns if earlier else None)
     start = Start(earlier, source) if earlier else None
@@ -83,7 +86,7 @@ def read_and_plan(settings: Settings, resumed_config: str = "") -> tuple[Corpus,
     source.notes.extend(filter(None, [note]))
     # A run that starts afresh may validate on rows that the earlier model has seen.
     seen = earlier.trained_on if earlier and (warm or folds) else None
-    corpus = split_corpus(source, settings.data, earlier=seen, folds=folds)
+    corpus = split(source, settings.data, earlier=seen, folds=folds)
     return corpus, make_plan(settings, corpus, earlier, warm=warm), start
 
 

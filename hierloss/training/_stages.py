@@ -32,7 +32,6 @@ from hierloss.training._trainer import build_trainer
 Say = Callable[[str], None]
 _SHORTER = 0.45  # the later folds train for this share of the epochs
 _WATCHED = 500  # the first fold finds when to stop on this many of its rows, or on a twentieth of all
-_TUNED = ("trust", "alone", "thresholds", "logit_scale")  # the buffers that a module's `tune` sets
 
 
 def build_body(plan: Plan, store: FeatureStore) -> Encoder | None:
@@ -65,7 +64,7 @@ class Folds(NamedTuple):
     rows: Split  # those of `unseen.tuning`
     epochs: int  # how long to train
     first: BestEpoch  # with the first fold's figures
-    tuned: dict[str, Tensor]  # the trust in each view and the thresholds, as a module's state
+    tuned: dict[str, Tensor]  # the buffers that tuning set in the first fold, such as the thresholds
 
 
 def train_stages(
@@ -121,7 +120,7 @@ def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say 
         train(plan.for_fold(epochs=math.ceil(_SHORTER * epochs)), 0, first.best.figures)
     method, validated = _OutOfFold(methods, [scale / scales[0] for scale in scales]), joined(rows)
     unseen = Unseen(method, concatenated(cases), None, first_of_each(validated.keys), len(rows[0].keys))
-    tuned = {name: values for name, values in first.named_buffers() if name.endswith(_TUNED)}
+    tuned = {name: values for name, values in first.named_buffers() if name in first.tuned}
     return Folds(unseen, validated, epochs, first.best, tuned)
 
 

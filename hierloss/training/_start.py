@@ -62,11 +62,12 @@ class Start:
         return model
 
     def describe(self) -> str:
-        afresh = (
-            "\nOnly the earlier model's encoder is kept. All its training rows are here, and a model that "
-            "starts afresh can be validated on them."
+        if self.is_warm:
+            return self.revision.describe()
+        return (
+            f"{self.revision.describe()}\nOnly the earlier model's encoder is kept. All its training rows "
+            "are here, and a model that starts afresh can be validated on them."
         )
-        return self.revision.describe() + afresh * (not self.is_warm)
 
     def encoder(self, plan: Plan) -> Encoder | None:
         """The earlier model's own, if the run is warm."""

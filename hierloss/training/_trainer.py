@@ -39,7 +39,7 @@ def build_trainer(
     checkpoint: Path | None = None,
     verbose: bool = False,
 ) -> L.Trainer:
-    """A trainer that keeps `checkpoint` up to date. The user's own arguments beat any default.
+    """A trainer that keeps `checkpoint` up to date. The user's own arguments beat its defaults.
 
     It is built before any training, so that bad arguments are refused early. Its epochs are set later.
     """

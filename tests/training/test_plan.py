@@ -112,14 +112,14 @@ def test_the_rate_that_is_recorded_is_the_optimisers(tmp_path):
 
 
 def test_a_repeat_chooses_anew_what_was_chosen_but_takes_an_edit(cli, quick):
-    cli(*quick, "output_dir=first")
+    cli(*quick, "cache_gb=0", "output_dir=first")
     assert config("first")["data"]["folds"] == 2
     cli("train", "--config-dir", "first", "encoder=mlp", "optimizer=sgd", "output_dir=other")
     assert (config("other")["data"]["folds"], config("other")["method"]["lr"]) == (0, 0.3)
     file = Path("first/config.yaml")
     file.write_text(file.read_text().replace("  lr: 0.003", "  lr: 0.004"))
     cli("train", "--config-dir", "first", "output_dir=edited")
-    assert config("edited")["method"]["lr"] == 0.004
+    assert (config("edited")["method"]["lr"], config("edited")["cache_gb"]) == (0.004, 0)
     assert "optimizer._target_=" in cli(
         *quick[:-1], "encoder=mlp", quick[-1], "output_dir=other", "resume=true", fails=True
     )
@@ -219,6 +219,50 @@ def test_a_method_of_ones_own_is_trained_saved_and_opened(cli, quick, monkeypatc
     assert HierarchicalModule.load_from_checkpoint("a/checkpoints/last.ckpt", method=Head).method.scale == 2
     with pytest.raises(ValueError, match="key or a class"):
         hierloss.fit("rows.csv", method=model.method, encoder="linear")
+
+
+def test_what_such_a_method_tunes_in_a_fold_reaches_the_model():
+    class Tuned(Head):
+        def __init__(self, in_features, tree):
+            super().__init__(in_features, tree)
+            self.register_buffer("cut", torch.tensor(-1.0))
+
+        def tune(self, batches):
+            self.cut.fill_(7)
+
+    assert run(method=Tuned, folds=2, max_epochs=1)[0].method.cut == 7
+
+
+def test_partials_tuples_and_arrays_are_checked_and_recorded():
+    options = {"encoder": "linear", "method_options": {"weight": torch.ones(6)}}
+    record = planned(
+        toy_features(100), optimizer=partial(torch.optim.Adam, betas=(0.8, 0.9)), **options
+    ).record
+    assert record["optimizer"] == {"_target_": "torch.optim.adam.Adam", "betas": [0.8, 0.9]}
+    assert record["method"]["weight"] == [1] * 6
+    with pytest.raises(ValueError, match=r"set method\.lr"):
+        planned(toy_features(100), optimizer=partial(torch.optim.SGD, lr=0.1), **options)
+    assert (
+        planned((list(LABELS) * 9, list(LABELS) * 9), encoder="spelling").record["data"]["train"] == "<tuple>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"folds": 9}, "too few"), ({"folds": 2, "val_fraction": 0.3}, "val_fraction")]
+)
+def test_folds_that_cannot_be_had_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        planned(toy_features(60), encoder="linear", **options)
+
+
+def test_a_text_encoder_that_is_given_keeps_its_name_and_is_frozen_for_a_taxonomy_alone(tiny_encoder):
+    plan = planned(
+        None, taxonomy=hierloss.Hierarchy.from_paths(LABELS), encoder=TextEncoder(tiny_encoder, _source="a/b")
+    )
+    assert plan.freeze and (plan.record["encoder"]["name"], plan.record["encoder"]["max_length"]) == (
+        "a/b",
+        16,
+    )
 
 
 def test_a_callback_does_not_change_the_model_and_a_logger_gets_each_epoch(tmp_path):
