@@ -22,11 +22,12 @@ def model_card(
     own = "".join(f", {part}=…" for part, key in (("encoder", kind), ("method", method)) if key == "own")
     names = (columns.inputs or [])[:20] + columns.others
     answer = "a set of labels in a graph" if columns.sets else "one label in a tree"
+    made_of = f"the encoder `{kind}`" if columns.sets else f"the encoder `{kind}` and the method `{method}`"
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
         "# A hierloss classifier",
-        f"It gives each row {answer} of {len(tree) - 1:,} nodes and {tree.height} levels. Its encoder is "
-        f"`{kind}`, its method is `{method}`, and it was trained on {rows:,} distinct inputs.",
+        f"It gives each row {answer} of {len(tree) - 1:,} nodes and {tree.height} levels. It has "
+        f"{made_of}, and was trained on {rows:,} distinct inputs.",
         _code(f'model = hierloss.Classifier.from_pretrained("NAME OR FOLDER"{own})', "model.predict(table)"),
         *(["The table needs these columns:", _code(ascii(names))] if names else []),
         "## Figures",

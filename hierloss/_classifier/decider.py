@@ -76,7 +76,8 @@ class Unseen(NamedTuple):
 class LabelFits(NamedTuple):
     """For each row, how likely its label is (of a set, the least likely one), and the likeliest label."""
 
-    own: Tensor  # the label's probability
+    label: Tensor
+    own: Tensor  # its probability
     best: Tensor  # that of the likeliest label
     nodes: Tensor  # that label; the root if the row's set has it
 

@@ -53,7 +53,7 @@ def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 def replace_folder(new: Path, folder: Path) -> None:
     """Rename `new` to `folder`. That takes two steps, and `open_folder` finds the old one between them.
 
-    What is the user's in the old folder stays: its hidden files, and a model card that they have written.
+    What is the user's in the old folder stays: its hidden files, a licence, and a card that they wrote.
     """
     replaced = _stand_ins(folder)[0]
     if folder.exists():
@@ -66,7 +66,7 @@ def replace_folder(new: Path, folder: Path) -> None:
 def _clear_away(old: Path, folder: Path) -> None:
     if not old.exists():
         return
-    for entry in old.glob(".*"):
+    for entry in [*old.glob(".*"), *old.glob("LICENSE*")]:
         if not (folder / entry.name).exists():
             entry.rename(folder / entry.name)
     if (old / CARD).is_file() and _digest(old / CARD) != _card_digest(old):
@@ -124,11 +124,16 @@ def _read_manifest(file: Path) -> dict[str, Any]:
 
 
 def check_nothing_is_lost(folder: Path) -> None:
-    """Refuse a folder that holds anything but a model, a model card and hidden files."""
-    names = {entry.name for entry in folder.glob("[!.]*")} - {CARD, "Thumbs.db"}
+    """Refuse a folder that holds anything but a model and what `replace_folder` keeps."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; name a folder")
-    if others := sorted(names - _CONTENTS if MANIFEST in names else names):
+    names = {x.name for x in folder.glob("[!.]*") if not x.name.startswith("LICENSE")} - {CARD, "Thumbs.db"}
+    if MANIFEST in names:
+        names -= _CONTENTS
+        with suppress(ValueError):  # a damaged model can be replaced
+            within = {x.relative_to(folder).as_posix() for x in folder.glob("encoder/[!.]*")}
+            names |= within - _read_manifest(folder / MANIFEST)["files"].keys() - {"encoder/Thumbs.db"}
+    if others := sorted(names):
         raise FileExistsError(
             f"{folder} holds {others[0]!r}, which is no part of a model; move it, or name another folder"
         )

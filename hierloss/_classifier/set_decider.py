@@ -109,10 +109,10 @@ class SetDecider(Decider):
     def label_fits(self, cases: Cases) -> LabelFits:
         parts = []
         for batch, p in self._beliefs(cases):
-            own = p.masked_fill(~labels_of(batch.target, self._edges), 1).amin(1)
+            own, least = p.masked_fill(~labels_of(batch.target, self._edges), 1).min(1)
             best, column = self._label_scores(p).max(1)
             is_there = batch.target.gather(1, column[:, None])[:, 0] > 0
-            parts.append(LabelFits(own, best, (column + 1).masked_fill(is_there, self.root)))
+            parts.append(LabelFits(least + 1, own, best, (column + 1).masked_fill(is_there, self.root)))
         return concatenated(parts)
 
     def describe_promise(self) -> str:

@@ -179,7 +179,7 @@ class TreeDecider(Decider):
         labels, parts = tables_of(self.method.tree, device_of(self.method)).labels, []
         for batch, p, *_ in self.beliefs(cases):
             own, (best, column) = p.gather(1, torch.searchsorted(labels, batch.target)[:, None]), p.max(1)
-            parts.append(LabelFits(own[:, 0], best, labels[column]))
+            parts.append(LabelFits(batch.target, own[:, 0], best, labels[column]))
         return concatenated(parts)
 
     @torch.no_grad()

@@ -77,13 +77,32 @@ def primary_config(arguments: Namespace) -> str:
         if arguments.config_name and name in ("config", "compare"):
             raise ValueError(f"hierloss's own {name}.yaml hides {file}; rename it, and give --config-name")
         return name
-    chosen_anew = {key_of(override) for override in arguments.overrides}
+    anew = {key_of(override): override.partition("=")[2] for override in arguments.overrides}
     given = given_settings(text, yaml.safe_load(text), {})
-    saved = {key: value for key, value in given.items() if key not in chosen_anew and value not in (None, {})}
+    saved = _as_written({key: x for key, x in given.items() if key not in anew and x not in (None, {})})
+    saved["output_dir"] = escaped(str(arguments.config_dir))  # which may have been moved
+    if isinstance(saved.get("logger"), dict) and given.get("output_dir"):
+        saved["logger"] = _following_output_dir(saved["logger"], escaped(given["output_dir"]))
     keys = {"data": "kind", "encoder": "kind", "method": "name"}
     groups = [{f"override {g}": saved[g].get(key, "own")} for g, key in keys.items() if g in saved]
-    ConfigStore.instance().store("saved_run", {"defaults": [ours, "_self_", *groups], **_as_written(saved)})
+    if "method" in anew:  # it keeps the options that were given, if it has them
+        methods = [METHOD_DEFAULTS.get(name) for name in anew["method"].split(",")]
+        kept = (key for key, x in given["method"].items() if key != "name" and x is not None)
+        saved["method"] = {key: given["method"][key] for key in kept if all(hasattr(x, key) for x in methods)}
+    ConfigStore.instance().store("saved_run", {"defaults": [ours, "_self_", *groups], **saved})
     return "saved_run"
+
+
+def _following_output_dir(config: dict[str, Any], earlier: str) -> dict[str, Any]:
+    """A logger's config, with the run's folder in place of the `earlier` one."""
+    followed = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            value = _following_output_dir(value, earlier)
+        elif isinstance(value, str) and key.endswith(("_dir", "_uri")):
+            value = re.sub(rf"(^|:///){re.escape(earlier)}(?=/|$)", r"\1${output_dir}", value)
+        followed[key] = value
+    return followed
 
 
 def to_settings(config: DictConfig, *, build: bool = True) -> Settings:

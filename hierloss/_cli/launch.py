@@ -96,16 +96,16 @@ def _run(app: "Application", overrides: list[str], arguments: Namespace) -> None
 def _sweep(app: "Application", overrides: list[str], folder: Path) -> None:
     """A launcher may run the jobs anywhere, so they are known by the figures that they write."""
     before = {file: file.stat().st_mtime_ns for file in folder.rglob("metrics.json")}
-    app.hydra.multirun(app.name, _train, [*overrides, "hydra.mode=MULTIRUN"])
-    jobs = [
-        file.parent for file in folder.rglob("metrics.json") if file.stat().st_mtime_ns != before.get(file)
-    ]
-    if jobs := sorted(
-        (job for job in jobs if (job / "model").is_dir()), key=lambda job: (len(job.name), job)
-    ):
-        from hierloss.training._compare import tabulate_sweep
+    try:
+        app.hydra.multirun(app.name, _train, [*overrides, "hydra.mode=MULTIRUN"])
+    finally:  # one job's error leaves the others' results
+        written = (
+            file for file in folder.rglob("metrics.json") if file.stat().st_mtime_ns != before.get(file)
+        )
+        if jobs := [file.parent for file in written if (file.parent / "model").is_dir()]:
+            from hierloss.training._compare import tabulate_sweep
 
-        tabulate_sweep(folder, jobs)
+            tabulate_sweep(folder, sorted(jobs, key=lambda job: (len(job.name), job)))
 
 
 def compose_settings(overrides: list[str]) -> Settings:
@@ -147,6 +147,8 @@ class Application:
         known = list(flattened(OmegaConf.to_container(config)))  # type: ignore[arg-type]
         if key.startswith("data.") and config.data.kind == "demo":
             hint = "for your own files, add data=text or data=features"
+        elif key == "method._target_":
+            hint = "add method=own"
         elif key in ("optimizer.lr", "optimizer.weight_decay"):
             hint = f"set method.{key.partition('.')[2]}, or encoder.{key.partition('.')[2]}"
         elif key.startswith(("optimizer.", "scheduler.")) or OmegaConf.select(
@@ -157,6 +159,8 @@ class Application:
             hint = f"did you mean {' or '.join(near)}?"
         elif key.startswith(("trainer.", "logger.", "callbacks.")):
             hint = f"write +{key}=… to add it"
+        elif key.startswith("method."):
+            hint = f"method={config.method.name} has {', '.join(list(config.method)[1:])}"
         else:
             hint = "--cfg job lists those of this choice of data, encoder and method"
         return ValueError(f"there is no setting {key}; {hint}")

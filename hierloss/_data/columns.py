@@ -97,6 +97,8 @@ def open_rows(
         return _numbered_rows(source, matrix, lines, {label: written} if any(written) else {})
 
     expected = columns.label if labelled or columns.kind != "text" else []
+    if columns.label_sep and columns.inputs and len(expected) > 1:
+        expected = []  # those are labels, so a row of a review workbook could look like the header
     table = open_table(
         source, [*(columns.inputs or ()), *columns.others, *expected], quoting=options.quoting, keep=keep
     )

@@ -195,10 +195,19 @@ def _tree_of(
     tables = [rows for rows in chain(*found.values()) if rows.labels]
     members = [reader.members(rows.labels) for rows in tables if rows.labels]
     files = [labels for labels, _ in members]
+    is_levels = isinstance(data.label, list) and len(data.label) > 1
     if data.nest_codes:
         return tree_from_codes(files, None if data.nest_codes is True else data.nest_codes)
     if not data.label_sep:
         check_not_flags(files[0])
+        paths = [label for label in files[0].distinct if isinstance(label, tuple)]
+        if not is_levels and (
+            twice := {x[0] for x in paths if x} & {name for x in paths for name in x[1:] if name != x[0]}
+        ):
+            notes.append(
+                f"A list of labels is read as a path, and {min(twice)!r} is on several levels. If the "
+                "lists are sets of labels, set data.label_sep to a mark such as |."
+            )
     elif all(len(np.unique(rows)) == len(rows) for _, rows in members):
         notes.append(f"No row has several labels. Is {data.label_sep!r} really the mark between them?")
     if any(len(path_of(label)) > 1 for labels in files for label in labels.distinct):

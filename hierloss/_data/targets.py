@@ -32,11 +32,17 @@ class LabelCheck:
         files: The labels of each.
         tree: What they must be in; None if they are to make the tree.
         retired: The titles of the codes that the taxonomy marks as obsolete.
+        label_sep: The mark at which the cells have been cut into these labels, if they hold sets.
     """
 
     def __init__(
-        self, files: Sequence[Labels], tree: Hierarchy | None, retired: Mapping[str, str] = {}
+        self,
+        files: Sequence[Labels],
+        tree: Hierarchy | None,
+        retired: Mapping[str, str] = {},
+        label_sep: str | None = None,
     ) -> None:
+        self._label_sep = label_sep
         self.files, self.retired, self.matcher = files, retired, Matcher(tree) if tree else None
         labels = dict.fromkeys(label for labels in files for label in labels.distinct)
         self._paths = set() if tree else {tuple(map(fold, path_of(label))) for label in labels}
@@ -87,6 +93,8 @@ class LabelCheck:
                 return "the label is empty; fill it in or remove the row"
             case "retired":
                 return f"the label {written} ({quote(self.retired[str(label)])}) is retired in the taxonomy"
+            case "with several labels" if self._label_sep:
+                return f"{written} is several labels, but the mark between labels is {self._label_sep!r}"
             case "with several labels":
                 return (
                     f"{written} is several labels; keep one, give each a row, or train on sets of labels "
@@ -168,7 +176,9 @@ class LabelReader:
         return members, rows
 
     def check(self, files: Sequence[Labels], retired: Mapping[str, str] = {}) -> LabelCheck:
-        return LabelCheck([self.members(cells)[0] for cells in files], self.tree, retired)
+        return LabelCheck(
+            [self.members(cells)[0] for cells in files], self.tree, retired, self._columns.label_sep
+        )
 
     def faulty(self, check: LabelCheck, cells: Labels) -> np.ndarray:
         """Whether each row has a label with a problem."""
@@ -177,7 +187,7 @@ class LabelReader:
 
     def read(self, cells: Labels) -> Tensor:
         members, rows = self.members(cells)
-        nodes = encode_labels(members, self.tree)
+        nodes = encode_labels(members, self.tree, self._columns.label_sep)
         if not self._columns.sets:
             return nodes
         sets = [list[int]() for _ in range(len(cells))]
@@ -216,9 +226,9 @@ def spanning_tree(labels: Hierarchy | LabelGraph) -> tuple[Hierarchy, Tensor]:
     return tree, torch.tensor([places[key] for key in tree.codes or tree.names])
 
 
-def encode_labels(labels: Labels, tree: Hierarchy) -> Tensor:
+def encode_labels(labels: Labels, tree: Hierarchy, label_sep: str | None = None) -> Tensor:
     """The node id of each row, internal nodes included."""
-    (check := LabelCheck([labels], tree)).refuse()
+    (check := LabelCheck([labels], tree, label_sep=label_sep)).refuse()
     nodes = [check.nodes[label][0] for label in labels.distinct]
     return torch.tensor(nodes, dtype=torch.long)[torch.from_numpy(labels.index)]
 

@@ -166,17 +166,20 @@ def _suspects(settings: Settings, say: Callable[[str], None] | None) -> pd.DataF
         folds = train_folds(plan, store, build_body(plan, store), say)
     decider = plan.task.decider.untuned(folds.unseen.method, corpus)
     decider.fit(folds.unseen, corpus)
-    own, best, nodes = decider.label_fits(folds.unseen.tuning)
+    labels, own, best, nodes = decider.label_fits(folds.unseen.tuning)
     order = (own / best).argsort(stable=True)
     order = order[((own < _DOUBTFUL) & (own < best / 2))[order]]
+    reasons = [f"from the other rows, a model gives {p:.0%} to another label" for p in best[order].tolist()]
+    if corpus.columns.sets:
+        reasons = [
+            f"a model of the other rows doubts {coded_name(corpus.tree, x)}" for x in labels[order].tolist()
+        ]
     suggested = zip(nodes[order].tolist(), best[order].tolist(), strict=True)
     return pd.DataFrame(
         {
             "line": folds.rows.places[order, 1].numpy(),
             "problem": "likely wrong label",
-            "reason": [
-                f"from the other rows, a model gives {p:.0%} to another label" for p in best[order].tolist()
-            ],
+            "reason": reasons,
             "suggestion": [
                 coded_name(corpus.tree, x) if p >= _WORTH_SUGGESTING and x != corpus.tree.root else ""
                 for x, p in suggested

@@ -104,7 +104,7 @@ def review(
     sheet[AUDIT_SIZE] = int(is_audited.sum())
     shown = [*(rows.names or ()), *model.columns.others] if model.columns.kind == "text" else []
     shown += [within] * isinstance(within, str)
-    write_workbook(file, rows.table.take(first), shown, sheet)
+    write_workbook(file, rows.table.take(first), shown, sheet, model.columns.label_sep)
     return sheet
 
 

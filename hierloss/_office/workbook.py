@@ -46,14 +46,18 @@ def check_review(table: Table, inputs: list[str] | None, file: Path, audit: int,
         )
 
 
-def write_workbook(file: Path, table: Table, first: list[str], added: pd.DataFrame) -> None:
+def write_workbook(
+    file: Path, table: Table, first: list[str], added: pd.DataFrame, label_sep: str | None
+) -> None:
     """One sheet: the table's columns `first`, which stay in view, then the `added` ones, then its others."""
     check_fits([table])
     own = list(zip(table.header, map(python_values, table.typed or table.cells.columns), strict=True))
     leading = list(dict.fromkeys(table.header.index(table.column(name)) for name in first))
     columns = [own[at] for at in leading] + [(str(name), cells.tolist()) for name, cells in added.items()]
     columns += [column for at, column in enumerate(own) if at not in leading]
-    header = [name for name, _ in columns]
+    header, hints = [name for name, _ in columns], dict(_HELP)
+    if label_sep:
+        hints[FINAL] = f"Type all of the row's labels, with {label_sep} between them, or [] if it has none."
 
     with atomic_file(file) as draft, new_sheet(draft, _SHEET) as (book, sheet, write):
         plain = {"valign": "top", "text_wrap": True}
@@ -62,8 +66,8 @@ def write_workbook(file: Path, table: Table, first: list[str], added: pd.DataFra
             width = _WIDTHS.get(name) or min(max([8, len(name), *(len(str(x)) for x in cells[:500])]) + 2, 38)
             sheet.set_column(at, at, width, styles.get(name, styles["cell"]), {"hidden": name in _HIDDEN})
             write(0, at, name, styles["header"])
-            if name in _HELP:
-                sheet.data_validation(0, at, 0, at, {"validate": "any", "input_message": _HELP[name]})
+            if name in hints:
+                sheet.data_validation(0, at, 0, at, {"validate": "any", "input_message": hints[name]})
         sheet.freeze_panes(1, len(leading) + 1 if len(leading) <= 2 else 0)
         sheet.autofilter(0, 0, len(table), len(columns) - 1)
         if len(table):

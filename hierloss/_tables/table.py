@@ -72,6 +72,8 @@ def read_parquet_folder(folder: Path) -> pa.Table:
     ]
     if not files:
         raise ValueError(f"{folder} is a folder without Parquet files; name a file")
+    if len(splits := {x.stem.partition("-")[0] for x in files} & {"train", "validation", "test"}) > 1:
+        raise ValueError(f"{folder} holds the files of {quote_all(sorted(splits))}; list those of one split")
     try:
         shards = dataset.dataset(list(map(str, files)), format="parquet")
         columns = sorted({tuple(sorted(shard.physical_schema.names)) for shard in shards.get_fragments()})

@@ -51,7 +51,9 @@ def describe_method(method: Any) -> dict[str, Any]:
     """Plain values for `rebuild_method`."""
     description = {"name": method_key(method), "in_features": method.in_features, "options": method.options}
     if description["name"] == "own":
-        description |= {"class": type(method).__name__, "options": _plain(method.options)}
+        plain = {key: value for key, value in method.options.items() if _is_plain(value)}
+        unsaved = sorted(method.options.keys() - plain.keys())
+        description |= {"class": type(method).__name__, "options": plain, "unsaved": unsaved}
     return description
 
 
@@ -73,7 +75,13 @@ def rebuild_method(description: dict[str, Any], saved_labels: dict[str, Any], ow
     if isinstance(own, nn.Module):
         method = deepcopy(own)
     else:
-        method = build_own_method(own, description["in_features"], tree, description["options"])
+        options = description["options"] | getattr(own, "keywords", {})
+        if lacking := [key for key in description.get("unsaved", ()) if key not in options]:
+            raise ValueError(
+                f"the method's option {lacking[0]!r} could not be saved; give it again, as in "
+                f"method=functools.partial({name}, {lacking[0]}=…)"
+            )
+        method = build_own_method(own, description["in_features"], tree, options)
     if type(method).__name__ != description.get("class", type(method).__name__):
         warnings.warn(f"the model was trained with a {name}, not a {type(method).__name__}", stacklevel=3)
     return method
@@ -81,17 +89,14 @@ def rebuild_method(description: dict[str, Any], saved_labels: dict[str, Any], ow
 
 def build_own_method(cls: Callable[..., Any], in_features: int, tree: Any, options: dict[str, Any]) -> Method:
     """It remembers these options, whether or not its class passes them on to `Method`."""
-    method = cls(in_features, tree, **options)
-    if not isinstance(method, Method):
-        raise TypeError(f"a method must be a hierloss.methods.Method, not a {type(method).__name__}")
+    fits = issubclass(cls, Method) if isinstance(cls, type) else callable(cls)
+    if not (fits and isinstance(method := cls(in_features, tree, **options), Method)):
+        raise ValueError(
+            f"a method of your own must be a subclass of hierloss.methods.Method, got {cls!r:.80}"
+        )
     if method_key(method) == "own":
         method._options = options
     return method
-
-
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that JSON can hold. The user gives any others again, with `functools.partial`."""
-    return {key: value for key, value in options.items() if _is_plain(value)}
 
 
 def _is_plain(value: Any) -> bool:

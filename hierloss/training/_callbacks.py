@@ -164,7 +164,7 @@ class Scheduler(NamedTuple):
         """It gets the run's length under any of the usual names for that, and may watch `figure`."""
         names = inspect.signature(self.build).parameters.keys()
         by_epoch = names & {"step_size", "milestones", "gamma", "patience", "T_0"} and "max_lr" not in names
-        interval = self.interval or ("epoch" if by_epoch else "step")
+        interval = self.interval or ("epoch" if by_epoch or "T_max" in self.build.keywords else "step")
         length = steps if interval == "step" else epochs
         usual: dict[str, Any] = dict.fromkeys(
             ("num_training_steps", "total_steps", "total_iters", "T_max"), length

@@ -130,6 +130,11 @@ class Plan:
         lines = [
             f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
+            *(
+                [f"The rate follows {self.record['plan']['schedule']}."]
+                if self.record["scheduler"]["_target_"]
+                else []
+            ),
             *self.record["plan"]["stages"],
         ]
         return "\n  ".join(lines)
@@ -456,7 +461,10 @@ def _class_weights(weight: Any, corpus: Corpus) -> dict[str, Any]:
 
 def resolved(group: str, config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """What a `_target_` names, and the other keys."""
-    target, options = config["_target_"], {key: x for key, x in config.items() if key != "_target_"}
+    target, options = (
+        config["_target_"],
+        {key: x for key, x in config.items() if key not in ("_target_", "_partial_")},
+    )
     try:
         target = pkgutil.resolve_name(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError) as error:
@@ -474,6 +482,8 @@ def _optimizer(config: Mapping[str, Any]) -> partial[torch.optim.Optimizer]:
     if key := next((key for key in ("lr", "weight_decay") if key in config), None):
         raise ValueError(f"the method and the encoder each have a {key}; set method.{key} or encoder.{key}")
     target, options = resolved("optimizer", config)
+    if not isinstance(target, type):  # a function's own rate would be overruled by those of the groups
+        raise ValueError("optimizer must be a key or a class; give its arguments as optimizer_options")
     return partial(target, **options)
 
 
@@ -481,6 +491,8 @@ def _scheduler(config: Mapping[str, Any]) -> Scheduler:
     interval = config.get("interval")
     if interval not in (None, "step", "epoch"):
         raise ValueError(f"scheduler.interval is {interval!r}; choose step or epoch")
+    if "max_lr" in config:
+        raise ValueError("a scheduler's max_lr is the run's rate; set method.lr or encoder.lr")
     target, options = resolved("scheduler", {key: x for key, x in config.items() if key != "interval"})
     scheduler = Scheduler(partial(target, **options), interval)
     try:  # so that a missing argument is found before any training
@@ -555,7 +567,7 @@ def _record(settings: Settings, corpus: Corpus, choices: _Choices, plan: Plan) -
     for key, value in choices.chosen.items():
         group, name = key.split(".")
         record.setdefault(group, {})[name] = value
-    length = f"for {plan.epochs} epochs"
+    length = f"for {plan.epochs} epochs" if plan.epochs > 1 else "for one epoch"
     if plan.stopping:
         until = (
             "as long as the first fold did" if plan.first_fold else "until the validation rows stop improving"

@@ -54,8 +54,12 @@ class Start:
         model = Classifier.load(settings.start_from, device="cpu", encoder=encoder, method=method)
         needed = [f"encoder={kind}"] if (kind := encoder_kind(model.encoder)) != settings.encoder.kind else []
         if model.columns.sets != settings.data.has_sets:
+            if not model.columns.sets:
+                raise ValueError(
+                    "start_from holds a model of one label a row, and this run has sets of labels"
+                )
             sep = model.columns.label_sep
-            needed.append(f"data.label_sep={sep}" if sep else f"data.graph={str(model.columns.sets).lower()}")
+            needed.append(f"data.label_sep={sep}" if sep else "data.graph=true")
         elif settings.method.name not in (names := _keys_that_build(model)):
             needed.append(f"method={names[0]}")
         _require(needed)

@@ -109,7 +109,9 @@ def quietly() -> Iterator[None]:
         with warnings.catch_warnings(), isolate_rng():
             warnings.filterwarnings("ignore", module="lightning")
             yield
-    except MisconfigurationException as error:
+    except (MisconfigurationException, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not str(error).startswith("Early stopping"):
+            raise
         raise ValueError(f"trainer: {error}") from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -27,18 +27,25 @@ def test_a_columns_name_stays_text_in_the_card(tmp_path):
 
 def test_saving_keeps_hidden_files_and_a_card_of_ones_own(coder, tmp_path, recwarn):
     (folder := tmp_path / "repository/.git").mkdir(parents=True)
-    files = [folder / "HEAD", folder.parent / ".gitattributes"]
+    files = [folder / "HEAD", folder.parent / ".gitattributes", folder.parent / "LICENSE"]
     for file in files:
         file.write_text("mine")
     for _ in range(2):
         coder.save(folder.parent)
-    assert not recwarn.list and [file.read_text() for file in files] == ["mine"] * 2
+    assert not recwarn.list and [file.read_text() for file in files] == ["mine"] * 3
     (card := folder.parent / "README.md").write_text("my card")
     Classifier.load(folder.parent)
     for _ in range(2):
         with pytest.warns(UserWarning, match="is yours, so it was kept"):
             coder.save(folder.parent)
     assert card.read_text() == "my card" and [x.name for x in tmp_path.iterdir()] == ["repository"]
+
+
+def test_a_file_of_ones_own_beside_the_encoders_is_not_deleted(coder, tmp_path):
+    coder.save(tmp_path)
+    (tmp_path / "encoder/notes.txt").touch()
+    with pytest.raises(FileExistsError, match=r"encoder/notes\.txt"):
+        coder.save(tmp_path)
 
 
 def test_what_a_killed_save_left_of_them_is_not_lost(coder, tmp_path):

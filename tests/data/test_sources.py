@@ -62,8 +62,11 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
     with pytest.raises(ValueError, match="without Parquet files"):
         read(tmp_path)
     ROWS.to_parquet(tmp_path / "a.parquet")
-    ROWS[["text"]].to_parquet(tmp_path / "b.parquet")
+    ROWS[["text"]].to_parquet(tmp_path / "train-0.parquet")
     with pytest.raises(ValueError, match="different columns"):
+        read(tmp_path)
+    ROWS.to_parquet(tmp_path / "test-0.parquet")
+    with pytest.raises(ValueError, match="those of one split"):
         read(tmp_path)
 
 
@@ -107,3 +110,20 @@ def test_a_column_for_each_label_is_read_and_flags_without_names_are_refused():
             read(source, **options)
     with pytest.raises(ValueError, match="must hold 0 or 1"):
         read(table.assign(a="Hen"), label=list("abc"), label_sep="|")
+
+
+def test_a_review_of_such_columns_comes_back(tmp_path):
+    rows = office_rows(200)
+    rows = pd.get_dummies(rows.label).assign(text=rows.text)
+    model = hierloss.fit(rows, label=list(rows)[:6], label_sep="|", encoder="spelling", max_epochs=1)
+    hierloss.review(model, ROWS[["text"]], book := tmp_path / "review.xlsx")
+    pd.read_excel(book, dtype=str).assign(**{"final code": "011|022"}).to_excel(book, index=False)
+    assert read(book, label=list(rows)[:6], label_sep="|")[1] == [["011", "022"]] * len(ROWS)
+
+
+def test_hints_on_the_mark_between_labels():
+    assert (
+        "If the lists are sets" in read(pd.DataFrame({"text": TEXTS[:2], "label": [["a", "b"], ["b"]]}))[2][0]
+    )
+    with pytest.raises(ValueError, match="but the mark between labels is ';'"):
+        read((TEXTS[:3], ["a|b", "a", "b"]), label_sep=";")

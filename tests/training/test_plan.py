@@ -125,6 +125,15 @@ def test_a_repeat_chooses_anew_what_was_chosen_but_takes_an_edit(cli, quick):
     )
 
 
+def test_a_repeat_logs_into_its_own_folder_and_another_method_keeps_the_given_options(cli, quick):
+    cli(*quick, "logger=csv", "method.label_smoothing=0.1", "method.margin=3", "output_dir=csv")
+    cli("train", "--config-dir", "csv", "method=softmax", "output_dir=again")
+    assert [len(list(Path(x, "csv").iterdir())) for x in ("csv", "again")] == [1, 1]
+    assert config("again")["method"]["label_smoothing"] == 0.1 and "margin" not in config("again")["method"]
+    Path("csv").rename("moved")
+    assert "Resuming in moved" in cli("train", "--config-dir", "moved", "resume=true")
+
+
 def test_fit_and_the_command_record_the_same_settings(cli, quick):
     cli(*quick, "optimizer=sgd", "scheduler=cosine", "method.weight=balanced", "output_dir=a")
     options = {"optimizer": "sgd", "scheduler": "cosine", "method_options": {"weight": "balanced"}}
@@ -175,6 +184,7 @@ def test_torchs_schedulers_get_the_runs_length_or_figure_with_folds_too(name):
         ("+optimizer.momentum=0.9", "AdamW got an unexpected keyword argument 'momentum'"),
         ("optimizer._target_=torch.optim.Adamw", "cannot be imported"),
         ("scheduler._target_=torch.optim.lr_scheduler.StepLR", "step_size"),
+        ("method._target_=a.B", "method=own"),
         ("method.weight=even", "balanced"),
         ("method.weight={Cow:2}", "'Cow'"),
         ("+method._target_=a.B", "_target_"),
@@ -217,6 +227,12 @@ def test_a_method_of_ones_own_is_trained_saved_and_opened(cli, quick, monkeypatc
     for method in (Head, partial(Head), Head(18, model.tree, 2)):
         assert Classifier.load("a/model", method=method).predict(rows).equals(model.predict(rows))
     assert HierarchicalModule.load_from_checkpoint("a/checkpoints/last.ckpt", method=Head).method.scale == 2
+    run(method=Head, method_options={"scale": torch.tensor(2.0)}, max_epochs=1)[0].save("b")
+    with pytest.raises(ValueError, match="option 'scale' could not be saved"):
+        Classifier.load("b", method=Head)
+    assert Classifier.load("b", method=partial(Head, scale=3)).method.scale == 3
+    with pytest.raises(ValueError, match="must be a subclass"):
+        hierloss.fit("rows.csv", method=torch.nn.Linear, encoder="linear")
     with pytest.raises(ValueError, match="key or a class"):
         hierloss.fit("rows.csv", method=model.method, encoder="linear")
 
@@ -240,6 +256,8 @@ def test_partials_tuples_and_arrays_are_checked_and_recorded():
     ).record
     assert record["optimizer"] == {"_target_": "torch.optim.adam.Adam", "betas": [0.8, 0.9]}
     assert record["method"]["weight"] == [1] * 6
+    with pytest.raises(ValueError, match="key or a class"):
+        planned(toy_features(100), optimizer=lambda groups: torch.optim.SGD(groups, lr=0.1), **options)
     with pytest.raises(ValueError, match=r"set method\.lr"):
         planned(toy_features(100), optimizer=partial(torch.optim.SGD, lr=0.1), **options)
     assert (
@@ -312,3 +330,5 @@ def test_a_sweep_ends_in_a_table(cli, quick):
         assert json.loads(Path(f"sweep/{job}/metrics.json").read_text())[
             "test/tree_distance"
         ] == pytest.approx(distance)
+    cli(*quick, "-m", "method.lr=0.01,-1", "output_dir=partly", fails=True)
+    assert len(pd.read_csv("partly/results.csv")) == 1
