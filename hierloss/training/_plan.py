@@ -130,14 +130,10 @@ class Plan:
         lines = [
             f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
-            *(
-                [f"The rate follows {self.record['plan']['schedule']}."]
-                if self.record["scheduler"]["_target_"]
-                else []
-            ),
-            *self.record["plan"]["stages"],
         ]
-        return "\n  ".join(lines)
+        if self.record["scheduler"]["_target_"]:
+            lines.append(f"The rate follows {self.record['plan']['schedule']}.")
+        return "\n  ".join([*lines, *self.record["plan"]["stages"]])
 
 
 def input_kind(settings: Settings) -> Kind:
