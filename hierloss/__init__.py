@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hierloss._core.loss import CascadeHingeLoss as CascadeHingeLoss
     from hierloss._core.template import CascadeTemplate as CascadeTemplate
     from hierloss._office.check import check as check
+    from hierloss._office.merge import merge as merge
     from hierloss._office.month import summarize_month as summarize_month
     from hierloss._office.review import review as review
     from hierloss.methods import Cascade as Cascade
@@ -40,6 +41,7 @@ _HOMES = {
     "MajorityDecoder": "_core.decoder",
     "check": "_office.check",
     "fit": "training._fit",
+    "merge": "_office.merge",
     "review": "_office.review",
     "summarize_month": "_office.month",
 }

@@ -167,6 +167,7 @@ class FileData(DataSettings):
     label_sep: str | None = None  # what parts the labels of a row that has a set of them
     graph: bool = False  # whether a row has one label, in a taxonomy whose nodes may have several parents
     concordance: Any = None  # a table from the codes of an earlier edition to those of `taxonomy`
+    edition: Any = None  # old or new, for files whose codes are in both; or a list with one for each file
     skip_invalid: bool = False  # whether to leave out the rows with a bad label, rather than refuse them
     encoding: str | None = None  # of the tables, and so is `quoting`; None: guessed
     quoting: str | None = None
@@ -188,10 +189,15 @@ class FileData(DataSettings):
             raise ValueError("keep_parent=all makes a graph, which needs data.graph=true or data.label_sep")
         if self.concordance is not None and self.taxonomy is None:
             raise ValueError("data.concordance needs data.taxonomy, the edition that it leads to")
+        self.edition = _tuple_as_list(self.edition)
+        if self.edition is not None and self.concordance is None:
+            raise ValueError("data.edition needs data.concordance, which links the two editions")
+        if any(edition not in ("old", "new") for edition in as_list(self.edition)):
+            raise ValueError(f"data.edition is {self.edition!r}; give old or new, or a list of those")
         if self.nest_codes and self.taxonomy is not None:
             raise ValueError("data.nest_codes makes the tree from the labels; leave out data.taxonomy, or it")
-        for name in ("concordance", "nest_codes", "partial_labels") if self.has_sets else ():
-            if (value := getattr(self, name)) is not None and value is not False:
+        for name in ("concordance", "nest_codes", "partial_labels", "rulings") if self.has_sets else ():
+            if (value := getattr(self, name, None)) is not None and value is not False:
                 raise not_for_sets(f"data.{name}")
 
 
@@ -206,6 +212,7 @@ class TextData(FileData):
     label_names: bool = True  # whether a label's name, and what the taxonomy says of it, are training rows
     descriptions: Any = None  # a table of labels with their definitions, examples or synonyms
     non_answers: Any = None  # texts that say nothing, such as "n/a"; a row with one is always flagged
+    rulings: Any = None  # a table of texts with their labels, which overrule the model and the archive
 
 
 @dataclass
@@ -405,6 +412,7 @@ _NOT_FOR_SETS = {
     "data.concordance": "a split code means one of its parts, which a set cannot say",
     "data.nest_codes": "it is for one code a row; give the codes' tree as data.taxonomy",
     "data.partial_labels": "an inner node in a set says that none of its children applies",
+    "data.rulings": "a model of sets looks no text up",
     "leaves_only": "a set's nodes lie at many depths",
     "method.cross_entropy": "it belongs to the softmax over a tree's labels",
     "method.label_smoothing": "it belongs to the softmax over a tree's labels",

@@ -1,7 +1,8 @@
 """What earlier releases saved, turned into today's format as it is opened. No other module knows of it.
 
 Format 3 has no model card, and its config.yaml holds defaults where today's holds the plan's choices. Its
-models of sets have no limits of familiar rows, and do not know how often a node is a label. Format 2 has no
+models of sets have no limits of familiar rows, and do not know how often a node is a label. Its archive
+ignores a row's numbers, and its evidence may count each group of repeats once. Format 2 has no
 trees of classes either. Format 1 has no archive, no figures and no spelling, and split its rows by position.
 
 The commands read a model's manifest before they load torch, so this module does not load it either.
@@ -68,14 +69,25 @@ def upgraded_state(state: dict[str, "Tensor"], tree: Any) -> dict[str, "Tensor"]
     """The tensors of a model's method and of its decider, as one dictionary."""
     import torch
 
-    flags = dict.fromkeys(("trained_on_all", "approximate", "uses_within"), torch.tensor(False))
-    state = flags | {"softness": torch.tensor(1.0)} | state
-    if "label_shares" in state:
+    if "outdated" in state:
         return state
-    if "platt" in state:  # a model of sets; a node is taken to be a label as often as each of its children is
+    is_format_1, are_sets = "approximate" not in state and "platt" not in state, "platt" in state
+    flags = dict.fromkeys(
+        ("trained_on_all", "approximate", "uses_within", "recalls_numbers"), torch.tensor(False)
+    )
+    state = flags | {"softness": torch.tensor(1.0), "recalled_share": torch.tensor(0.0)} | state
+    # Only `data.val` and an audit counted every row. They leave one of these two marks, though not always.
+    recalled = "held_out.agreement" in state and state["held_out.agreement"].isfinite().any()
+    is_sound = is_format_1 or bool(recalled or (state["trained_on_all"] and not state["approximate"]))
+    outdated = are_sets or (not is_sound and "held_out.nodes" in state)
+    state |= {"outdated": torch.tensor(outdated), "is_audited": torch.tensor(True)}
+    if "archive.nodes" in state:
+        ones = torch.ones_like(state["archive.nodes"])
+        state |= {"archive.rows": ones, "archive.mixed": ones == 0, "archive.disputed": ones == 0}
+    if are_sets:  # a node is taken to be a label as often as each of its children is
         weights = {f"method.{key}": x for key, x in state.items() if key.startswith(("head.", "hidden."))}
         children = tree.edges[:, 0].bincount(minlength=len(tree))[1:]
-        return state | weights | {"label_shares": 1 / (1 + children)}
+        return state | weights | {"label_shares": 1 / (1 + children), "test": torch.zeros(0)}
     state.setdefault("calibrator.fingerprint", torch.tensor(list(tree.fingerprint)).float())
     for half in ("guide", "held_out"):
         if f"{half}.nodes" in state:

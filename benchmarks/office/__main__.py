@@ -4,12 +4,12 @@ import argparse
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.office import latency, trust
+from benchmarks.office import latency, promise, trust
 
 
 def main() -> None:
     sections = {
-        "promise": lambda data: trust.promise(data, range(10, 10 + args.splits)),  # 0 to 9 chose the design
+        "promise": lambda data: promise.promise(data, range(10, 10 + args.splits)),  # 0 to 9 chose the design
         "cost": trust.cost,
         "unfamiliar": trust.unfamiliar,
         "suspects": trust.suspects,
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.office", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=list(sections), default=list(sections))
     parser.add_argument("--data", type=Path, default="../shared", help="the folder that holds data/")
-    parser.add_argument("--splits", type=int, default=10, help="of the section promise")
+    parser.add_argument("--splits", type=int, default=20, help="of the section promise")
     args = parser.parse_args()
     for name in args.sections:
         for at, row in enumerate(sections[name](args.data / "data")):

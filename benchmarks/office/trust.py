@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 import hierloss
-from hierloss._calibration.promise import Refusal
 from hierloss._core.tensors import taken
 from hierloss._office.month import month_of
 from hierloss._settings import AnswerOptions
@@ -28,43 +26,6 @@ def rows_of(folder: Path, *splits: str) -> pd.DataFrame:
 
 def trained(folder: Path, rows: pd.DataFrame, **options: Any) -> hierloss.Classifier:
     return hierloss.fit(rows, taxonomy=folder / "taxonomy.txt", verbose=False, **FROZEN | options)
-
-
-def promise(data: Path, seeds: range) -> Iterator[Row]:
-    """Each split trains on 4,000 random naics rows, and codes the same 3,850 others."""
-    folder = data / "naics"
-    new, features = rows_of(folder, "val", "test"), None
-    for seed in seeds:
-        archive, start = rows_of(folder, "train").sample(4000, random_state=seed), time.process_time()
-        model = trained(folder, archive, seed=seed)
-        found: Row = {"split": seed, "CPU seconds": round(time.process_time() - start)}
-        # The body is the same frozen one in every split, so its vectors are computed once.
-        body = model.encoder.text
-        raw = body.embed_raw(list(new.text), features := features or _Vectors())
-        body.embed_raw = lambda texts, raw=raw: raw
-        best = model.predict(new, top_k=1, leaves_only=True).sort_values("top1_confidence", ascending=False)
-        right = np.cumsum(best.top1 == new.label[best.index]) / np.arange(1, len(new) + 1)
-        found["hindsight"] = (np.flatnonzero(right >= 0.95).max(initial=-1) + 1) / len(new)
-        try:
-            scores = model.evaluate(new, precision=0.95, leaves_only=True)
-            yield found | {"coded": scores["answered"], "precision": scores["answered_correctness"]}
-        except Refusal:
-            yield found | {"coded": 0.0, "precision": np.nan}
-
-
-class _Vectors:
-    """As `VectorCache`, in memory."""
-
-    def __init__(self) -> None:
-        self._known: dict[bytes, torch.Tensor] = {}
-
-    def read(self, keys: list[bytes], vectors: torch.Tensor) -> torch.Tensor:
-        for row, key in enumerate(keys):
-            vectors[row] = self._known.get(key, 0)
-        return torch.tensor([key in self._known for key in keys])
-
-    def write(self, keys: list[bytes], vectors: torch.Tensor) -> None:
-        self._known |= zip(keys, vectors, strict=True)
 
 
 def cost(data: Path) -> Iterator[Row]:

@@ -24,7 +24,7 @@ from hierloss._core.tensors import (
 from hierloss._core.tree_module import Constant, TreeModule
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
-HALVES = ("guide", "held_out")  # the names in a state of the half that tunes and of the one that vouches
+SAMPLES = ("guide", "held_out", "test", "audit")  # the names in a state of the evidence for `Promises`
 _ENOUGH_VALUES = 16  # fewer logits may sum to about 1 by chance, so then the sums must be exact
 _GAIN_RATIO, _Z_SCORE = 4, 3.5  # how far the rows that exchanges mend must outnumber those that they spoil
 _EXPECTED_RIGHT, _SHARE_RIGHT = 50, 0.02
@@ -62,7 +62,7 @@ class Calibrator(TreeModule):
             raise ValueError("classes names a node twice; each logit needs a node of its own")
         self._add_buffer("logit_scale", torch.ones((), device="cpu"))
         self._add_buffer("platt", torch.tensor([1.0, 0.0], device="cpu"))
-        self.evidence: list[Evidence] = []  # of the two halves; on the CPU, and in the state by hooks
+        self.evidence: list[Evidence] = []  # on the CPU, and in the state by hooks
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -171,8 +171,9 @@ class Calibrator(TreeModule):
     def observe(self, p: Tensor, mass: Tensor, target: Tensor) -> Evidence:
         """The possible answers to labelled rows, given their `masses`, and which of them are correct."""
         chains = self.chains(p, mass)
+        correct = is_correct(self.tree, chains.nodes, target[:, None])
         return Evidence(
-            *chains, is_correct(self.tree, chains.nodes, target[:, None]), torch.full_like(p[:, 0], torch.inf)
+            *chains, correct, torch.full_like(p[:, 0], torch.inf), torch.ones_like(target), target < 0
         )
 
     def rule(
@@ -182,10 +183,11 @@ class Calibrator(TreeModule):
         min_level: int = 1,
         leaves_only: bool = False,
         unchecked: Tensor | None = None,
+        recalled_share: float | None = None,
     ) -> Rule:
         """The rule for the options of `Classifier.predict`; refused if the evidence cannot back them.
 
-        A precision is promised for none of the nodes `unchecked`.
+        A precision is promised for none of the nodes `unchecked`. `recalled_share` is for `Promises`.
         """
         deep_enough = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
         if precision is None:
@@ -195,10 +197,10 @@ class Calibrator(TreeModule):
                 "a precision needs coded validation rows, and none were seen; calibrate or fit first"
             )
         acceptable = deep_enough if unchecked is None else deep_enough.index_fill(0, unchecked, False)
-        promises = Promises(self.evidence[0], self.evidence[1], acceptable, confidence_level)
-        if (cut := promises.cut(precision)) is None:
+        promises = Promises(self.evidence, acceptable, confidence_level, recalled_share)
+        if (cuts := promises.cuts(precision)) is None:
             raise promises.refusal(precision)
-        return Rule(deep_enough, acceptable, cut, precision)
+        return Rule(deep_enough, acceptable, *cuts)
 
     def _rows(self, logits: Tensor) -> Tensor:
         check_width(logits, len(self._classes.cpu), "one logit for each class")
@@ -208,16 +210,20 @@ class Calibrator(TreeModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self._classes.cpu.equal(tables_of(self.tree).labels):
             destination[prefix + "classes"] = self._classes.cpu
-        for half, rows in zip(HALVES, self.evidence, strict=False):
+        for half, rows in zip(SAMPLES, self.evidence, strict=False):
             destination |= {f"{prefix}{half}.{name}": values for name, values in rows._asdict().items()}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """The evidence has a row for each validation row, so it cannot be copied into buffers."""
-        names = [[f"{prefix}{half}.{name}" for name in Evidence._fields] for half in HALVES]
+        names = [[f"{prefix}{half}.{name}" for name in Evidence._fields] for half in SAMPLES]
         if prefix + "platt" in state:
             if not state.pop(prefix + "classes", tables_of(self.tree).labels).cpu().equal(self._classes.cpu):
                 raise RuntimeError("this state is that of a Calibrator with other classes; give it the same")
             found = [half for half in names if half[0] in state]
+            for nodes, *_, cluster, mixed in found:
+                ones = torch.ones(len(state[nodes]), dtype=torch.long)
+                state.setdefault(cluster, ones)
+                state.setdefault(mixed, ones == 0)
             self.evidence = [Evidence(*(state.pop(name).cpu() for name in half)) for half in found]
         super()._load_from_state_dict(state, prefix, *arguments)
 

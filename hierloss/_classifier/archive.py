@@ -1,4 +1,4 @@
-"""The texts that the archive has always given one label, as hashes."""
+"""The labels that coders have given to texts, kept by the texts' hashes."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,70 +11,139 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._data.inputs import Texts
+from hierloss._data.splits import Split, first_of_each
 from hierloss.encoders._spelling import MOST_CHARACTERS, code_points
 
 # Saved models depend on these, and on `hash_characters`.
 _PRIME, _BASES, _STRIDE = 2**31 - 1, (1_103_515_245, 1_664_525_011), 48_271
-_MOST_USES = 4  # texts that the archive has more often share one figure of agreement
-_PRIOR, _PRIOR_ROWS = 0.99, 50  # the agreement that is assumed where the archive has too few repeats to tell
+RULED = 1.0  # the agreement of a ruling; that of any other label is less
+_MOST_AGREEMENT = 0.9999
+_STRENGTHS = torch.logspace(3, -3, 61, dtype=torch.float64)  # the values of α that are tried
+_RARE_SHARE = 0.25  # of the texts; where copies leave fewer that occur just once, the next rarest join them
 
 
 class Archive(NamedTuple):
-    """A text counts word for word, but for its case and spacing, and together with its row's categories.
-
-    A label's agreement is the chance that coders would give it again: the share of the archive's rows that
-    agreed with as many unanimous earlier ones.
-    """
+    """A label for each text. Its case and spacing do not count, and its row's other columns do."""
 
     hashes: Tensor  # ascending
     nodes: Tensor
-    agreement: Tensor
+    agreement: Tensor  # the chance that coders would give the label again
+    rows: Tensor  # how many have the text
+    mixed: Tensor  # whether they have several labels
+    disputed: Tensor  # whether this one lacks a majority, or the newest decision; it is then always flagged
 
     @staticmethod
-    def of(texts: Sequence[str], target: Tensor, root: int, earlier: "Archive | None" = None) -> "Archive":
-        """The archive of these labelled texts, with the entries that an `earlier` one has for others."""
-        hashes, groups, sizes = hash_texts(texts).unique(return_inverse=True, return_counts=True)
-        order, starts = groups.argsort(stable=True), sizes.cumsum(0) - sizes
-        groups, target = groups[order], target[order]
-        before, agrees = torch.arange(len(order)) - starts[groups], target == target[starts][groups]
-        # Of each text, how many rows agree from the first on:
-        unanimous = sizes.scatter_reduce(0, groups[~agrees], before[~agrees], "amin")
-        tried = (before > 0) & (before <= unanimous[groups])
-        tries, hits = (
-            before[rows].clamp_max(_MOST_USES).bincount(minlength=_MOST_USES + 1)[1:]
-            for rows in (tried, tried & agrees)
-        )
-        agreement = (hits + _PRIOR * _PRIOR_ROWS) / (tries + _PRIOR_ROWS)
-        entries = hashes, target[starts], agreement[sizes.clamp_max(_MOST_USES) - 1]
-        columns = [column[unanimous == sizes] for column in entries]
-        if earlier:
-            others = ~torch.isin(earlier.hashes, hashes) & (earlier.nodes != root)
-            columns = [torch.cat([new, old[others]]) for new, old in zip(columns, earlier, strict=True)]
-        return Archive(*(column[columns[0].argsort()] for column in columns))
+    def of_rulings(texts: Sequence[str], nodes: Tensor) -> "Archive":
+        ones = torch.ones_like(nodes)
+        return Archive(hash_texts(texts), nodes, ones * RULED, ones, ones == 0, ones == 0)
 
-    def recall(self, hashes: Tensor, root: int) -> tuple[Tensor, Tensor]:
-        """Each hash's node and agreement; the root and inf for one that is not here."""
+    @staticmethod
+    def first_of(*archives: "Archive") -> "Archive":
+        """The entries of all, each text's from the first that has it."""
+        columns = [torch.cat(column) for column in zip(*archives, strict=True)]
+        first = np.unique(columns[0].numpy(), return_index=True)[1]
+        return Archive(*(column[first] for column in columns))
+
+    def where(self, mask: Tensor) -> "Archive":
+        return Archive(*(column[mask] for column in self))
+
+    def otherwise(self, others: "Archive", keep: Tensor) -> "Archive":
+        """Row by row, these entries where the mask says to `keep` them, and else the others."""
+        return Archive(*(mine.where(keep, other) for mine, other in zip(self, others, strict=True)))
+
+    def recall(self, hashes: Tensor, root: int) -> "Archive":
+        """The entry of each hash. One that is not here has the root, an agreement of inf and no rows."""
+        none = torch.zeros_like(hashes)
         if not len(self.hashes):
-            return torch.full_like(hashes, root), torch.full(hashes.shape, torch.inf)
+            return Archive(hashes, none + root, none + torch.inf, none, none > 0, none > 0)
         last = len(self.hashes) - 1
         if torch.compiler.is_exporting():  # ONNX has no search of its own
-            at = torch.zeros_like(hashes)
+            at = none
             for bit in reversed(range(last.bit_length())):
                 further = (at + 2**bit).clamp_max(last)
                 at = torch.where(self.hashes[further] <= hashes, further, at)
         else:
             at = torch.searchsorted(self.hashes, hashes).clamp_max(last)
         found = (self.hashes[at] == hashes) & (self.nodes[at] != root)
-        return torch.where(found, self.nodes[at], root), torch.where(found, self.agreement[at], torch.inf)
+        nodes, agreement = self.nodes[at].where(found, root), self.agreement[at].where(found, torch.inf)
+        return Archive(
+            hashes, nodes, agreement, self.rows[at] * found, self.mixed[at] & found, self.disputed[at] & found
+        )
+
+    def overruled(self, hashes: Tensor, nodes: Tensor, root: int) -> "Archive":
+        """With each text whose label the last of these decisions contradicts in dispute. Rulings stand."""
+        known = self.recall(hashes, root)
+        last = torch.zeros_like(known.disputed)
+        last[len(hashes) - 1 - first_of_each(hashes.flip(0))] = True
+        against = last & (known.agreement < RULED) & (known.nodes != nodes)
+        changed = known._replace(nodes=nodes, agreement=1 / (known.rows + 1), mixed=against, disputed=against)
+        return Archive.first_of(changed.where(against), self)
 
 
-def hash_texts(texts: Sequence[str]) -> Tensor:
+class Records:
+    """The labelled rows that an archive is made of, each also as the others of its text would answer it.
+
+    A text with n rows gets their commonest label. If c of them have it, and a model that has not seen the
+    text gives it the probability p, its agreement is (c + αp) / (n + α). α is fitted to the repeated rows:
+    the largest that predicts them about as well as any. So without repeats the agreement is just p.
+
+    Args:
+        rows: In the order in which they were coded.
+        p: That of each row's label.
+        is_random: The mask of the rows that are like new ones, as those picked for review are not.
+
+    Attributes:
+        archive: An entry for each text.
+        left_out: An entry for each row, from the other rows of its text.
+        is_rare: The mask of one row for each of the rarest texts. Those are like texts that are yet to come.
+    """
+
+    def __init__(self, rows: Split, p: Tensor, is_random: Tensor, root: int) -> None:
+        self.rows, self.is_random, self.hashes = rows, is_random, hash_texts(rows.inputs)
+        hashes, text, n = self.hashes.unique(return_inverse=True, return_counts=True)
+        width = int(rows.target.max()) + 1
+        pairs, pair, c = (text * width + rows.target).unique(return_inverse=True, return_counts=True)
+        p = torch.zeros(len(pairs)).scatter_reduce(0, pair, p.float(), "mean", include_self=False).double()
+        support = c + p / 2  # the model only breaks ties
+        order = torch.from_numpy(np.lexsort((-support.numpy(), (pairs // width).numpy())))
+        labels = (pairs // width).bincount()
+        starts = labels.cumsum(0) - labels
+        best, second = order[starts], order[starts + (labels > 1)]
+
+        is_overtaken = (pair == best[text]) & (support[second] > support[best] - 1)[text]
+        chosen = torch.where(is_overtaken, second[text], best[text])
+        others, agreeing = n[text] - 1, c[chosen] - (chosen == pair).long()
+        judged = is_random & (others > 0)
+        alpha = _fit_strength(*(x[judged] for x in (agreeing, others, p[chosen], chosen == pair)))
+
+        def entries(hashes: Tensor, pair: Tensor, c: Tensor, n: Tensor) -> Archive:
+            agreement = ((c + alpha * p[pair]) / (n + alpha)).float().clamp_max(_MOST_AGREEMENT)
+            nodes = (pairs[pair] % width).where(n > 0, root)
+            return Archive(hashes, nodes, agreement.where(n > 0, torch.inf), n, c < n, (n > 0) & (2 * c <= n))
+
+        self.archive = entries(hashes, best, c[best], n)
+        self.left_out = entries(self.hashes, chosen, agreeing, others)
+        self.is_rare = torch.zeros_like(is_random)
+        self.is_rare[first_of_each(self.hashes)] = True
+        self.is_rare &= is_random & (n[text] <= int(np.quantile(n.numpy(), _RARE_SHARE, method="lower")))
+
+
+def _fit_strength(c: Tensor, n: Tensor, p: Tensor, is_right: Tensor) -> float:
+    """The largest α whose log-likelihood is within 1 of the best."""
+    chances = (((c + alpha * p) / (n + alpha)).clamp(1e-4, _MOST_AGREEMENT) for alpha in _STRENGTHS)
+    fits = torch.stack([chance.where(is_right, 1 - chance).log().sum() for chance in chances])
+    return float(_STRENGTHS[fits >= fits.max() - 1][0])
+
+
+def hash_texts(texts: Sequence[str], *, with_numbers: bool = True) -> Tensor:
     hashes, order = torch.empty(len(texts), dtype=torch.long), np.argsort([len(text) for text in texts])
     for start in range(0, len(texts), 256):  # of similar lengths, which saves padding
         rows = order[start : start + 256]
         hashes[rows] = hash_characters(code_points([texts[row] for row in rows]), lower_case())
-    for row, (text, categories) in enumerate(zip(texts, Texts.of(texts).categories, strict=True)):
-        rest = " ".join(text[MOST_CHARACTERS:].lower().split()), tuple(categories)
+    table = Texts.of(texts)
+    numbers = (table.numbers + 0 if with_numbers else table.numbers[:, :0]).tolist()  # + 0 turns −0 into 0
+    for row, (text, categories) in enumerate(zip(texts, table.categories, strict=True)):
+        rest = " ".join(text[MOST_CHARACTERS:].lower().split()), (*categories, *numbers[row])
         if any(rest):
             hashes[row] ^= int.from_bytes(blake2b(ascii(rest).encode(), digest_size=7).digest())
     return hashes

@@ -52,7 +52,7 @@ def _revealed(encoder: Encoder, decider: Decider, columns: Columns) -> list[str]
     facts = {
         "the names and codes of all labels, the names of the columns, and any listed non-answers": True,
         "a hash of each input in the training files, so someone who guesses an input can test for it": True,
-        "the label of each such text that the training rows always coded one way": decider.archive,
+        "the label of each such text, how many rows had it, and the same for any rulings": decider.archive,
         "hashes of the training texts' commonest words and n-grams, which can be tested in the same way": (
             encoder_kind(encoder) != "own" and encoder.built_with().get("spelling")
         ),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._classifier.archive import Archive, hash_texts
+from hierloss._classifier.archive import RULED, Archive
 from hierloss._core.tensors import concatenated, to_device
 from hierloss._data.columns import Columns
 from hierloss._data.inputs import Texts
@@ -23,12 +23,13 @@ class Reason(IntEnum):
     MODEL = 0
     WITHIN = 1
     ARCHIVE = 2
-    UNSURE = 3
-    ARCHIVE_UNSURE = 4
-    UNFAMILIAR = 5
-    NON_ANSWER = 6
-    NO_MAIN_TEXT = 7
-    NO_TEXT = 8
+    RULING = 3
+    UNSURE = 4
+    ARCHIVE_UNSURE = 5
+    UNFAMILIAR = 6
+    NON_ANSWER = 7
+    NO_MAIN_TEXT = 8
+    NO_TEXT = 9
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -42,8 +43,22 @@ class Cases(NamedTuple):
     doubt: Tensor  # the `Reason` to flag the row for its input alone, or 0
     recalled: Tensor  # the node that the archive gives it, or the root
     agreement: Tensor  # that of this node, or inf
+    mixed: Tensor  # whether the archive has several labels for the text
     within: Tensor  # the node that the answer must be at or under
     target: Tensor  # a node, or a set `[rows, n - 1]`; the root if it is not known
+    cluster: Tensor  # as in `Evidence`
+
+    def with_entries(self, entries: Archive) -> "Cases":
+        """With what the archive says of each row. A ruling leaves no doubt."""
+        doubt = self.doubt.maximum(entries.disputed * Reason.ARCHIVE_UNSURE) * (entries.agreement != RULED)
+        return self._replace(
+            doubt=doubt, recalled=entries.nodes, agreement=entries.agreement, mixed=entries.mixed
+        )
+
+    def clustered(self, keys: Tensor) -> "Cases":
+        """With the rows of one key as a cluster."""
+        _, groups, sizes = keys.unique(return_inverse=True, return_counts=True)
+        return self._replace(cluster=sizes[groups])
 
 
 class Answers(NamedTuple):
@@ -77,18 +92,17 @@ class Answers(NamedTuple):
         return concatenated(list(map(padded, parts)))
 
 
-def cases_of(
-    inputs: Any, features: Tensor, signs: Tensor, columns: Columns, root: int, archive: Archive | None = None
-) -> Cases:
-    """The cases of these rows, with the root as their `within` and their `target`."""
+def cases_of(inputs: Any, features: Tensor, signs: Tensor, columns: Columns, root: int) -> Cases:
+    """The cases of these rows, without the archive, and with the root as their `within` and `target`."""
     roots = torch.full((len(features),), root)
-    recalled = archive.recall(hash_texts(inputs), root) if archive else (roots, roots + torch.inf)
     doubt = torch.zeros_like(roots)
     if columns.kind == "text":
         doubt = _doubts(Texts.of(inputs), columns)
     elif columns.allows_gaps and isinstance(inputs, np.ndarray) and inputs.ndim == 2:
         doubt = torch.from_numpy(np.isnan(inputs).all(1)) * Reason.NO_TEXT
-    return Cases(features, signs, doubt, *recalled, roots, roots)
+    return Cases(
+        features, signs, doubt, roots, roots + torch.inf, roots < 0, roots, roots, torch.ones_like(roots)
+    )
 
 
 def in_batches(method: Any, *columns: Tensor) -> Sequence[tuple[Tensor, ...]]:

@@ -12,6 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from hierloss._calibration.calibrator import is_correct
+from hierloss._classifier.audit import measure, measure_workbook
 from hierloss._classifier.card import model_card
 from hierloss._classifier.cases import Answers, Cases, Reason, cases_of
 from hierloss._classifier.decider import Decider
@@ -158,7 +160,9 @@ class Classifier:
             uses_within=within is not None,
         )
         self.decider.check(options)
-        rows, target, nodes = self._labelled(table, text, label, labels_file, within)
+        rows, target, nodes = self._labelled(
+            self._read(table, text, label, labels_file, within).sample(), within
+        )
         return self.task.score(self.answer(rows.inputs, options, nodes, probabilities=True), target)
 
     def calibrate(
@@ -177,12 +181,23 @@ class Classifier:
         """
         if self.columns.sets:
             AnswerOptions(uses_within=within is not None).check_for_sets()
-        rows, target, nodes = self._labelled(table, text, label, labels_file, within)
-        is_text = self.columns.kind == "text"
+        lines = self._read(table, text, label, labels_file, within)
+        rows, target, nodes = self._labelled(lines.sample(whole=True), within)
+        is_text, is_workbook = self.columns.kind == "text", lines.audits is not None
         cases = self.all_cases(rows.inputs, nodes)._replace(target=target)
+        cases = cases.clustered(torch.tensor(rows.table.lines))  # a workbook's line is one decision
         seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
-        _check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file)
+        _check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file, is_random=is_workbook)
         decider = self.decider.audited(cases, of_texts=is_text, uses_within=within is not None)
+        if is_workbook and not self.columns.sets:
+            assert lines.labels is not None
+            target = encode_labels(lines.labels, self.tree)
+            decider = decider.reviewed(lines.inputs, target, measure_workbook(lines, target, self.tree))
+        elif not self.columns.sets:
+            answers = Answers.joined([self.decider.answer(cases, AnswerOptions())])
+            kinds = (answers.reason == Reason.ARCHIVE).long().masked_fill(answers.reason > Reason.ARCHIVE, -1)
+            measured = measure(kinds, is_correct(self.tree, answers.nodes, target), cases.cluster)
+            decider = decider.reviewed(rows.inputs, target, measured)
         model = Classifier(self.encoder, decider, self.columns, self.trained_on)
         model.metrics = dict(self.metrics)
         return model
@@ -337,7 +352,7 @@ class Classifier:
         recall: bool = True,
     ) -> Iterator[Cases]:
         """Consecutive chunks, at least one, with their features on the device."""
-        rows, archive = count(inputs), self.decider.archive if recall else None
+        rows = count(inputs)
         if within is not None and len(within) != rows:
             raise ValueError(f"within has {len(within):,} labels for {rows:,} rows")
         listed = [non_answers] if isinstance(non_answers, str) else non_answers
@@ -349,7 +364,8 @@ class Classifier:
                 features, signs = torch.zeros(0, self.method.in_features), torch.zeros(0, 3)
                 if rows:
                     features, signs = self.encoder.embed_with_signs(chunk, device_of(self.method))
-                cases = cases_of(chunk, features, signs, columns, self.tree.root, archive)
+                cases = cases_of(chunk, features, signs, columns, self.tree.root)
+                cases = self.decider.recall(cases, chunk, columns) if recall else cases
                 yield cases if within is None else cases._replace(within=within[start : start + CHUNK_ROWS])
                 advance(len(features))
 
@@ -363,20 +379,21 @@ class Classifier:
                     message = f"every value of {name!r} is missing or was not trained on, so it adds nothing"
                     warnings.warn(message, stacklevel=1)
 
-    def _labelled(
-        self, table: Any, text: Any, label: Any, labels_file: Any, within: Any
-    ) -> tuple[Rows, Tensor, Tensor | None]:
-        """The rows that an answer can be scored on, their targets, and their nodes of `within`."""
+    def _read(self, table: Any, text: Any, label: Any, labels_file: Any, within: Any) -> Rows:
         inputs = as_names(text) if text else self.columns.inputs
         columns = self.columns._replace(inputs=inputs, label=as_names(label or self.columns.label))
-        also = [within] if isinstance(within, str) else []
-        rows = read_rows(table, columns, labels_file=labels_file, also=also).sample()
+        return read_rows(
+            table, columns, labels_file=labels_file, also=[within] if isinstance(within, str) else []
+        )
+
+    def _labelled(self, rows: Rows, within: Any) -> tuple[Rows, Tensor, Tensor | None]:
+        """The rows that an answer can be scored on, their targets, and their nodes of `within`."""
         for note in rows.notes:
             warnings.warn(note, stacklevel=3)
         assert rows.labels is not None
-        reader = LabelReader(self.tree, columns)
+        reader = LabelReader(self.tree, self.columns)
         target, nodes = reader.truth(reader.read(rows.labels)), self.within_nodes(rows.table, within)
-        if not columns.partial_labels or (full := torch.isin(target, full_labels(self.tree))).all():
+        if not self.columns.partial_labels or (full := torch.isin(target, full_labels(self.tree))).all():
             return rows, target, nodes
         if not full.any():
             raise ValueError(f"{rows.table.file} has only partial labels, which no answer can be scored on")
@@ -384,14 +401,14 @@ class Classifier:
         return rows.take(np.flatnonzero(full)), target[full], None if nodes is None else nodes[full]
 
 
-def _check_unseen(seen: Tensor, file: object) -> None:
+def _check_unseen(seen: Tensor, file: object, *, is_random: bool) -> None:
     """`seen` is the mask of the audited rows whose input the model was trained on."""
     if seen.all():
         raise ValueError(
             f"the model was trained on every row of {file}, so they say nothing of new rows; "
             "audit a random sample of rows that it has not seen"
         )
-    if seen.any():
+    if seen.any() and not is_random:
         warnings.warn(
             f"{int(seen.sum()):,} of the {len(seen):,} audited rows repeat a training row. Unless new rows "
             "do so as often, the promise will be too hopeful",

@@ -6,21 +6,24 @@ rows. A decider is the only writer of that state, which holds no text.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hierloss._classifier.archive import Archive
+from hierloss._calibration.promise import Refusal
+from hierloss._classifier.archive import RULED, Archive, hash_texts
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._core.tensors import to_device
+from hierloss._data.columns import Columns
 from hierloss._data.corpus import Corpus
+from hierloss._data.inputs import Texts
+from hierloss._data.splits import Split
 from hierloss._settings import AnswerOptions
 
 APPROXIMATE = (
-    "The promise of precision is approximate: it rests on models that were trained on a part of the rows. "
+    "The promise of precision is approximate: it rests on rows that also served to tune the model. "
     "`hierloss calibrate` makes it exact, from audited rows."
 )
 _FALSE_ALARMS = 0.015  # the share of ordinary texts that count as unfamiliar, at most
@@ -64,12 +67,13 @@ def _with_lead(signs: Tensor, logits: Tensor) -> Tensor:
 
 
 class Unseen(NamedTuple):
-    """The labelled rows that a decider is fitted to."""
+    """The labelled rows that a decider is fitted to, without the archive's answers."""
 
     method: Any  # one that was not trained on `tuning`: the final one, or the folds' as one
     tuning: Cases
-    held_out: Cases | None  # rows that fit nothing, for the promise; None if `tuning` must serve for it too
-    distinct: np.ndarray | None = None  # then, the first of each group of repeats among them
+    rows: Split  # those of `tuning`
+    held_out: Cases | None = None  # the corpus's rows of this name, if it has any
+    test: Cases | None = None
     typical: int | None = None  # with folds, the rows of the first, the only one that trained at full length
 
 
@@ -89,10 +93,13 @@ class Decider(ABC):
     method: Any
     archive: Archive | None = None
     familiarity: Familiarity | None = None
+    measured: Tensor | None = None  # what the last audit found, as `audit.measure` gives it
     trained_on_all: bool = False  # whether the method trained with folds, and so on its validation rows too
-    approximate: bool = False  # whether the promise rests on the folds' methods, rather than on this one
+    approximate: bool = False  # whether the promise rests on rows that tuned too
+    outdated: bool = False  # whether it rests on evidence that counted each group of repeats once
+    recalls_numbers: bool = True  # whether the archive's hashes cover the rows' numbers
 
-    _FLAGS: ClassVar[tuple[str, ...]] = ("trained_on_all", "approximate")
+    _FLAGS: ClassVar[tuple[str, ...]] = ("trained_on_all", "approximate", "outdated", "recalls_numbers")
     _PARTS: ClassVar[dict[str, Any]] = {"archive": Archive, "familiarity": Familiarity}
 
     @property
@@ -134,6 +141,32 @@ class Decider(ABC):
     def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
         """The outputs of an exported graph, by name."""
 
+    def entries(self, inputs: Any, columns: Columns) -> Archive | None:
+        """What the archive, if there is one, says of each row. A ruling is about the main text alone."""
+        if not self.archive:
+            return None
+        found = self.archive.recall(hash_texts(inputs, with_numbers=self.recalls_numbers), self.root)
+        if (columns.others or columns.main) and (self.archive.agreement == RULED).any():
+            ruled = self.archive.recall(hash_texts(Texts.of(inputs).column(columns.main)), self.root)
+            return ruled.otherwise(found, ruled.agreement == RULED)
+        return found
+
+    def recall(self, cases: Cases, inputs: Any, columns: Columns) -> Cases:
+        """The cases of these inputs, with the archive's answers."""
+        entries = self.entries(inputs, columns)
+        return cases.with_entries(entries) if entries else cases
+
+    def reviewed(self, inputs: Any, target: Tensor, measured: Tensor | None) -> Self:
+        """A copy that knows what an audit `measured`, and doubts the archive where these rows differ."""
+        archive = self.archive
+        if archive:
+            hashes = hash_texts(inputs, with_numbers=self.recalls_numbers)
+            is_known = (archive.recall(hashes, self.root).nodes != self.root) & torch.isin(
+                target, self.method.tree.labels
+            )
+            archive = archive.overruled(hashes[is_known], target[is_known], self.root)
+        return replace(self, archive=archive, measured=measured)
+
     def modules(self) -> nn.ModuleDict:
         """The parts that live on a device."""
         return nn.ModuleDict({"method": self.method})
@@ -146,7 +179,7 @@ class Decider(ABC):
         for name in self._PARTS:
             if part := getattr(self, name):
                 state |= {f"{name}.{field}": values for field, values in part._asdict().items()}
-        return state
+        return state | ({} if self.measured is None else {"measured": self.measured})
 
     @classmethod
     def from_state(cls, method: Any, state: Mapping[str, Tensor], **others: Any) -> Self:
@@ -155,10 +188,17 @@ class Decider(ABC):
         for name, part in cls._PARTS.items():
             if f"{name}.{part._fields[0]}" in state:
                 found[name] = part(*(state[f"{name}.{field}"] for field in part._fields))
-        decider = cls(method=method, **found, **others)  # type: ignore[arg-type]
+        decider = cls(method=method, measured=state.get("measured"), **found, **others)  # type: ignore[arg-type]
         modules = decider.modules()
         modules.load_state_dict({key: x for key, x in state.items() if key.partition(".")[0] in modules})
         return decider
+
+    def _check_evidence(self, options: AnswerOptions) -> None:
+        if self.outdated and options.precision is not None:
+            raise Refusal(
+                "this model is of an earlier release, whose promise of precision could fail where inputs "
+                "repeat; give `hierloss calibrate` a random sample of coded rows, or train it again"
+            )
 
     def _with_familiarity(self, cases: Cases, logits: Tensor) -> Cases:
         """A batch whose unfamiliar rows are in doubt, unless the archive knows them."""

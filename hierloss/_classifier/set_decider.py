@@ -32,11 +32,12 @@ class SetDecider(Decider):
 
     label_shares: Tensor  # [n - 1]: of the training rows that have a node, the share in which it is a label
     platt: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0]))  # for all nodes' log-odds
-    # `tally_sets` of the rows that fitted that, and of others:
+    # `tally_sets` of the rows that fitted that, of others, and of any test rows:
     guide: Tensor = field(default_factory=lambda: torch.zeros(0))
     held_out: Tensor = field(default_factory=lambda: torch.zeros(0))
+    test: Tensor = field(default_factory=lambda: torch.zeros(0))
 
-    _TENSORS = ("label_shares", "platt", "guide", "held_out")
+    _TENSORS = ("label_shares", "platt", "guide", "held_out", "test")
 
     @classmethod
     def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
@@ -55,12 +56,17 @@ class SetDecider(Decider):
         self.trained_on_all, self.approximate = unseen.method is not self.method, held_out is None
         typical, of_texts = taken(tuning, slice(unseen.typical)), corpus.columns.kind == "text"
         self.familiarity = Familiarity.of(unseen.method, typical, of_texts=of_texts)
+
+        def arriving(cases: Cases, split: str) -> Cases:
+            return cases if corpus.was_given(split) else cases.clustered(corpus.splits[split].keys)
+
         if held_out is None:
-            assert unseen.distinct is not None
-            halves = (taken(tuning, unseen.distinct[at::2]) for at in (0, 1))
-            self._calibrate(unseen.method, next(halves), unseen.method, next(halves))
+            tuning, is_even = tuning.clustered(unseen.rows.keys), unseen.rows.keys % 2 == 0
+            self._calibrate(unseen.method, taken(tuning, is_even), unseen.method, taken(tuning, ~is_even))
         else:
-            self._calibrate(unseen.method, tuning, self.method, held_out)
+            self._calibrate(unseen.method, tuning, self.method, arriving(held_out, "held_out"))
+        if unseen.test is not None:
+            self.test = self._tally(self.method, arriving(unseen.test, "test"))
 
     def audited(self, cases: Cases, *, of_texts: bool, uses_within: bool) -> Self:
         """A third of the rows calibrates, and the promise rests on the others."""
@@ -73,7 +79,7 @@ class SetDecider(Decider):
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
         tuning, held_out = taken(cases, order[: rows // 3]), taken(cases, order[rows // 3 :])
         familiarity = self.familiarity or Familiarity.of(self.method, tuning, of_texts=of_texts)
-        new = replace(self, familiarity=familiarity, approximate=False)
+        new = replace(self, familiarity=familiarity, approximate=False, outdated=False, test=torch.zeros(0))
         new._calibrate(self.method, tuning, self.method, held_out)
         return new
 
@@ -141,7 +147,8 @@ class SetDecider(Decider):
         """The probability that a node must reach to be in an answer."""
         if options.precision is None:
             return _ABOVE_HALF
-        return promised_cut(self.guide, self.held_out, options.precision, options.confidence_level)
+        self._check_evidence(options)
+        return promised_cut(self.guide, self.held_out, options.precision, options.confidence_level, self.test)
 
     @torch.no_grad()
     def _calibrate(self, tuner: Any, tuning: Cases, scorer: Any, held_out: Cases) -> None:
@@ -149,14 +156,15 @@ class SetDecider(Decider):
         step = 1 + tuning.target.numel() // _PLATT_PAIRS
         logits = [tuner.label_logits(x).float().cpu() for (x,) in in_batches(tuner, tuning.features[::step])]
         self.platt = fit_platt(torch.cat(logits).flatten(), tuning.target[::step].flatten(), pull=0.5).float()
+        self.guide, self.held_out = self._tally(tuner, tuning), self._tally(scorer, held_out)
 
-        def tally(method: Any, cases: Cases) -> Tensor:
-            """A flagged row lists nothing that the promise is about."""
-            beliefs = replace(self, method=method)._beliefs(cases)
-            tallies = [tally_sets(p * (x.doubt == 0)[:, None], x.target, self._edges) for x, p in beliefs]
-            return torch.stack(tallies).sum(0)
-
-        self.guide, self.held_out = tally(tuner, tuning), tally(scorer, held_out)
+    def _tally(self, method: Any, cases: Cases) -> Tensor:
+        """A flagged row lists nothing that the promise is about."""
+        beliefs = replace(self, method=method)._beliefs(cases)
+        tallies = [
+            tally_sets(p * (x.doubt == 0)[:, None], x.target, self._edges, x.cluster) for x, p in beliefs
+        ]
+        return torch.stack(tallies).sum(0)
 
     @torch.no_grad()
     def _beliefs(self, cases: Cases) -> Iterator[tuple[Cases, Tensor]]:

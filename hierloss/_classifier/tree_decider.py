@@ -1,5 +1,6 @@
 """The decider for one label in a tree."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hierloss._calibration.calibrator import HALVES, Calibrator, is_correct
+from hierloss._calibration.calibrator import SAMPLES, Calibrator, is_correct
 from hierloss._calibration.promise import AUDIT_THAT_TUNES, Chains, Evidence, Refusal, Rule
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss._classifier.archive import Archive, hash_characters, lower_case
+from hierloss._classifier.archive import RULED, Archive, hash_characters, lower_case
+from hierloss._classifier.arrivals import Arrivals, promised
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
 from hierloss._core.decoder import majority_node
@@ -21,7 +23,7 @@ from hierloss._core.hierarchy import tables_of
 from hierloss._core.tables import take_columns
 from hierloss._core.tensors import concatenated, taken, to_device
 from hierloss._data.corpus import UNCHECKED, Corpus
-from hierloss._data.splits import joined
+from hierloss._data.splits import Split, joined
 from hierloss._settings import AnswerOptions
 from hierloss.encoders._encoder import device_of
 
@@ -29,6 +31,7 @@ _UNCHECKED_SCALE = 2.0  # on the logits of a model of titles alone; about right 
 # Softer logits let more of a row's rival labels count against its answer. On naics that halves the mistakes
 # among the surest rows, which are those that a promise rests on.
 _SOFTNESS = 0.75
+_FOLDS_WORTH = 50  # test rows that the folds count as, in the share of rows that is expected to pass
 _USUAL_ENTRIES = 2**20  # the most probabilities of branches that a model keeps
 
 
@@ -51,6 +54,14 @@ class Beliefs(NamedTuple):
     uses_within: bool  # whether any row may be kept within a node
 
 
+class _Judged(NamedTuple):
+    """Labelled rows, with a method that was not trained on them."""
+
+    method: Any
+    cases: Cases
+    rows: Split
+
+
 @dataclass(kw_only=True)
 class TreeDecider(Decider):
     """Answers with the method's node or, for a precision, with the deepest node that is probable enough."""
@@ -60,39 +71,74 @@ class TreeDecider(Decider):
     unchecked: Tensor | None = None  # the parts of split codes, if no validation row has any of them
     softness: float = _SOFTNESS  # the factor on the calibrated logits by which a promise ranks the answers
     uses_within: bool = False  # whether the promise rests on rows whose answers were kept within a node
+    is_audited: bool = False  # whether it rests on an audit, which backs the model and the archive together
+    recalled_share: float = 0.0  # the share of new rows that the archive is expected to know
+    arrivals: Arrivals | None = None  # while the run lasts
 
-    _FLAGS = (*Decider._FLAGS, "softness", "uses_within")
+    _FLAGS = (*Decider._FLAGS, "softness", "uses_within", "is_audited", "recalled_share")
     _PARTS = Decider._PARTS | {"usual": Usual}
 
     @classmethod
     def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
-        """The archive is of the user's training files, with any rows that were split off from them."""
-        tree, archive = corpus.tree, None
-        if corpus.columns.kind == "text" and corpus.rows["train"]:
-            rows = joined([x for name, x in corpus.source.splits.items() if name in ("train", "picked")])
-            rows = rows.where(torch.isin(rows.target, tree.labels))
-            archive = Archive.of(rows.inputs, rows.target, tree.root, earlier)
-        calibrator = Calibrator(tree, tree.labels).to(device_of(method))
+        arrivals = Arrivals(corpus, earlier)
+        calibrator = Calibrator(corpus.tree, corpus.tree.labels).to(device_of(method))
         calibrator.logit_scale.fill_(_UNCHECKED_SCALE)
-        return cls(method=method, calibrator=calibrator, archive=archive)
+        return cls(method=method, calibrator=calibrator, archive=arrivals.archive, arrivals=arrivals)
 
     @torch.no_grad()
     def fit(self, unseen: Unseen, corpus: Corpus) -> None:
-        tuning, held_out = unseen.tuning, unseen.held_out
-        self.trained_on_all, self.approximate = unseen.method is not self.method, held_out is None
-        replace(self, method=unseen.method)._tune(tuning)
-        typical, of_texts = taken(tuning, slice(unseen.typical)), corpus.columns.kind == "text"
+        """All validation rows back the promise, unless the folds tuned and the user gave others for it."""
+        assert self.arrivals is not None
+        self.trained_on_all = unseen.method is not self.method
+        self.approximate = unseen.held_out is None or not self.trained_on_all
+        replace(self, method=unseen.method)._tune(unseen.tuning)
+        typical, of_texts = taken(unseen.tuning, slice(unseen.typical)), corpus.columns.kind == "text"
         self.familiarity = Familiarity.of(unseen.method, typical, of_texts=of_texts)
-        tuner = replace(self, method=unseen.method)
-        if held_out is None:
-            self.calibrator.evidence = [tuner.observe(taken(tuning, unseen.distinct))] * 2
-            scorer, validated = tuner, tuning
-        else:
-            self.calibrator.evidence = [tuner.observe(tuning), self.observe(held_out)]
-            scorer, validated = self, held_out if self.trained_on_all else concatenated([tuning, held_out])
+
+        parts = [_Judged(unseen.method, unseen.tuning, unseen.rows)]
+        if unseen.held_out is not None:
+            parts.append(_Judged(self.method, unseen.held_out, corpus.splits["held_out"]))
+        if of_texts:
+            p = torch.cat([replace(self, method=x.method).label_fits(x.cases).own for x in parts])
+            self.arrivals = Arrivals(corpus, self.arrivals.earlier, (joined([x.rows for x in parts]), p))
+            self.archive = self.arrivals.archive
+        backing = parts if self.approximate else parts[1:]
+        self._gather_evidence(parts[0], backing, unseen.test, corpus)
+
+        validated = concatenated([x.cases for x in backing])
+        if corpus.was_given("held_out"):
+            validated = self.recall(validated, joined([x.rows for x in backing]).inputs, corpus.columns)
         self.unchecked = _unchecked(corpus, validated.target)
-        tuner._fit_confidence(tuning)
-        self.usual = scorer._usual_of(validated)
+        new_texts = self.arrivals.of_new_texts(unseen.tuning, unseen.rows, self)
+        replace(self, method=unseen.method)._fit_confidence(new_texts)
+        self.usual = replace(self, method=backing[0].method)._usual_of(validated)
+
+    def _gather_evidence(
+        self, tuning: _Judged, backing: list[_Judged], test: Cases | None, corpus: Corpus
+    ) -> None:
+        arrivals = self.arrivals
+        assert arrivals is not None
+
+        def of_new_texts(part: _Judged) -> Evidence:
+            return replace(self, method=part.method).observe(
+                arrivals.of_new_texts(part.cases, part.rows, self)
+            )
+
+        def of_sample(part: _Judged) -> Evidence:
+            cases = taken(arrivals.cases(part.cases, part.rows, self), arrivals.is_sample(part.rows))
+            return replace(self, method=part.method).observe(cases)
+
+        repeats, self.recalled_share = arrivals.of_repeats(self)
+        sample = concatenated(list(map(of_sample, backing)))
+        if corpus.was_given("held_out"):
+            repeats.append(taken(sample, sample.recalled))
+            self.recalled_share = float(sample.recalled.float().mean())
+        held_out = concatenated([*map(of_new_texts, backing), *repeats])
+        guide = held_out if self.approximate else concatenated([of_new_texts(tuning), *repeats])
+        tested = taken(sample, slice(0))
+        if test is not None:
+            tested = self.observe(arrivals.cases(test, corpus.splits["test"], self))
+        self.calibrator.evidence = [guide, held_out, tested, sample]
 
     @torch.no_grad()
     def audited(self, cases: Cases, *, of_texts: bool, uses_within: bool) -> Self:
@@ -114,6 +160,7 @@ class TreeDecider(Decider):
         first, rest = taken(cases, slice(tuning)), taken(cases, slice(tuning, None))
         new = replace(self, method=deepcopy(self.method), calibrator=deepcopy(self.calibrator))
         new.unchecked, new.approximate, new.uses_within = None, False, uses_within
+        new.is_audited, new.outdated = True, False
         if tuning:
             unknown = first.recalled == self.root  # the model has learnt the others by heart
             new._tune(taken(first, unknown) if unknown.any() else first)
@@ -124,8 +171,9 @@ class TreeDecider(Decider):
         return new
 
     def rule(self, options: AnswerOptions) -> Rule:
-        depth = options.min_level, options.leaves_only
-        return self.calibrator.rule(options.precision, options.confidence_level, *depth, self.unchecked)
+        self._check_evidence(options)
+        asked = options.precision, options.confidence_level, options.min_level, options.leaves_only
+        return self.calibrator.rule(*asked, self.unchecked, None if self.is_audited else self.recalled_share)
 
     def check(self, options: AnswerOptions) -> None:
         self.rule(options)
@@ -145,7 +193,7 @@ class TreeDecider(Decider):
         top_k = options.top_k and min(options.top_k, int(rule.deep_enough[tables_of(tree).labels].sum()))
         for beliefs in self.beliefs(cases):
             batch, p, mass, _ = beliefs
-            if rule.cut is None:
+            if rule.cut is None or rule.cut == math.inf:
                 nodes = self._own_answers(beliefs)
             else:
                 nodes = self._chains(p).answer(rule.cut, self.root)
@@ -154,9 +202,14 @@ class TreeDecider(Decider):
             nodes = torch.where(batch.recalled != self.root, batch.recalled, nodes)
 
             reason = torch.where(nodes == batch.within, Reason.WITHIN, Reason.MODEL)
+            reason = reason.clamp_min(Reason.UNSURE * (rule.cut == math.inf))
             reason = reason.masked_fill(batch.recalled != self.root, Reason.ARCHIVE)
             reason = reason.masked_fill(~to_device(rule.acceptable, p.device)[nodes], Reason.UNSURE)
-            reason = reason.masked_fill(batch.agreement < rule.precision, Reason.ARCHIVE_UNSURE)
+            is_unsure = (batch.agreement < rule.archive_cut) | (
+                batch.mixed & (batch.agreement < rule.mixed_cut)
+            )
+            reason = reason.masked_fill(is_unsure, Reason.ARCHIVE_UNSURE)
+            reason = reason.masked_fill(batch.agreement == RULED, Reason.RULING)
 
             top, sure = self._likeliest(p, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
             impossible = blank[:, None] | ~is_correct(tree, batch.within[:, None], top)
@@ -195,8 +248,11 @@ class TreeDecider(Decider):
                 above = tables.ancestors[tables.labels].T[tables.levels[batch.within]]
                 logits = logits.masked_fill(above != batch.within[:, None], -torch.inf)
                 kept = is_correct(tree, batch.within, batch.recalled)
-                recalled = batch.recalled.where(kept, self.root)
-                batch = batch._replace(recalled=recalled, agreement=batch.agreement.where(kept, torch.inf))
+                batch = batch._replace(
+                    doubt=batch.doubt.maximum((~kept & (batch.agreement == RULED)) * Reason.UNSURE),
+                    recalled=batch.recalled.where(kept, self.root),
+                    agreement=batch.agreement.where(kept, torch.inf),
+                )
             p = (logits * self.calibrator.logit_scale).softmax(1)
             if uses_archive:
                 p = self._with_archive(p, batch.recalled, batch.agreement)
@@ -210,18 +266,25 @@ class TreeDecider(Decider):
             nodes = torch.where(is_recalled, batch.recalled[:, None], chains.nodes)
             undecided = is_recalled | (batch.doubt > 0)[:, None]
             correct = is_correct(self.method.tree, nodes, batch.target[:, None])
-            agreement = batch.agreement.masked_fill(batch.doubt > 0, torch.inf)
-            parts.append(
-                Evidence(nodes, chains.probabilities.masked_fill(undecided, torch.nan), correct, agreement)
-            )
+            probabilities = chains.probabilities.masked_fill(undecided, torch.nan)
+            parts.append(Evidence(nodes, probabilities, correct, promised(batch), batch.cluster, batch.mixed))
         return concatenated(parts)
 
-    def expected_share(self, options: AnswerOptions) -> float | None:
-        """The share of the validation rows that would not be flagged, if the model knows it."""
+    def expected_share(self, options: AnswerOptions, recalled_share: float | None = None) -> float | None:
+        """The share of new rows that would not be flagged, if the archive knows this share of them."""
         if (rule := self.rule(options)).cut is None:
             return float(rule.acceptable[self.usual.nodes].double().mean()) if self.usual else None
-        evidence = self.calibrator.evidence[1]
-        return evidence.counts(rule)[0] / len(evidence.nodes)
+        _, held_out, *tested = self.calibrator.evidence[:3]
+        if recalled_share is None:
+            recalled_share = (
+                float(held_out.recalled.float().mean()) if self.is_audited else self.recalled_share
+            )
+        of_new, of_known = held_out.counts(rule)[:, 0] / held_out.rows.clip(1)
+        if tested and self.trained_on_all and self.approximate:  # the folds' models are weaker than this one
+            of_new = (tested[0].counts(rule)[0, 0] + _FOLDS_WORTH * of_new) / (
+                tested[0].rows[0] + _FOLDS_WORTH
+            )
+        return float((1 - recalled_share) * of_new + recalled_share * of_known)
 
     def describe_promise(self) -> str:
         lines = [f"Its promise rests on {len(self.calibrator.evidence[1].nodes):,} of the audited rows."]
@@ -238,7 +301,9 @@ class TreeDecider(Decider):
         nodes = self._methods_answers(features, p)
         recalled = torch.full_like(nodes, self.root)
         if characters is not None and self.archive:
-            recalled, agreement = self.archive.recall(hash_characters(characters, lower_case()), self.root)
+            _, recalled, agreement, *_ = self.archive.recall(
+                hash_characters(characters, lower_case()), self.root
+            )
             p = self._with_archive(p, recalled, agreement)
             nodes = torch.where(recalled != self.root, recalled, nodes)
         outputs = {"node": nodes, "confidence": self._confidence(self.calibrator.summed(p), nodes, recalled)}
@@ -256,14 +321,14 @@ class TreeDecider(Decider):
     def state(self) -> dict[str, Tensor]:
         """The evidence is about the rows, so its keys are not among the calibrator's weights."""
         state = super().state() | ({} if self.unchecked is None else {"unchecked": self.unchecked})
-        of_rows = tuple(f"calibrator.{half}." for half in HALVES)
+        of_rows = tuple(f"calibrator.{half}." for half in SAMPLES)
         return {
             key.removeprefix("calibrator.") if key.startswith(of_rows) else key: x for key, x in state.items()
         }
 
     @classmethod
     def from_state(cls, method: Any, state: Mapping[str, Tensor], **others: Any) -> Self:
-        evidence = {f"calibrator.{key}": values for key, values in state.items() if key.startswith(HALVES)}
+        evidence = {f"calibrator.{key}": values for key, values in state.items() if key.startswith(SAMPLES)}
         others = {"calibrator": Calibrator(method.tree), "unchecked": state.get("unchecked")}
         return super().from_state(method, {**state, **evidence}, **others)
 
@@ -325,12 +390,12 @@ class TreeDecider(Decider):
         return torch.where(nodes != self.root, stated, torch.nan)
 
     def _likeliest(self, p: Tensor, recalled: Tensor, acceptable: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` likeliest of the labels that are `acceptable`, and their confidences."""
+        """The `k` likeliest `acceptable` labels and their confidences, the archive's first."""
         if not k:
             return recalled[:, None][:, :0], p[:, :0].clone()
         labels = tables_of(self.method.tree, p.device).labels
-        top = p.masked_fill(~acceptable[labels], -1).topk(k)
-        shares = self._calibrated(top.values, recalled)
+        top = p.masked_fill(labels == recalled[:, None], 2).masked_fill(~acceptable[labels], -1).topk(k)
+        shares = self._calibrated(p.gather(1, top.indices), recalled)
         room = 1 - (shares.cumsum(1) - shares)  # labels exclude each other, so these must not add up past 1
         return labels[top.indices], torch.minimum(shares, room).clamp_min(0)
 

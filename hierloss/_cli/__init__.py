@@ -90,15 +90,26 @@ def parse(argv: Sequence[str]) -> Namespace:
     predict.add_argument("--top-k", type=int, default=0, metavar="K", help="add the K likeliest labels")
     predict.add_argument("--reason", action="store_true", help="add why a row is flagged, or what decided it")
     predict.add_argument("--summary", type=_path, metavar="PAGE", help="write an .html page about the rows")
+    predict.add_argument(
+        "--audit", type=_path, metavar="WORKBOOK", help="put its measured precision on that page"
+    )
 
     review = command("review", "write a workbook of the flagged rows, and an audit sample, for coders")
     _add_coding_flags(review)
     add = review.add_argument
     add("-o", "--output", type=_path, required=True, help="the .xlsx file")
     add("--examples", type=_path, metavar="FILE", help="coded rows, of which the most similar are shown")
+    add("--columns", nargs="+", metavar="COLUMN", help="the file's columns that the coders see (default all)")
     add("--audit", type=int, default=AUDIT_ROWS, metavar="N", help="random rows to add (default %(default)s)")
     add("--seed", type=int, default=0, help="picks those rows")
     add("--overwrite", action="store_true", help="replace an earlier workbook, and any codes in it")
+
+    merge = command("merge", "put the coders' work back into the month's file")
+    add = merge.add_argument
+    add("file", type=_path, help="what `predict` wrote")
+    add("workbook", type=_path, help="what `review` wrote for the same rows, filled in")
+    _add_output_flags(merge, required=True)
+    add("--overwrite", action="store_true", help="replace a file that is there")
 
     evaluate = command("evaluate", "score a model on a labelled file")
     _add_coding_flags(evaluate)

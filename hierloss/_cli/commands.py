@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from hierloss._classifier.folder import check_nothing_is_lost, open_folder, saved_columns
 from hierloss._data.columns import AUDIT, FINAL, Columns, RowFile, as_names, is_review, open_rows
-from hierloss._office.workbook import REPEATS, WHY, check_review, is_workbook
+from hierloss._office.workbook import AUDIT_ONLY, MANY_ROWS, REPEATS, WHY, check_review, is_workbook
 from hierloss._settings import (
     AnswerOptions,
     Settings,
@@ -54,6 +54,8 @@ def predict(arguments: Namespace) -> None:
     _check_outputs(arguments, arguments.output)
     if arguments.summary:
         _check_outputs(arguments, arguments.summary, ".html", ".htm")
+    elif arguments.audit:
+        raise ValueError("--audit is for the page of --summary; add that, or leave it out")
     columns = _model_columns(arguments)
     file = _open_input(arguments, columns, labelled=False, keep=False)
     added = ["prediction", "confidence", "review", *["level"] * (not columns.sets)]
@@ -64,6 +66,11 @@ def predict(arguments: Namespace) -> None:
 
     model, options, table = _model(arguments), _answer_options(arguments), file.table
     model.decider.check(options)
+    if arguments.summary:
+        from hierloss._office.month import measured_by, month_of
+        from hierloss._report.pages import write_summary
+
+        measured = measured_by(arguments.audit, model)
     for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
         model.within_nodes(part, arguments.within)
     kept, flagged = list[Answers](), list[int]()
@@ -84,10 +91,7 @@ def predict(arguments: Namespace) -> None:
     if options.precision and model.decider.approximate:
         print(APPROXIMATE)
     if arguments.summary:
-        from hierloss._office.month import month_of
-        from hierloss._report.pages import write_summary
-
-        month = month_of(model.decider, options, Answers.joined(kept), arguments.file)
+        month = month_of(model.decider, options, Answers.joined(kept), arguments.file, measured)
         write_summary(arguments.summary, month)
         print(f"Wrote {arguments.summary}.", *(f"Warning: {printable(x)}" for x in month.warnings), sep="\n")
 
@@ -108,19 +112,35 @@ def review(arguments: Namespace) -> None:
 
     model = _model(arguments)
     options = _answer_keywords(arguments) | {
-        name: getattr(arguments, name) for name in ("within", "audit", "seed")
+        name: getattr(arguments, name) for name in ("within", "columns", "audit", "seed")
     }
     sheet = review(model, file, arguments.output, examples=examples, overwrite=True, **options)
-    flagged = sheet[sheet[WHY] != "audit only"]
+    flagged = sheet[~sheet[WHY].isin([AUDIT_ONLY, MANY_ROWS])]
     print(
         *file.table.notes,
         f"Wrote {arguments.output}. Lines: {len(sheet):,}. Flagged rows: {flagged[REPEATS].sum():,.0f} of "
         f"{len(file.table):,}. Rows in the audit sample: {sheet[AUDIT].sum():,.0f}.",
-        f"Fill in {FINAL!r}, above all where {AUDIT!r} is not 0. Then give the workbook to "
-        "`hierloss calibrate`, or to data.train.",
+        f"Fill in {FINAL!r} on every line. Then give the workbook to `hierloss merge`, and to data.train.",
         *[APPROXIMATE] * bool(arguments.precision and model.decider.approximate),
         sep="\n",
     )
+
+
+def merge(arguments: Namespace) -> None:
+    _check_files(arguments.file, arguments.workbook)
+    _check_outputs(arguments, arguments.output)
+    from hierloss._classifier.audit import describe_precisions
+    from hierloss._office.merge import check_merged_file, merged
+
+    check_merged_file(arguments.output, [arguments.file, arguments.workbook], overwrite=arguments.overwrite)
+    table, added, measured, notes = merged(arguments.file, arguments.workbook)
+    _check_new_columns(arguments, table, list(added))
+    notes += _write(arguments, [table], lambda _: added, Source(arguments.file))
+    counts = added.coded_by.value_counts()
+    coders = ", ".join(f"{name} {rows:,}" for name, rows in counts.items() if name != "open")
+    wrote = f"Wrote {len(table):,} rows to {arguments.output}. Coded by: {coders or 'none'}."
+    wrote += f" Still open: {counts.get('open', 0):,}."
+    print(*notes, wrote, *describe_precisions(measured), sep="\n")
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -130,7 +150,9 @@ def evaluate(arguments: Namespace) -> None:
 
     scores = model.evaluate(rows, within=arguments.within, **_answer_keywords(arguments))
     print(
-        json.dumps(scores, indent=2) if arguments.json else score_table(f"{len(rows.table):,} rows", scores)
+        json.dumps(scores, indent=2)
+        if arguments.json
+        else score_table(f"{len(rows.sample().table):,} rows", scores)
     )
 
 
@@ -138,9 +160,12 @@ def calibrate(arguments: Namespace) -> None:
     check_nothing_is_lost(arguments.output)
     model, rows = _model_and_rows(arguments)
 
+    from hierloss._classifier.audit import describe_precisions, precisions
+
     model = model.calibrate(rows, within=arguments.within)
     model.save(arguments.output)
-    print(f"Wrote {arguments.output}. {model.decider.describe_promise()}")
+    wrote = f"Wrote {arguments.output}. {model.decider.describe_promise()}"
+    print(*describe_precisions(precisions(model.decider.measured)), wrote, sep="\n")
 
 
 def serve(arguments: Namespace) -> None:
@@ -224,14 +249,14 @@ def _model(arguments: Namespace) -> "Classifier":
 
 
 def _model_and_rows(arguments: Namespace) -> tuple["Classifier", Any]:
-    """The labelled rows that count, whose notes have been printed."""
+    """The labelled rows, whose notes have been printed."""
     columns = _model_columns(arguments)
     _check_files(arguments.labels_file)
     file = _open_input(arguments, columns, labelled=arguments.labels_file is None, keep=True)
 
     from hierloss._data.rows import read_rows
 
-    rows = read_rows(file, columns, labels_file=arguments.labels_file).sample()
+    rows = read_rows(file, columns, labels_file=arguments.labels_file)
     for note in rows.notes:
         print(note, file=sys.stderr)
     return _model(arguments), rows._replace(notes=())

@@ -40,11 +40,11 @@ from hierloss._upgrade import given_settings
 T = TypeVar("T")
 # The keys whose values are the user's own words: those that can be a list, and those that cannot.
 _LISTS = re.compile(
-    r"data\.((train|val|test)(_labels)?|text|label|columns|categories|numbers|descriptions|non_answers)"
+    r"data\.((train|val|test)(_labels)?|text|label|columns|categories|numbers|descriptions|non_answers|edition)"
     r"|data\.taxonomy_options\.(columns|skip)"
 )
 _NAMES = re.compile(
-    r"output_dir|start_from|cache_dir|encoder\.(name|revision|prompt)|data\.(taxonomy|concordance|label_sep)"
+    r"output_dir|start_from|cache_dir|encoder\.(name|revision|prompt)|data\.(taxonomy|concordance|rulings|label_sep)"
     r"|data\.taxonomy_options\.(sep|sheet|delimiter|code|title|parent|level)"
 )
 _ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\]|[^,]+?)\s*(?:,|$)""")
@@ -145,7 +145,7 @@ def typed(defaults: T, values: dict[str, Any], group: str = "run", *, others: bo
 def _check_files(settings: Settings) -> None:
     """That a run's files are there and, for tables of texts, that they have its columns."""
     data, files = settings.data, dict[Path, str]()
-    for key in ("train", "val", "test", "taxonomy", "concordance"):
+    for key in ("train", "val", "test", "taxonomy", "concordance", "rulings"):
         files |= {Path(x).expanduser(): key for x in as_list(getattr(data, key, None)) if isinstance(x, str)}
     for file, key in files.items():
         if not file.exists():

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,9 +14,9 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.nodes import join_path
 from hierloss._data.labels import Label, Labels, Matcher, path_of, read_labels
 from hierloss._data.targets import LabelCheck, spanning_tree
-from hierloss._tables.reading import read_table
+from hierloss._tables.reading import as_table
 from hierloss._tables.spelling import fold, quote, quote_all
-from hierloss._tables.table import Table, frame_table
+from hierloss._tables.table import Table
 from hierloss._taxonomies.words import is_code, words
 
 _OLD, _NEW = {"old", "from", "source", "previous", "former"}, {"new", "to", "target", "current", "revised"}
@@ -37,11 +36,7 @@ class Concordance:
     """
 
     def __init__(self, source: Any, tree: Hierarchy) -> None:
-        if isinstance(source, pd.DataFrame):
-            lines = np.arange(1, len(source) + 1)
-            table = frame_table(source, "the concordance", lines, list(map(str, source.columns)))
-        else:
-            table = read_table(source)
+        table = as_table(source, "the concordance")
         self._tree, self._matcher, self._rows = tree, Matcher(tree), Counter[str]()
         old, new = _columns(table, self._matcher)
         table = table.take(
@@ -60,8 +55,8 @@ class Concordance:
         """The nodes that an old label became; none if the table does not list it."""
         return sorted(self._targets.get(self._listed(label), ()))
 
-    def carry(self, labels: Labels) -> Labels:
-        """A file is taken for old unless its labels show that it is coded in the present edition."""
+    def carry(self, labels: Labels, edition: str | None = None) -> Labels:
+        """A file's labels show its edition. If they do not, and it matters, `edition` must say."""
         became = [self.successors(label) for label in labels.distinct]
         now = [self._matcher.find(label) for label in labels.distinct]
         reached = set().union(*self._targets.values())
@@ -75,6 +70,15 @@ class Concordance:
                 f"{labels.file} has labels of both editions, such as {retired} and {added}, so {both} "
                 "could mean either; put each edition's rows in a file of their own, or list unchanged "
                 "codes in the concordance too"
+            )
+        if not (only_old or only_new) and edition == "new":
+            self.notes.append(f"{labels.file} is left as it is, by data.edition.")
+            return labels
+        if not (only_old or only_new or edition) and reused:
+            raise ValueError(
+                f"{labels.file} has only labels that are in both editions, and "
+                f"{quote(join_path(path_of(reused[0])))} means another thing in each; say which with "
+                "data.edition=old or data.edition=new, or list each file's, as in 'data.edition=[old,new]'"
             )
         if only_new and not only_old:
             example = quote(join_path(path_of(only_new[0])))

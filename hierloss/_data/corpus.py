@@ -39,8 +39,8 @@ _READINGS = {False: '"exactly this node"', True: '"somewhere below"'}
 class Corpus:
     """A tree and its rows: `train`, `test`, and the validation rows, `tuning` and `held_out`.
 
-    `tuning` picks the epoch, the thresholds and the calibration. `held_out` fits nothing, so that a
-    promise of precision can rest on it. With `folds`, the training rows take turns at the first job, and
+    `tuning` picks the epoch, the thresholds and the calibration. `held_out` fits nothing, and only
+    backs the promise of precision. With `folds`, the training rows take turns at the first job, and
     at the second too unless the user gave validation rows. A taxonomy alone leaves both empty.
     """
 
@@ -194,8 +194,6 @@ def split_corpus(
         splits["train"] = joined([splits["train"], _described(source, data, tree, splits["train"].target)])
     learnt = torch.cat([trained_on, splits["train"].keys]) if source.texts else trained_on
     source.notes.extend([*moved, *_on_repeats(given, splits, learnt), *on_labels])
-    if "val" not in given:  # repeats are not independent evidence, and here they all land in one half
-        splits["held_out"] = splits["held_out"].distinct()
     if dealt is not None:
         dealt = torch.nn.functional.pad(dealt, (0, len(splits["train"].keys) - len(dealt)), value=-1)
     return Corpus(tree, splits, source, trained_on, counts, dealt)
@@ -336,7 +334,7 @@ def _on_overlap(given: dict[str, Split], splits: dict[str, Split], trained_on: T
         )
         if count
     ]
-    warning = "Unless new rows do so as often, the figures and --precision will be too hopeful."
+    warning = "Unless new rows do so as often, the figures will be too hopeful."
     return [f"{'; '.join(found)}. {warning}"] if found else []
 
 

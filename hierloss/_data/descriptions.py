@@ -6,7 +6,6 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from hierloss._core.hierarchy import Hierarchy
@@ -14,10 +13,9 @@ from hierloss._data.columns import Columns
 from hierloss._data.inputs import Texts
 from hierloss._data.labels import name_as_text, read_labels
 from hierloss._data.splits import Split, plain_text, row_keys
-from hierloss._data.targets import LabelCheck, encode_labels
-from hierloss._tables.reading import read_table
-from hierloss._tables.spelling import quote_all, tidy
-from hierloss._tables.table import frame_table
+from hierloss._data.targets import LabelCheck, LabelReader, encode_labels
+from hierloss._tables.reading import as_table
+from hierloss._tables.spelling import fold, quote, quote_all, tidy
 from hierloss._taxonomies.words import ASIDE, EXCLUSION, PARENT, words
 
 _BREAK = re.compile(r"[\r\n;|•]+|(?<=\w\w\.)\s+(?=[A-Z])")  # between the items of a list, or sentences
@@ -36,11 +34,7 @@ def read_descriptions(
 
     The labels are in the training rows' label columns if it has them, or else in `code` or its first column.
     """
-    if isinstance(source, pd.DataFrame):
-        lines = np.arange(1, len(source) + 1)
-        table = frame_table(source, "the descriptions", lines, list(map(str, source.columns)))
-    else:
-        table = read_table(source)
+    table = as_table(source, "the descriptions")
     label = next(x for x in (columns.label, ["code"], table.header[:1]) if all(map(table.find, x)))
     label = [table.column(name) for name in label]
     if label[0] in (tree.codes or ()) or ">" in label[0]:
@@ -64,6 +58,30 @@ def read_descriptions(
     if left_out := check.counts(labels):
         note += f" Rows left out for their label: {left_out}."
     return pairs, note
+
+
+def read_rulings(
+    source: Any, reader: LabelReader, columns: Columns, notes: list[str]
+) -> tuple[list[str], torch.Tensor]:
+    """The texts of a coding index and their nodes. Its columns are as in training, or text and label."""
+    table, names = as_table(source, "the rulings"), [columns.main] if columns.main else columns.inputs or []
+    text = names if all(map(table.find, names)) else ["text"]
+    label = next((x for x in (columns.label, ["code"]) if all(map(table.find, x))), ["label"])
+    text, label = ([table.column(name) for name in each] for each in (text, label))
+    table = table.take(np.flatnonzero([bool(x) for x in table.texts(text)]))
+    if not len(table):
+        raise ValueError(f"{table.file} has no row with a text")
+    labels, texts = read_labels(table, label, columns.sep), table.texts(text)
+    reader.check([labels]).refuse("Mend them in data.rulings.", can_list=False)
+    nodes, first = reader.read(labels), dict[str, int]()
+    for row, cell in enumerate(texts):
+        if nodes[before := first.setdefault(fold(cell), row)] != nodes[row]:
+            raise ValueError(
+                f"{table.file} rules {quote(cell)} in two ways, on lines {table.lines[before]} and "
+                f"{table.lines[row]}; keep one"
+            )
+    notes.append(f"Rulings in {table.file}: {len(first):,}.")
+    return texts, nodes
 
 
 def _describes(header: str, cells: list[str]) -> bool:

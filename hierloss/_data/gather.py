@@ -13,7 +13,7 @@ from hierloss._core.graph import LabelGraph, as_graph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf
-from hierloss._data.descriptions import read_descriptions
+from hierloss._data.descriptions import read_descriptions, read_rulings
 from hierloss._data.inputs import Texts
 from hierloss._data.labels import check_not_flags, path_of
 from hierloss._data.rows import Rows, read_rows
@@ -36,6 +36,9 @@ class Gathered(NamedTuple):
     files: list[str]  # by the numbers in `Split.places`
     concordance: Concordance | None
     choices: list[tuple[int, ...]]  # a target of len(tree) + i means one of the nodes `choices[i]`
+    training_files: torch.Tensor  # the numbers of those `files` that are of `data.train`
+    workbooks: torch.Tensor  # and of those of them that are review workbooks
+    rulings: tuple[list[str], torch.Tensor] | None  # main texts and their nodes
 
 
 def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gathered:
@@ -48,7 +51,7 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
     reader, concordance, choices = LabelReader(labels, columns), None, dict[tuple[int, ...], int]()
     if data.concordance is not None:
         concordance = Concordance(data.concordance, reader.tree)
-        found = {split: [_carried(rows, concordance) for rows in files] for split, files in found.items()}
+        found = _carried(found, concordance, data.edition)
         notes += concordance.notes
     found = _checked(found, reader, data, taxonomy, notes)
     if labels is None:
@@ -62,7 +65,7 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
         rows = _with_inputs(rows, columns, notes)
         whole = _as_split(rows, number, reader, kind, choices)
         if rows.audits is not None:
-            is_picked = torch.from_numpy(rows.audits == 0)
+            is_picked = torch.from_numpy(rows.audits == 0) | bool(rows.gap)
             parts.setdefault("picked", []).append(whole.where(is_picked))
             whole = whole.where(~is_picked)
         parts.setdefault(split, []).append(whole)
@@ -72,7 +75,25 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
         notes.append(f"The main text is taken to be {main!r}: a row without it is always flagged.")
     texts = _texts_about(data, reader.tree, columns, notes, taxonomy) if kind == "text" else []
     read = [str(rows.table.file) for _, rows in files]
-    return Gathered(reader, given, columns, notes, taxonomy, texts, read, concordance, list(choices))
+    training = torch.arange(len(found.get("train", ())))
+    workbooks = training[[rows.audits is not None for rows in found.get("train", ())]]
+    rulings = None
+    if (index := getattr(data, "rulings", None)) is not None:
+        rulings = read_rulings(index, reader, columns, notes)
+    return Gathered(
+        reader,
+        given,
+        columns,
+        notes,
+        taxonomy,
+        texts,
+        read,
+        concordance,
+        list(choices),
+        training,
+        workbooks,
+        rulings,
+    )
 
 
 def open_taxonomy(given: Any, options: TaxonomyOptions, *, sets: bool) -> tuple[Any, Taxonomy | None]:
@@ -126,7 +147,7 @@ def read_tables(data: FileData, columns: Columns) -> tuple[Columns, dict[str, li
         for source, labels_file in _sources(data, split):
             name = f"the {split} table"
             rows = read_rows(source, columns, labels_file=labels_file, name=name, options=options)
-            rows = rows if split == "train" else rows.sample()
+            rows = rows if split == "train" else rows.sample(whole=split == "val")
             columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
             found.setdefault(split, []).append(rows)
             _check_alike(rows, next(iter(found.values()))[0])
@@ -157,9 +178,18 @@ def _texts_about(
     return texts
 
 
-def _carried(rows: Rows, concordance: Concordance) -> Rows:
-    assert rows.labels is not None
-    return rows._replace(labels=concordance.carry(rows.labels))
+def _carried(found: dict[str, list[Rows]], concordance: Concordance, edition: Any) -> dict[str, list[Rows]]:
+    """`edition` is that of the files which do not show theirs, or a list with that of each file."""
+    count, is_listed = sum(map(len, found.values())), len(as_list(edition)) > 1
+    if is_listed and len(edition) != count:
+        raise ValueError(f"data.edition lists {len(edition)} editions for {count} files of rows")
+    editions = iter(edition if is_listed else (as_list(edition) or [None]) * count)
+
+    def carried(rows: Rows) -> Rows:
+        assert rows.labels is not None
+        return rows._replace(labels=concordance.carry(rows.labels, next(editions)))
+
+    return {split: list(map(carried, files)) for split, files in found.items()}
 
 
 def _checked(

@@ -16,7 +16,9 @@ from hierloss._data.columns import (
     AUDIT_SIZE,
     FINAL,
     MEANINGS,
+    PASSED,
     SUGGESTIONS,
+    UNCODABLE,
     Columns,
     RowFile,
     input_names,
@@ -33,7 +35,7 @@ from hierloss._tables.spelling import as_number, fold, quote, quote_all, tidy
 from hierloss._tables.table import Table, cell_text, frame_table, read_parquet_folder
 from hierloss._taxonomies.words import is_code
 
-SHEET_COLUMNS = [FINAL, AUDIT, AUDIT_SIZE, *SUGGESTIONS, *MEANINGS]
+SHEET_COLUMNS = [FINAL, AUDIT, AUDIT_SIZE, PASSED, *SUGGESTIONS, *MEANINGS]
 
 
 class Rows(NamedTuple):
@@ -45,6 +47,7 @@ class Rows(NamedTuple):
     table: Table  # the source's own cells and line numbers
     notes: Sequence[str] = ()  # what was guessed about the file
     audits: np.ndarray | None = None  # of a review workbook: the audited rows that each line stands for
+    gap: int = 0  # and how many of its audited rows were deleted or left empty
 
     def take(self, rows: np.ndarray) -> "Rows":
         return self._replace(
@@ -54,18 +57,23 @@ class Rows(NamedTuple):
             audits=None if self.audits is None else self.audits[rows],
         )
 
-    def sample(self) -> "Rows":
-        """The rows that can stand for new ones: all, or a review workbook's audit sample."""
+    def sample(self, *, whole: bool = False) -> "Rows":
+        """The rows that stand for new ones: all, or a workbook's audit, which may have to be `whole`."""
         if self.audits is None:
             return self
+        if whole and self.gap:
+            raise ValueError(
+                f"{self.table.file} backs no promise, as {self.gap:,} of its audit rows were deleted or have "
+                f"no final code, and they may be the hard ones. Fill in every line, with {UNCODABLE} where a "
+                "row cannot be coded"
+            )
         if not self.audits.any():
             raise ValueError(
                 f"{self.table.file} has no audit row with a final code. Its other rows were picked for being "
                 "hard, so they can only be trained on"
             )
-        note = f"{self.table.file}: only the audit sample counts, which has {self.audits.sum():,} rows."
         sampled = self.take(np.arange(len(self.audits)).repeat(self.audits))
-        return sampled._replace(notes=[*self.notes, note], audits=None)
+        return sampled._replace(audits=None)
 
 
 def read_rows(
@@ -101,8 +109,8 @@ def read_rows(
         raise TypeError(f"expected a file, a table or a pair (inputs, labels), got a {_type_of(source)}")
     table = rows.table
     if is_review(table):
-        filled, labels, audits, notes = read_review(table, columns.label_sep)
-        return rows.take(filled)._replace(labels=labels, audits=audits, notes=[*rows.notes, *notes])
+        filled, labels, audits, gap, notes = read_review(table, columns.label_sep)
+        return rows.take(filled)._replace(labels=labels, audits=audits, gap=gap, notes=[*rows.notes, *notes])
     if labels_file is not None:
         table, label = read_table(labels_file, expect=columns.label), columns.label
     if len(table) != count(rows.inputs):
@@ -264,8 +272,8 @@ def _type_of(value: object) -> str:
 
 def read_review(
     table: Table, label_sep: str | None = None
-) -> tuple[np.ndarray, Labels, np.ndarray, list[str]]:
-    """The rows that have a final code, their labels, their numbers of audit rows, and notes."""
+) -> tuple[np.ndarray, Labels, np.ndarray, int, list[str]]:
+    """The rows that have a final code, their labels, `Rows.audits` and `Rows.gap`, and notes."""
     meanings = _meanings(table)
 
     def meant(cell: str) -> Label:
@@ -276,19 +284,23 @@ def read_review(
         return (whole,) if label_sep and whole != cell else whole
 
     labels, audits = read_labels(table, [FINAL]), _counts(table, AUDIT)
-    is_filled = np.array([label != "" for label in labels.distinct], bool)[labels.index]
+    is_done = np.array([label != "" for label in labels.distinct], bool)[labels.index]
+    is_filled = is_done & (np.array(table.texts([FINAL]), object) != UNCODABLE)
     if not is_filled.any():
         raise ValueError(f"{table.file} is a review workbook in which no row has a {FINAL!r} yet")
     labels.distinct[:] = [meant(x) if type(x) is str else x for x in labels.distinct]
-    notes = [f"{table.file} is a review workbook; {is_filled.sum():,} of its {len(table):,} rows are coded."]
+    notes = [
+        f"{table.file} is a review workbook; {is_filled.sum():,} of its {len(table):,} lines are coded. "
+        f"Figures rest only on its audit sample, which has {audits[is_filled].sum():,} rows."
+    ]
     drawn = _counts(table, AUDIT_SIZE).max() if table.find(AUDIT_SIZE) else audits.sum()
-    if (skipped := drawn - audits[is_filled].sum()) > 0:
+    if gap := max(int(drawn - audits[is_done].sum()), 0):
         notes.append(
-            f"{table.file}: audit rows that were deleted or have no final code: {skipped:,} of {drawn:,}. If "
-            "they are the hard ones, a promise that rests on the others is too hopeful."
+            f"{table.file}: audit rows that were deleted or have no final code: {gap:,} of {drawn:,}. They "
+            "may be the hard ones, so this audit backs no promise."
         )
     filled = np.flatnonzero(is_filled)
-    return filled, labels.take(filled), audits[filled], notes
+    return filled, labels.take(filled), audits[filled], gap, notes
 
 
 def _meanings(table: Table) -> dict[str, str]:

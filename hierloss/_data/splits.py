@@ -41,10 +41,6 @@ class Split(NamedTuple):
     def where(self, mask: Tensor) -> "Split":
         return self.take(mask.nonzero()[:, 0])
 
-    def distinct(self) -> "Split":
-        """The first row of each group of repeats."""
-        return self.take(first_of_each(self.keys))
-
 
 def first_of_each(keys: Tensor) -> np.ndarray:
     return np.sort(np.unique(keys.numpy(), return_index=True)[1])

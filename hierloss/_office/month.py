@@ -11,12 +11,15 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.nn import functional as F
 
+from hierloss._classifier.audit import measure_workbook, precisions
 from hierloss._classifier.cases import Answers, Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.tree_decider import Usual
 from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._data.rows import read_unlabelled
+from hierloss._data.columns import PASSED
+from hierloss._data.rows import read_rows, read_unlabelled
+from hierloss._data.targets import encode_labels
 from hierloss._report.pages import Count, Month, write_summary
 from hierloss._settings import AnswerOptions, not_for_sets
 from hierloss._tables.writers import check_output
@@ -39,12 +42,17 @@ def summarize_month(
     leaves_only: bool = False,
     within: Any = None,
     non_answers: Sequence[str] = (),
+    audit: Any = None,
 ) -> dict[str, Any]:
     """The figures of the page that `hierloss predict --summary` writes; with `file`, the page too.
 
     `table` is a file or a DataFrame, and the options are those of `Classifier.predict`. The keys are `rows`,
     `coded` and `expected` (the share that is not flagged), `warnings`, and `branches`: for each top-level
     node's name its `estimate` of rows, and the `low` and `high` ends of a 95% interval.
+
+    `audit` is the month's review workbook, filled in. The key `precision` has what it measured, or else what
+    the audit of `calibrate` did: for `model`, `archive` and `all`, their `rows`, `precision`, `low` and
+    `high`.
     """
     if file is not None:
         check_output(file, [".html", ".htm"])
@@ -61,7 +69,7 @@ def summarize_month(
     model.decider.check(options)
     rows = read_unlabelled(table, model.columns)
     answers = model.answer(rows.inputs, options, model.within_nodes(rows.table, within), probabilities=True)
-    month = month_of(model.decider, options, answers, rows.table.file)
+    month = month_of(model.decider, options, answers, rows.table.file, measured_by(audit, model))
     if file is not None:
         write_summary(Path(file).expanduser(), month)
     branches = {
@@ -73,10 +81,31 @@ def summarize_month(
         for x in month.counts
     }
     shares = {"coded": month.coded / max(month.rows, 1), "expected": month.expected}
-    return {"rows": month.rows, **shares, "warnings": month.warnings, "branches": branches}
+    return {
+        "rows": month.rows,
+        **shares,
+        "warnings": month.warnings,
+        "branches": branches,
+        "precision": month.measured,
+    }
 
 
-def month_of(decider: Any, options: AnswerOptions, answers: Answers, file: object) -> Month:
+def measured_by(audit: Any, model: Classifier) -> Tensor | None:
+    """What a review workbook's audit measured; without one, what the model's last did."""
+    if audit is None:
+        return model.decider.measured
+    (rows := read_rows(audit, model.columns)).sample(whole=True)
+    assert rows.labels is not None
+    if (measured := measure_workbook(rows, encode_labels(rows.labels, model.tree), model.tree)) is None:
+        raise ValueError(
+            f"{rows.table.file} is no review workbook with the column {PASSED!r} for these labels"
+        )
+    return measured
+
+
+def month_of(
+    decider: Any, options: AnswerOptions, answers: Answers, file: object, measured: Tensor | None = None
+) -> Month:
     """Of a `TreeDecider`'s answers with their probabilities. Rows without a text are only counted."""
     tree, usual, has_text = decider.method.tree, decider.usual, answers.reason != Reason.NO_TEXT
     q = answers.probabilities[has_text].double()
@@ -103,16 +132,21 @@ def month_of(decider: Any, options: AnswerOptions, answers: Answers, file: objec
         if at or estimate[0] >= 0.5
     ]
     reasons = Counter(str(Reason(code)) for code in answers.reason[answers.flagged].tolist())
+    ruled, recalled, unsure = (
+        int((answers.reason == x).sum()) for x in (Reason.RULING, Reason.ARCHIVE, Reason.ARCHIVE_UNSURE)
+    )
+    others = max(len(has_text) - ruled, 1)
+    expected = decider.expected_share(options, (recalled + unsure) / others)
     return Month(
         tree=tree,
         file=str(file),
         rows=len(has_text),
         with_text=len(q),
         coded=sum(coded),
-        recalled=int((answers.reason == Reason.ARCHIVE).sum()),
+        recalled=recalled,
         precision=options.precision or 0.0,
-        expected=decider.expected_share(options),
-        approximate=decider.approximate,
+        expected=None if expected is None else (ruled + expected * others) / (ruled + others),
+        measured=precisions(measured),
         reasons=dict(reasons.most_common()),
         counts=counts,
         warnings=warnings,

@@ -10,26 +10,53 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import torch
 from torch.nn import functional as F
 
 from hierloss._calibration.promise import Refusal
-from hierloss._classifier.cases import Answers, Cases, Reason
+from hierloss._classifier.cases import Cases, Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._core.graph import coded_name
 from hierloss._core.nodes import join_path, split_path
-from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS
-from hierloss._data.inputs import Texts, take_inputs
+from hierloss._data.columns import (
+    AUDIT,
+    AUDIT_SIZE,
+    FINAL,
+    MEANINGS,
+    PASSED,
+    SUGGESTIONS,
+    RowFile,
+    as_names,
+    open_rows,
+)
+from hierloss._data.inputs import take_inputs
 from hierloss._data.labels import Labels, Matcher, path_of
 from hierloss._data.rows import Rows, read_rows, read_unlabelled
 from hierloss._data.splits import row_bytes
 from hierloss._data.targets import LabelReader
-from hierloss._office.workbook import EXAMPLES, LINES, REPEATS, WHY, check_review, write_workbook
-from hierloss._settings import AUDIT_ROWS, AnswerOptions
+from hierloss._office.workbook import (
+    AUDIT_ONLY,
+    EXAMPLES,
+    KEY,
+    LINES,
+    MANY_ROWS,
+    REPEATS,
+    WHY,
+    Ledger,
+    check_review,
+    fingerprint_of,
+    keys_of,
+    write_workbook,
+)
+from hierloss._settings import AUDIT_ROWS, AnswerOptions, TableOptions
 from hierloss._tables.spelling import fold
+from hierloss._tables.table import Table
 from hierloss._tables.writers import check_output
 
 _SHORT = 70  # characters of a suggestion
+# A text goes to the coders if the month has this many rows of it for each one in the archive, which has few.
+_MANY_TIMES, _FEW_ROWS = 5, 10
 
 
 def review(
@@ -44,13 +71,15 @@ def review(
     within: Any = None,
     non_answers: Sequence[str] = (),
     examples: Any = None,
+    columns: str | Sequence[str] | None = None,
     audit: int = AUDIT_ROWS,
     seed: int = 0,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Write a workbook of the rows that `predict` flags, as `hierloss review` does; and give its new columns.
 
-    Once it is filled in, `hierloss.fit` trains on it and `Classifier.calibrate` uses its audit sample.
+    Once it is filled in, `hierloss.merge` completes the month's file, `hierloss.fit` trains on it, and
+    `Classifier.calibrate` uses its audit sample.
 
     Args:
         model: The model.
@@ -59,13 +88,17 @@ def review(
         precision: As for `Classifier.predict`, and so are the next five. If it cannot be promised, there
             is a warning, and all rows go to review.
         examples: Coded rows, of which the most similar are shown beside each row.
+        columns: The table's columns that the coders see; by default all.
         audit: How many rows to draw at random from all of them, flagged or not.
         seed: Picks those.
         overwrite: Whether to replace a file that is there, with any coders' work in it.
     """
     check_output(file, [".xlsx"])
+    if isinstance(table, str | PathLike) and not Path(table).expanduser().is_dir():
+        table = open_rows(table, model.columns, TableOptions(), labelled=False, keep=True)
     rows, file = read_unlabelled(table, model.columns), Path(file).expanduser()
     check_review(rows.table, rows.names, file, audit, overwrite=overwrite)
+    seen = None if columns is None else list(map(rows.table.column, as_names(columns)))
     coded = None if examples is None else read_rows(examples, model.columns, name="the examples")
     options = AnswerOptions(
         precision=precision,
@@ -85,40 +118,80 @@ def review(
     nodes = model.within_nodes(rows.table, within)
     answers = model.answer(rows.inputs, options, nodes)
 
-    is_audited = np.random.default_rng(seed).permutation(len(rows.table)) < audit
-    is_flagged = answers.flagged.numpy() | refused
-    groups = [x for x in _repeats(rows, answers, nodes) if is_flagged[x[0]] or is_audited[x].any()]
-    reasons, sureness = answers.reason.tolist(), answers.sureness.tolist()
-    groups.sort(
-        key=lambda x: (not is_flagged[x[0]], -len(x), reasons[x[0]] >= Reason.UNFAMILIAR, sureness[x[0]])
+    reasons = list(map(Reason, answers.reason.tolist()))
+    inputs = [*(rows.names or ()), *model.columns.others, *[within] * isinstance(within, str)]
+    keys, of_rows = keys_of(rows.table, inputs), keys_of(rows.table, _named(rows.table))
+    is_alone = [reason >= Reason.NON_ANSWER or not isinstance(within, str | None) for reason in reasons]
+    line_keys = [whole if alone else key for key, whole, alone in zip(keys, of_rows, is_alone, strict=True)]
+    groups = _groups(line_keys)
+
+    can_pass = np.flatnonzero([x < Reason.NON_ANSWER and x != Reason.RULING for x in reasons])
+    is_audited = np.isin(np.arange(len(keys)), np.random.default_rng(seed).permutation(can_pass)[:audit])
+    entries = model.decider.entries(rows.inputs, model.columns)
+    evidence = entries.rows.tolist() if entries else [0] * len(keys)
+
+    def why(group: list[int]) -> str | None:
+        if (reason := max(reasons[row] for row in group)) >= Reason.UNSURE:
+            return str(reason)
+        if reason == Reason.RULING or refused:
+            return None if reason == Reason.RULING else "no promise"
+        if evidence[group[0]] < _FEW_ROWS and len(group) >= _MANY_TIMES * max(evidence[group[0]], 1):
+            return MANY_ROWS
+        return AUDIT_ONLY if is_audited[group].any() else None
+
+    # The order says nothing of why a line is there, or the coders could tell the audit's.
+    lines = sorted(
+        ((x, cause) for x in groups if (cause := why(x))), key=lambda x: (-len(x[0]), line_keys[x[0][0]])
     )
-    first = np.array([group[0] for group in groups], np.int64)
-    otherwise = "no promise" if refused else "audit only"
+    groups, first = [group for group, _ in lines], np.array([group[0] for group, _ in lines], np.int64)
+    is_text_file = isinstance(table, RowFile) and table.table.source.format == "text"
+    numbers = _spreadsheet_rows(rows.table) if is_text_file else rows.table.lines
 
     sheet = pd.DataFrame({FINAL: [""] * len(groups), **_suggestions(model.tree, answers.top_nodes[first])})
     if coded:
         sheet = sheet.assign(**_similar(model, take_inputs(rows.inputs, first), coded))
-    sheet[WHY] = [str(Reason(reasons[row])) if reasons[row] >= Reason.UNSURE else otherwise for row in first]
-    sheet[REPEATS], sheet[AUDIT] = list(map(len, groups)), [int(is_audited[x].sum()) for x in groups]
-    sheet[LINES] = [", ".join(map(str, rows.table.lines[x[:1000]])) + ", …" * (len(x) > 1000) for x in groups]
-    sheet[AUDIT_SIZE] = int(is_audited.sum())
-    shown = [*(rows.names or ()), *model.columns.others] if model.columns.kind == "text" else []
-    shown += [within] * isinstance(within, str)
-    write_workbook(file, rows.table.take(first), shown, sheet, model.columns.label_sep)
+    sheet[REPEATS] = list(map(len, groups))
+    sheet[LINES] = [", ".join(map(str, numbers[x[:1000]])) + ", …" * (len(x) > 1000) for x in groups]
+    sheet[WHY], sheet[AUDIT] = [cause for _, cause in lines], [int(is_audited[x].sum()) for x in groups]
+    sheet[AUDIT_SIZE], sheet[KEY] = int(is_audited.sum()), [line_keys[row] for row in first]
+    if not model.columns.sets:
+        sheet[PASSED] = [
+            f"{'archive' if reasons[row] == Reason.ARCHIVE else 'model'}: {path}"
+            * (cause in (AUDIT_ONLY, MANY_ROWS))
+            for row, path, cause in zip(
+                first, model.tree.decode(answers.nodes[first]), sheet[WHY], strict=True
+            )
+        ]
+    recalled = {
+        key: str(x) for key, x in zip(keys, reasons, strict=True) if x in (Reason.ARCHIVE, Reason.RULING)
+    }
+    labels = model.tree.to_dict(), model.columns.sets, model.columns.label_sep
+    ledger = Ledger(*labels, _named(rows.table), inputs, fingerprint_of(keys), recalled)
+    leading = inputs if model.columns.kind == "text" or seen else [within] * isinstance(within, str)
+    write_workbook(file, rows.table.take(first), leading, sheet, ledger, seen)
     return sheet
 
 
-def _repeats(rows: Rows, answers: Answers, within: torch.Tensor | None) -> list[list[int]]:
-    """The rows that must get one code. A row without a usable text is coded from its other cells, alone."""
-    groups: dict[Any, list[int]] = {}
-    alone, flagged = (answers.reason >= Reason.NON_ANSWER).tolist(), answers.flagged.tolist()
-    nodes = [0] * len(flagged) if within is None else within.tolist()
-    is_text = isinstance(rows.inputs, Sequence) and all(isinstance(x, str) for x in rows.inputs)
-    for row, cell in enumerate(rows.inputs if is_text else row_bytes(rows.inputs)):
-        others = repr(rows.inputs.others(row)) if isinstance(rows.inputs, Texts) else ""
-        key = fold(cell) if isinstance(cell, str) else cell, others, nodes[row], flagged[row]
-        groups.setdefault(row if alone[row] else key, []).append(row)
+def _named(table: Table) -> list[str]:
+    """The columns that can be found again by their names."""
+    uses = Counter(map(fold, table.header))
+    return [name for name in table.header if name.strip() and uses[fold(name)] == 1]
+
+
+def _groups(keys: list[str]) -> list[list[int]]:
+    """The rows that must get one code. A row without a usable text is coded from all its cells."""
+    groups: dict[str, list[int]] = {}
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
     return list(groups.values())
+
+
+def _spreadsheet_rows(table: Table) -> np.ndarray:
+    """The rows of a text file as a spreadsheet numbers them, where a cell of several lines takes up one."""
+    breaks = sum(pc.count_substring_regex(cells, r"\r\n?|\n").to_numpy() for cells in table.cells.columns)
+    within = np.minimum(np.asarray(breaks)[:-1], np.diff(table.lines) - 1)
+    in_header = min(sum(name.count("\n") for name in table.header), max(table.lines[:1].sum() - 2, 0))
+    return table.lines - in_header - np.concatenate([[0], within.cumsum()])[: len(table)]
 
 
 def _suggestions(tree: Any, top: torch.Tensor) -> dict[str, list[str]]:

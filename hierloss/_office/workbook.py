@@ -1,25 +1,87 @@
-"""How the review workbook looks."""
+"""How the review workbook looks, and what it remembers of its month."""
 
+import base64
+import json
+from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 
-from hierloss._data.columns import AUDIT, AUDIT_SIZE, FINAL, MEANINGS, SUGGESTIONS, is_review
+from hierloss._data.columns import (
+    AUDIT,
+    AUDIT_SIZE,
+    FINAL,
+    MEANINGS,
+    PASSED,
+    SUGGESTIONS,
+    UNCODABLE,
+    is_review,
+)
+from hierloss._tables.source import Source
+from hierloss._tables.spelling import as_number, fold
 from hierloss._tables.table import Table
 from hierloss._tables.writers import atomic_file, check_fits, new_sheet, python_values
 
-WHY, REPEATS, LINES = "why flagged", "rows like this", "on lines"
+WHY, REPEATS, LINES, KEY = "why flagged", "rows like this", "on lines", "key of the rows"
+AUDIT_ONLY, MANY_ROWS = "audit only", "many rows"  # why a line is there although its answer passed
 EXAMPLES = [f"similar row {k}" for k in range(1, 4)]
-_SHEET = "Review"
+_SHEET, _MONTH = "Review", "Month"
+_CHUNK = 30_000  # characters of a cell
 _WIDTHS = {FINAL: 36, WHY: 15, REPEATS: 9, AUDIT: 9, LINES: 14}
-_HIDDEN = [*SUGGESTIONS[3:], *MEANINGS, AUDIT_SIZE]  # the dropdown still offers all suggestions
-_HELP = {
-    FINAL: "Pick a suggestion, or type any code. Leave it empty only if the row cannot be coded.",
-    AUDIT: "Rows with a number here are a random sample that checks the model. Code all of them with care.",
-}
+# The dropdown still offers all suggestions. The others would show which lines are the audit's.
+_HIDDEN = [*SUGGESTIONS[3:], *MEANINGS, WHY, AUDIT, AUDIT_SIZE, PASSED, KEY]
+_HELP = f"Pick a suggestion, or type any code. Fill in every line, with {UNCODABLE} if it cannot be coded."
+
+
+class Ledger(NamedTuple):
+    """What `merge` must know of the month, without the model. It is kept on a hidden sheet."""
+
+    labels: dict[str, Any]  # the `to_dict` of the tree or the graph
+    sets: bool
+    label_sep: str | None
+    header: list[str]  # the month's columns
+    inputs: list[str]  # those that decide a row's answer
+    fingerprint: int  # of all rows' keys
+    recalled: dict[str, str]  # by key, `archive` or `ruling` for the rows that the model did not decide
+
+    @staticmethod
+    def read(file: Path) -> "Ledger":
+        """Of a file that has been opened as a table, and so is within the limits on a workbook's size."""
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        try:
+            with Source(file).binary() as stream:
+                cells = CalamineWorkbook.from_filelike(stream).get_sheet_by_name(_MONTH).to_python()
+            return Ledger(**json.loads(base64.b64decode("".join(str(row[0])[1:] for row in cells))))
+        except (CalamineError, ValueError, TypeError):
+            raise ValueError(
+                f"{file} lacks the hidden sheet {_MONTH!r} as `hierloss review` wrote it, which has the "
+                "taxonomy and tells the month; give the workbook itself, saved as .xlsx"
+            ) from None
+
+    def cells(self) -> list[str]:
+        text = base64.b64encode(json.dumps(self._asdict()).encode()).decode()
+        return [f"x{text[at : at + _CHUNK]}" for at in range(0, len(text), _CHUNK)]  # never a formula
+
+
+def keys_of(table: Table, columns: Sequence[str]) -> list[str]:
+    """A hash of each row's cells in these columns, which survives being saved in another form."""
+
+    def plain(cell: str) -> str:
+        cell = fold(cell).lstrip("'")  # which guards a formula in CSV
+        return cell if (number := as_number(cell.replace(",", "."))) is None else str(number.normalize())
+
+    rows = zip(*(map(plain, table.texts([name])) for name in columns), strict=True)
+    return [f"k{blake2b(ascii(row).encode(), digest_size=8).hexdigest()}" for row in rows]
+
+
+def fingerprint_of(keys: Sequence[str]) -> int:
+    """The same in any order."""
+    return sum(int(key[1:], 16) for key in keys)
 
 
 def is_workbook(file: Path) -> bool:
@@ -47,27 +109,37 @@ def check_review(table: Table, inputs: list[str] | None, file: Path, audit: int,
 
 
 def write_workbook(
-    file: Path, table: Table, first: list[str], added: pd.DataFrame, label_sep: str | None
+    file: Path,
+    table: Table,
+    first: list[str],
+    added: pd.DataFrame,
+    ledger: Ledger,
+    shown: Sequence[str] | None,
 ) -> None:
-    """One sheet: the table's columns `first`, which stay in view, then the `added` ones, then its others."""
+    """One sheet: the table's columns `first`, which stay in view, then the `added` ones, then its others.
+
+    If those that are `shown` are named, the others are left out, or hidden if they are among the `first`.
+    """
     check_fits([table])
     own = list(zip(table.header, map(python_values, table.typed or table.cells.columns), strict=True))
     leading = list(dict.fromkeys(table.header.index(table.column(name)) for name in first))
+    seen = table.header if shown is None else list(map(table.column, shown))
+    hidden = [*_HIDDEN, *(table.header[at] for at in leading if table.header[at] not in seen)]
     columns = [own[at] for at in leading] + [(str(name), cells.tolist()) for name, cells in added.items()]
-    columns += [column for at, column in enumerate(own) if at not in leading]
-    header, hints = [name for name, _ in columns], dict(_HELP)
-    if label_sep:
-        hints[FINAL] = f"Type all of the row's labels, with {label_sep} between them, or [] if it has none."
+    columns += [column for at, column in enumerate(own) if at not in leading and column[0] in seen]
+    header, hint = [name for name, _ in columns], _HELP
+    if ledger.label_sep:
+        hint = f"Type all of the row's labels, with {ledger.label_sep} between them, or [] if it has none."
 
     with atomic_file(file) as draft, new_sheet(draft, _SHEET) as (book, sheet, write):
         plain = {"valign": "top", "text_wrap": True}
         styles = {name: book.add_format(plain | extra) for name, extra in _STYLES.items()}
         for at, (name, cells) in enumerate(columns):
             width = _WIDTHS.get(name) or min(max([8, len(name), *(len(str(x)) for x in cells[:500])]) + 2, 38)
-            sheet.set_column(at, at, width, styles.get(name, styles["cell"]), {"hidden": name in _HIDDEN})
+            sheet.set_column(at, at, width, styles.get(name, styles["cell"]), {"hidden": name in hidden})
             write(0, at, name, styles["header"])
-            if name in hints:
-                sheet.data_validation(0, at, 0, at, {"validate": "any", "input_message": hints[name]})
+            if name == FINAL:
+                sheet.data_validation(0, at, 0, at, {"validate": "any", "input_message": hint})
         sheet.freeze_panes(1, len(leading) + 1 if len(leading) <= 2 else 0)
         sheet.autofilter(0, 0, len(table), len(columns) - 1)
         if len(table):
@@ -75,6 +147,9 @@ def write_workbook(
         for row, cells in enumerate(zip(*(cells for _, cells in columns), strict=True), 1):
             for at, value in enumerate(cells):
                 write(row, at, value, None)
+        (month := book.add_worksheet(_MONTH)).hide()
+        for row, cell in enumerate(ledger.cells()):
+            month.write_string(row, 0, cell)
 
 
 def _add_dropdown(sheet: Any, rows: int, column: int, source: int) -> None:
@@ -89,7 +164,6 @@ def _add_dropdown(sheet: Any, rows: int, column: int, source: int) -> None:
 _STYLES: dict[str, dict[str, Any]] = {
     "cell": {},
     REPEATS: {"align": "center"},
-    AUDIT: {"align": "center"},
     "header": {"bold": True, "bg_color": "#1f5f99", "font_color": "#ffffff"},
     FINAL: {"num_format": "@", "bg_color": "#fdf3dc"},  # as text, so that a typed code keeps its zeros
 }

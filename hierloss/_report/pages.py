@@ -306,8 +306,10 @@ class Month:
     coded: int
     recalled: int  # of the coded rows, those that the archive decided
     precision: float  # 0 if none was asked for
-    expected: float | None  # the share of the validation rows that would not be flagged
-    approximate: bool  # whether those were answered by the folds' models
+    expected: (
+        float | None
+    )  # the share of the rows that would not be flagged, were they like the validation rows
+    measured: dict[str, dict[str, float]]  # an audit's `precisions`
     reasons: dict[str, int]  # the flagged rows
     counts: list[Count]  # the largest first
     warnings: list[str]  # how the rows are unlike the validation rows

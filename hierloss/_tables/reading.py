@@ -7,13 +7,23 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hierloss._tables import delimited
 from hierloss._tables.source import MAX_CELL, File, Source, check_cells, long_cell
 from hierloss._tables.spelling import quote, quote_all
-from hierloss._tables.table import Table, TypedRow, cell_text, is_json, joined, read_parquet, read_records
+from hierloss._tables.table import (
+    Table,
+    TypedRow,
+    cell_text,
+    frame_table,
+    is_json,
+    joined,
+    read_parquet,
+    read_records,
+)
 from hierloss._tables.workbooks import note_on_broken, read_sheets
 
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 4096, 500_000
@@ -221,3 +231,10 @@ def _used_rows(part: Table) -> np.ndarray:
         if (used := used | _filled(column)).all():
             break
     return np.flatnonzero(used)
+
+
+def as_table(source: Any, name: str, *, expect: Sequence[str] = ()) -> Table:
+    """A file's rows, or all the cells of a DataFrame, which messages call `name`."""
+    if not isinstance(source, pd.DataFrame):
+        return read_table(source, expect=expect)
+    return frame_table(source, name, np.arange(1, len(source) + 1), list(map(str, source.columns)))

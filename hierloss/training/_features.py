@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hierloss._classifier.archive import Archive
 from hierloss._classifier.cases import Cases, cases_of
 from hierloss._data.corpus import Corpus
 from hierloss._data.inputs import Texts, count
@@ -75,12 +74,11 @@ class FeatureStore:
             kept[split] = body.whiten(self._raw(body, split, shared=shared))
         return kept[split]
 
-    def cases(self, encoder: Encoder, split: str, archive: Archive | None = None) -> Cases:
-        """The archive holds the rows that were split off too, so it answers only the user's own splits."""
+    def cases(self, encoder: Encoder, split: str) -> Cases:
         corpus, (inputs, target, *_) = self.corpus, self.corpus.splits[split]
-        features, archive = self.features(encoder, split), archive if corpus.was_given(split) else None
+        features = self.features(encoder, split)
         signs = encoder.unfamiliarity(inputs, features)
-        cases = cases_of(inputs, features, signs, corpus.columns, corpus.tree.root, archive)
+        cases = cases_of(inputs, features, signs, corpus.columns, corpus.tree.root)
         return cases._replace(target=corpus.truth(target))
 
     def fold(self, number: int, watched: int) -> "FeatureStore":

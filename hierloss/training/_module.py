@@ -392,11 +392,12 @@ def calibrated(
     decider = task_of(corpus.tree).decider.untuned(method, corpus, earlier)
     model = Classifier(encoder, decider, corpus.columns, corpus.trained_on)
     if unseen is None and corpus.has_tuning_rows:
-        unseen = Unseen(method, store.cases(encoder, "tuning", decider.archive), None)
+        unseen = Unseen(method, store.cases(encoder, "tuning"), corpus.splits["tuning"])
     if unseen is not None:
-        if len(corpus.splits["held_out"].keys):
-            unseen = unseen._replace(held_out=store.cases(encoder, "held_out", decider.archive))
-        decider.fit(unseen, corpus)
+        held_out, test = (
+            store.cases(encoder, x) if len(corpus.splits[x].keys) else None for x in ("held_out", "test")
+        )
+        decider.fit(unseen._replace(held_out=held_out, test=test), corpus)
     return model
 
 

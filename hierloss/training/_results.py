@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hierloss._calibration.calibrator import is_correct
-from hierloss._calibration.promise import CUTS, Chains, Evidence, Refusal, acceptable_nodes
+from hierloss._calibration.promise import CUTS, Evidence, Refusal, acceptable_nodes
 from hierloss._classifier.cases import Answers, Cases
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE, Decider
@@ -48,10 +48,12 @@ class Results(ABC):
         self.decider: Any = model.decider
         if folds and not (self.corpus.rows["test"] or self.corpus.rows["validation"]):
             self.decider = replace(model.decider, method=folds.unseen.method)
-            self.cases, self.rows = folds.unseen.tuning, folds.rows
+            self.cases, self.rows = folds.unseen.tuning, folds.unseen.rows
         else:
-            self.cases = store.cases(model.encoder, self.split, model.decider.archive)
-            self.rows = self.corpus.splits[self.split]
+            self.cases, self.rows = store.cases(model.encoder, self.split), self.corpus.splits[self.split]
+        self.unrecalled = self.cases
+        if self.corpus.was_given(self.split):  # the archive holds the rows that were split off
+            self.cases = self.decider.recall(self.cases, self.rows.inputs, model.columns)
         self.target, inputs = self.cases.target, self.rows.inputs
         self.texts = list(inputs) if isinstance(inputs, Sequence) and isinstance(inputs[0], str) else None
         self.answers = _answers(self.decider, self.cases)
@@ -73,8 +75,7 @@ class Results(ABC):
             self.decider is model.decider
             and (bare := model.encoder.from_body_alone(self.cases.features)) is not None
         ):
-            roots = torch.full_like(self.cases.recalled, self.tree.root)
-            cases = self.cases._replace(features=bare, recalled=roots, agreement=roots + torch.inf)
+            cases = self.unrecalled._replace(features=bare)
             scores["_without_spelling"] = self.task.score(_answers(self.decider, cases), self.target)
         figures = {f"{self.split}{kind}/{key}": x for kind, each in scores.items() for key, x in each.items()}
 
@@ -135,9 +136,7 @@ class Results(ABC):
 
 class _TreeResults(Results):
     def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
-        tree, source, evidence = self.tree, self.corpus.source, self._evidence
-        recalled = evidence.agreement.isfinite()
-        chains = Chains(evidence.nodes, evidence.probabilities.masked_fill(recalled[:, None], 1))
+        tree, source, chains = self.tree, self.corpus.source, self._evidence.chains
         changes = {"carried over": source.concordance.changes()} if source.concordance else {}
         changes |= start.revision.changes() if start else {}
         levels = [None, *range(1, tree.height)]
@@ -163,8 +162,12 @@ class _TreeResults(Results):
         write_report(file, findings)
 
     @cached_property
+    def _arriving(self) -> Cases:
+        return self.decider.arrivals.cases(self.unrecalled, self.rows, self.decider)
+
+    @cached_property
     def _evidence(self) -> Evidence:
-        return self.decider.observe(self.cases)
+        return self.decider.observe(self._arriving)
 
     def _point(self, nodes: Tensor) -> OperatingPoint:
         answered = nodes != self.tree.root
@@ -175,19 +178,18 @@ class _TreeResults(Results):
 
     def _promised(self, precision: float) -> OperatingPoint | None:
         with suppress(Refusal):
-            answers = self.decider.answer(self.cases, AnswerOptions(precision=precision))
+            answers = self.decider.answer(self._arriving, AnswerOptions(precision=precision))
             return self._point(answers.nodes.masked_fill(answers.flagged, self.tree.root))
         return None
 
     def _coded(self, precision: float, level: int | None = None) -> Coded:
         """What `predict` gives with this `min_level` or, without one, with `leaves_only`."""
         depth: dict[str, Any] = {"min_level": level or 1, "leaves_only": level is None}
-        answered, wrong = self._evidence.tally(acceptable_nodes(self.tree, **depth))(precision)
+        answered, wrong, _ = self._evidence.tally(acceptable_nodes(self.tree, **depth)).sum(0)
         hindsight = answered[wrong <= (1 - precision) * answered].max(initial=0) / len(self.target)
         with suppress(Refusal):
-            rows, wrong = self._evidence.counts(
-                self.decider.rule(AnswerOptions(precision=precision, **depth))
-            )
+            rule = self.decider.rule(AnswerOptions(precision=precision, **depth))
+            rows, wrong, _ = self._evidence.counts(rule).sum(0).tolist()
             return Coded(rows / len(self.target), 1 - wrong / rows if rows else None, hindsight)
         return Coded(None, None, hindsight)
 

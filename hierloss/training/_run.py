@@ -66,6 +66,8 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
             logger.finalize("success")
 
         say(results.summary() if results else "There are no coded rows to score it on.")
+        if start and (comparison := start.compare_shares(model)):
+            say(f"\n{comparison}")
         if model.decider.approximate:
             say(f"\n{APPROXIMATE}")
         if settings.output_dir:

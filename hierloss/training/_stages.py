@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from hierloss._classifier.cases import in_batches
 from hierloss._classifier.decider import Unseen
 from hierloss._core.tensors import concatenated
-from hierloss._data.splits import Split, first_of_each, joined
+from hierloss._data.splits import joined
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import device_of
 from hierloss.encoders._views import Views
@@ -61,7 +61,6 @@ class Folds(NamedTuple):
     """What the folds found."""
 
     unseen: Unseen
-    rows: Split  # those of `unseen.tuning`
     epochs: int  # how long to train
     first: BestEpoch  # with the first fold's figures
     tuned: dict[str, Tensor]  # the buffers that tuning set in the first fold, such as the thresholds
@@ -118,10 +117,10 @@ def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say 
     epochs = round(len(first.best.history) * plan.epochs / plan.first_fold.epochs)
     for _ in range(1, plan.fold_models):
         train(plan.for_fold(epochs=math.ceil(_SHORTER * epochs)), 0, first.best.figures)
-    method, validated = _OutOfFold(methods, [scale / scales[0] for scale in scales]), joined(rows)
-    unseen = Unseen(method, concatenated(cases), None, first_of_each(validated.keys), len(rows[0].keys))
+    method = _OutOfFold(methods, [scale / scales[0] for scale in scales])
+    unseen = Unseen(method, concatenated(cases), joined(rows), typical=len(rows[0].keys))
     tuned = {name: values for name, values in first.named_buffers() if name in first.tuned}
-    return Folds(unseen, validated, epochs, first.best, tuned)
+    return Folds(unseen, epochs, first.best, tuned)
 
 
 def _fit(
@@ -162,5 +161,5 @@ class _OutOfFold(nn.Module):
 
     def _by_fold(self, features: Tensor, call: Callable[[int, Tensor], Tensor]) -> Tensor:
         folds = features[:, -1]
-        parts = [call(int(fold), features[folds == fold, :-1]) for fold in folds.unique()]
+        parts = [call(int(fold), features[folds == fold, :-1]) for fold in folds.unique().tolist() or [0]]
         return torch.cat(parts)[folds.argsort(stable=True).argsort()]

@@ -6,7 +6,8 @@ import lightning as L
 import torch
 from torch import Tensor
 
-from hierloss._classifier.archive import Archive
+from hierloss._calibration.promise import Refusal
+from hierloss._classifier.archive import RULED, Archive
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.tasks import RANKED
 from hierloss._data.concordance import Revision
@@ -85,12 +86,26 @@ class Start:
         return [_WarmStart(self.model.method, self.revision.sources)] if self.is_warm else []
 
     def archive(self, corpus: Corpus) -> Archive | None:
-        """The earlier model's, with the root in place of the labels that are gone."""
-        if not (self.is_warm and (archive := self.model.decider.archive)):
+        """The earlier model's, with the root in place of the labels that are gone; or just its rulings."""
+        if not (archive := self.model.decider.archive):
             return None
+        archive = archive.where((archive.agreement == RULED) | self.is_warm)
         nodes = self.revision.carry(archive.nodes)
         stayed = torch.isin(nodes, corpus.tree.labels) & (self.revision.sources[nodes] == archive.nodes)
         return archive._replace(nodes=nodes.where(stayed, corpus.tree.root))
+
+    def compare_shares(self, model: Classifier) -> str | None:
+        """Whether the run's model codes more than the earlier one, by the evidence that each has."""
+        if model.columns.sets:
+            return None
+        before, now = map(_share_coded, (self.model.decider, model.decider))
+        verdict = (
+            "more than" if now > before + 0.005 else "less than" if now < before - 0.005 else "as much as"
+        )
+        return (
+            f"At 95% precision it should give {now:.0%} of new rows a full code, which is {verdict} the "
+            f"earlier model's {before:.0%}."
+        )
 
     def scores(self, corpus: Corpus, plan: Plan) -> dict[str, float]:
         """The earlier model's figures on this run's test rows. Ask before training changes it."""
@@ -106,6 +121,13 @@ class Start:
         answers = self.model.answer(inputs, AnswerOptions(top_k=RANKED), recall=corpus.was_given("test"))
         self.model.encoder.cpu()
         return plan.task.score_carried(answers, self.revision, corpus.truth(target))
+
+
+def _share_coded(decider: Any) -> float:
+    try:
+        return decider.expected_share(AnswerOptions(precision=0.95, leaves_only=True))
+    except Refusal:
+        return 0.0
 
 
 def _keys_that_build(model: Classifier) -> list[str]:
