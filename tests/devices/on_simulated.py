@@ -179,8 +179,8 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
     if kind == "own":
         own = nn.Sequential(nn.BatchNorm1d(18), nn.Linear(18, 12))
     encoder = TextEncoder(tiny_encoder, freeze=kind == "frozen") if is_text else own or kind
-    options = {"encoder": encoder, "max_epochs": 1, "val_fraction": 0.4, "verbose": False}
-    folds = {"folds": 2} if kind == "frozen" else {}
+    options = {"encoder": encoder, "max_epochs": 1, "verbose": False}
+    folds = {"folds": 2} if kind == "frozen" else {"val_fraction": 0.4}
     model = hierloss.fit(rows, output_dir=tmp_path, trainer_options=trainer_options(), **options, **folds)
     assert {tensor.device for tensor in model.method.state_dict().values()} == {DEVICE}
 
@@ -195,7 +195,7 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
     module = HierarchicalModule.load_from_checkpoint(checkpoint, DEVICE, **{"encoder": own} if own else {})
     assert module.device == DEVICE
     options["encoder"] = "text" if is_text else encoder
-    hierloss.fit(rows, start_from=tmp_path / "model", trainer_options=trainer_options(), **options)
+    hierloss.fit(rows, start_from=tmp_path / "model", trainer_options=trainer_options(), **options, **folds)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -18,6 +18,7 @@ from hierloss.functional import cascade_hinge_loss
 from hierloss.training import TextDataModule
 from tests.devices.modules import CASES, outcome
 from tests.reference import random_tree
+from hierloss.training._features import FeatureStore
 from tests.toy import toy_features, toy_rows
 
 
@@ -165,7 +166,7 @@ print(*{"pandas", "lightning", "torchmetrics", "transformers", "scipy", "hydra"}
 
 def test_half_precision_is_for_embedding_on_cuda_and_has_its_own_cache(tiny_encoder, monkeypatch):
     encoder, texts = TextEncoder(tiny_encoder, freeze=True), ["owl night", "dog"]
-    data, exact = TextDataModule(toy_rows(100)), encoder.embed(texts)
+    data, exact = FeatureStore(TextDataModule(toy_rows(100)).corpus, cache_gb=1), encoder.embed(texts)
     assert encoder.embedding_dtype == torch.float32
     cache = data._cache(encoder)
     with monkeypatch.context() as patch:

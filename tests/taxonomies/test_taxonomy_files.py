@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from xlsxwriter import Workbook
 
-from hierloss._taxonomies import builders
+from hierloss._taxonomies import spec
 from hierloss.io import read_hierarchy
 from tests.taxonomies.test_taxonomy_kinds import CODED, ID, TREE, codes, paths, read
 
@@ -122,7 +122,7 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, text, message):
 
 @pytest.mark.parametrize("text", ["a > b\na > c\na > d", "a,b\na,c\na,d\na,e"])
 def test_too_many_nodes(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(builders, "MAX_NODES", 3)
+    monkeypatch.setattr(spec, "MAX_NODES", 3)
     with pytest.raises(ValueError, match="more nodes than the limit"):
         read(tmp_path, text)
 
