@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests.office.test_review import fill
 from tests.toy import office_rows
 
 ROOT = Path(__file__).parents[1]
@@ -34,9 +35,8 @@ def test_the_guides_commands_run_as_a_month_goes(cli, docs_folder, office):
         quick = ["trainer.max_epochs=3", "encoder.spelling=16", "method.lr=3e-2"]
         cli(*command, *(quick if command[0] in ("train", "check") else []))
         if command[0] == "review":  # the coders' turn
-            sheet = pd.read_excel("review.xlsx", dtype=str)
-            sheet["final code"] = sheet.text.map(dict(month.to_numpy()))
-            sheet.to_excel("review.xlsx", index=False)
+            fill("review.xlsx", lambda line: dict(month.to_numpy())[line.text])
+    assert (pd.read_excel("final.xlsx", dtype=str).final_code == month.label).all()
     coded = pd.read_excel("coded.xlsx", dtype={"code": str})
     assert (coded.code == month.label)[~coded.review].mean() > 0.9
     assert "test_earlier/tree_distance" in Path("run2/metrics.json").read_text()

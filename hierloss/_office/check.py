@@ -177,7 +177,7 @@ def _suspects(settings: Settings, say: Callable[[str], None] | None) -> pd.DataF
     suggested = zip(nodes[order].tolist(), best[order].tolist(), strict=True)
     return pd.DataFrame(
         {
-            "line": folds.rows.places[order, 1].numpy(),
+            "line": folds.unseen.rows.places[order, 1].numpy(),
             "problem": "likely wrong label",
             "reason": reasons,
             "suggestion": [

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from hierloss import Hierarchy
 from hierloss._calibration.calibrator import Calibrator
-from hierloss._calibration.promise import CUTS, Promises, acceptable_nodes
+from hierloss._calibration.promise import CUTS, Counts, Promises, acceptable_nodes, last_to_pass
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss.metrics._trees import calibration_error
 from tests.reference import seeds, trees
@@ -28,16 +28,16 @@ def evidence_of(logits, target):
 
 
 def promises_of(rows, **options):
-    return Promises(*(evidence_of(*simulate(rows)) for _ in range(2)), acceptable_nodes(TREE, **options), 0.9)
+    return Promises([evidence_of(*simulate(rows)) for _ in range(2)], acceptable_nodes(TREE, **options), 0.9)
 
 
 @pytest.mark.parametrize("options", [{}, {"leaves_only": True}])
 def test_the_promise_holds_at_its_stated_rate(options):
     acceptable, trials = acceptable_nodes(TREE, **options), 400
-    answered, wrong = evidence_of(*simulate(100_000)).tally(acceptable)(0.9)
+    answered, wrong, _ = evidence_of(*simulate(100_000)).tally(acceptable)[0]
     true_precision = dict(zip(CUTS.tolist(), 1 - wrong / answered, strict=True))
-    cuts = (promises_of(400, **options).cut(0.9) for _ in range(trials))
-    found = [true_precision[cut] for cut in cuts if cut is not None]
+    cuts = (promises_of(400, **options).cuts(0.9) for _ in range(trials))
+    found = [true_precision[cut[0]] for cut in cuts if cut is not None]
     broken = sum(precision < 0.9 for precision in found)
     assert binomtest(broken, trials, 0.1, alternative="greater").pvalue > 0.05
     assert len(found) > 0.8 * trials  # neither kept by refusing
@@ -47,25 +47,41 @@ def test_the_promise_holds_at_its_stated_rate(options):
 def test_a_refusal_names_a_precision_that_can_be_promised():
     promises = promises_of(60)
     best = float(re.search(r"the most is (0\.\d+)", str(promises.refusal(0.99)))[1])
-    assert 0 <= promises.cut(best) <= 1
-    assert promises.cut(best + 0.001) is None
+    assert 0 <= promises.cuts(best)[0] <= 1
+    assert promises.cuts(best + 0.001) is None
     for precision in (95, 0, 1):
         with pytest.raises(ValueError, match="precision"):
-            promises.cut(precision)
+            promises.cuts(precision)
 
 
 def test_a_refusal_says_how_many_rows_it_would_take():
     def promises(rows, wrong):
         target = TREE.labels[(torch.arange(rows) < wrong).long()]
         evidence = evidence_of(9 * torch.eye(12)[[0] * rows], target)
-        return Promises(evidence, evidence, acceptable_nodes(TREE, leaves_only=True), 0.9)
+        return Promises([evidence, evidence], acceptable_nodes(TREE, leaves_only=True), 0.9)
 
-    assert (promises(44, 0).cut(0.95), promises(45, 0).cut(0.95)) == (None, 0)  # 0.95 ** 45 < 0.1
-    assert "rests on 20 rows. About 25 more would do" in str(promises(20, 0).refusal(0.95))
+    assert (promises(44, 0).cuts(0.95), promises(45, 0).cuts(0.95)[0]) == (None, 0)  # 0.95 ** 45 < 0.1
+    assert "rests on 20 rows. An audit of about 5" in str(promises(20, 0).refusal(0.95))
     needed = int(re.search(r"(\d+) random", str(promises(100, 3).refusal(0.95)))[1])
-    assert promises(needed, round(0.03 * needed)).cut(0.95) is not None
-    assert promises(needed // 2, round(0.015 * needed)).cut(0.95) is None
+    assert promises(needed, round(0.03 * needed)).cuts(0.95) is not None
+    assert promises(needed // 2, round(0.015 * needed)).cuts(0.95) is None
     assert "unlikely to help" in str(promises(100, 6).refusal(0.95))
+
+
+@pytest.mark.parametrize(("rows", "wrong"), [(60, 0), (60, 3), (400, 31), (5, 5)])
+def test_the_bound_and_the_interval_are_the_exact_binomial_ones(rows, wrong):
+    exact, counts = binomtest(rows - wrong, rows, 0.9, alternative="greater"), Counts(rows, wrong, rows)
+    assert counts.p_value(0.9) == pytest.approx(exact.pvalue)
+    assert counts.interval() == pytest.approx(tuple(binomtest(rows - wrong, rows).proportion_ci()))
+    assert Counts(3 * rows, 3 * wrong, 9 * rows).interval() == pytest.approx(counts.interval())  # in threes
+
+
+def test_one_unlucky_cut_ends_in_no_refusal():
+    answered = np.arange(1, 301)
+    guide = Counts(answered, np.where(answered > 100, answered // 5, 0), answered)
+    unlucky = Counts(answered, 7 * (answered > 90) + (answered > 240) * 50, answered)
+    assert unlucky.p_value(0.9)[99] > 0.1
+    assert last_to_pass(guide, unlucky, 0.9, 0.9) == CUTS[239]
 
 
 @given(trees(), seeds)
@@ -78,7 +94,7 @@ def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
     torch.testing.assert_close(mass[:, ref.root], torch.ones(6))
     chains = calibrator.chains(p, mass)
     assert chains.answer(0.5, ref.root).tolist() == [ref.best_answer(row) for row in p.tolist()]
-    tally = calibrator.observe(p, mass, target).tally(acceptable_nodes(ref.tree, leaves_only=True))(0.9)
+    tally = calibrator.observe(p, mass, target).tally(acceptable_nodes(ref.tree, leaves_only=True))[0, :2]
     for at in (0, 200, 250, -1):
         pairs = zip(chains.answer(CUTS[at], ref.root).tolist(), target.tolist(), strict=True)
         wrong = [not ref.is_under(y, v) for v, y in pairs if v in ref.leaves]

@@ -51,7 +51,11 @@ def test_rows_that_were_trained_on_are_no_audit(office, coder):
 def test_the_command(cli, office, coder, tmp_path):
     (rows := office_rows(100, 1)).to_excel(tmp_path / "audited.xlsx", index=False)
     said = cli("calibrate", office / "run/model", tmp_path / "audited.xlsx", "-o", tmp_path / "model")
-    assert "rests on 100 of the audited rows" in said and "more would do" in said
+    assert (
+        "rests on 100 of the audited rows" in said
+        and "rows would do" in said
+        and "of 100 rows (95% interval" in said
+    )
     model, new = Classifier.load(tmp_path / "model"), office_rows(50, 2)
     assert not model.decider.approximate
     assert model.predict(new, precision=0.85).equals(coder.calibrate(rows).predict(new, precision=0.85))

@@ -10,21 +10,33 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hierloss
-from hierloss._classifier.archive import Archive, hash_texts
+from hierloss._classifier.archive import Records, hash_texts
+from hierloss._data.splits import Split
 from tests.toy import office_rows, toy_features
 
 TEXTS = st.text("aAbé É.+\t😀", max_size=5)
 
 
-@given(st.lists(st.tuples(TEXTS, st.integers(1, 2)), min_size=1, max_size=30), st.lists(TEXTS, min_size=1))
-def test_the_archive_is_a_dictionary_of_the_unanimous_texts(rows, asked):
-    labels = {}
-    for text, label in rows:
-        labels.setdefault(tuple(text.lower().split()), set()).add(label)
-    texts, target = zip(*rows, strict=True)
-    found = Archive.of(texts, torch.tensor(target), root=0).recall(hash_texts([*asked, *texts]), root=0)[0]
-    known = (labels.get(tuple(text.lower().split()), ()) for text in [*asked, *texts])
-    assert found.tolist() == [min(each) if len(each) == 1 else 0 for each in known]
+def records_of(texts, target, p=0.5):
+    ones = torch.ones(len(texts))
+    return Records(Split(list(texts), torch.as_tensor(target), ones, ones), p * ones, ones > 0, root=0)
+
+
+@given(st.lists(st.tuples(TEXTS, st.integers(1, 3)), min_size=1, max_size=30), st.lists(TEXTS, min_size=1))
+def test_the_archive_has_each_texts_commonest_label_and_judges_a_row_by_the_others(rows, asked):
+    def check(entries, at, text, among):
+        labels = [label for other, label in among if other.lower().split() == text.lower().split()]
+        most = max(map(labels.count, labels), default=0)
+        assert labels.count(entries.nodes[at]) == most and (entries.nodes[at] == 0) == (not labels)
+        assert (entries.rows[at], entries.mixed[at]) == (len(labels), len(set(labels)) > 1)
+        assert entries.disputed[at] == (0 < 2 * most <= len(labels))
+
+    records = records_of(*zip(*rows, strict=True))
+    for at, (text, _) in enumerate(rows):
+        check(records.left_out, at, text, rows[:at] + rows[at + 1 :])
+    asked += [text for text, _ in rows]
+    for at, text in enumerate(asked):
+        check(records.archive.recall(hash_texts(asked), root=0), at, text, rows)
 
 
 def test_hashes_tell_texts_apart_and_never_change():
@@ -33,21 +45,22 @@ def test_hashes_tell_texts_apart_and_never_change():
     assert hash_texts(["Bakery, retail"]).tolist() == [76861661297117104]
 
 
-def test_agreement_is_how_often_a_repeat_got_the_same_label():
-    texts, target = [str(row // 2) for row in range(4000)], torch.ones(4000).long()
+def test_agreement_is_how_often_a_repeat_got_the_same_label_and_is_never_assumed():
+    texts, target = [str(row // 2) for row in range(4000)], torch.ones(4001).long()
     target[:1200:2] = 2
-    agreement = Archive.of([*texts, "once"], torch.cat([target, target[:1]]), root=0).recall(
-        hash_texts(["once"]), root=0
-    )[1]
-    assert agreement.item() == pytest.approx(0.7, abs=0.01)
+    for rows, expected in ((slice(None), 0.7), (slice(None, None, 2), 0.5)):  # the model says 0.5
+        archive = records_of([*texts, "once"][rows], target[rows]).archive
+        assert archive.recall(hash_texts(["once"]), root=0).agreement.item() == pytest.approx(
+            expected, abs=0.03
+        )
 
 
 def test_every_text_of_the_archive_gets_its_code_and_none_is_stored(office, coder):
     rows = office_rows(1200)
-    found = coder.predict(rows.text.str.upper(), precision=0.95, leaves_only=True, top_k=1, reason=True)
+    found = coder.predict(rows.text.str.upper(), leaves_only=True, top_k=1, reason=True)
     assert list(found.code) == list(found.top1_code) == list(rows.label)
     assert set(found.reason) == {"archive"} and not found.review.any()
-    assert coder.probabilities(rows)[range(1200), coder.tree.encode(rows.label)] == pytest.approx(0.99)
+    assert set(coder.predict(rows, precision=0.9, reason=True).reason) == {"archive unsure"}  # none repeats
     assert not any(b"bark" in file.read_bytes() for file in (office / "run/model").rglob("*.*"))
 
 

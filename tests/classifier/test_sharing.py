@@ -14,7 +14,7 @@ from tests.toy import office_rows, toy_features
 def test_the_card_has_the_figures_and_says_what_the_files_reveal(office, coder):
     card = (office / "run/model/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "hierloss"
-    assert f"{coder.metrics['test/tree_distance']:.3f}" in card and "always coded one way" in card
+    assert f"{coder.metrics['test/tree_distance']:.3f}" in card and "the label of each such text" in card
     assert str(office) not in card and not any(text in card for text in office_rows(1200).text)
 
 

@@ -81,3 +81,12 @@ def test_the_earlier_model_is_scored_in_the_new_codes(files, office, quick_fit):
     files["concordance"] = pd.DataFrame(list(TODAY.items()), columns=["old", "new"])
     model = quick_fit(office_rows(300, 1), **files, start_from=office / "run/model", method_options={"lr": 0})
     assert model.metrics["test_earlier/accuracy"] > 0.7 and model.metrics["test/accuracy"] > 0.7
+
+
+def test_a_file_that_could_be_in_either_edition_must_say_which(files):
+    rows = office_rows(90).query("label in ['011', '012']")
+    with pytest.raises(ValueError, match=r"data\.edition=old or data\.edition=new"):
+        labels_of(files, rows)
+    swapped = list(rows.label.replace(TODAY))
+    assert labels_of(files | {"edition": "old"}, rows)[0] == swapped
+    assert labels_of(files | {"edition": ["new", "old"]}, rows, rows)[0] == [*rows.label, *swapped]

@@ -16,9 +16,9 @@ from hierloss import Cascade, CascadeDecoder, CascadeHead, CascadeHingeLoss, Cla
 from hierloss.encoders import TextEncoder, _encoder
 from hierloss.functional import cascade_hinge_loss
 from hierloss.training import TextDataModule
+from hierloss.training._features import FeatureStore
 from tests.devices.modules import CASES, outcome
 from tests.reference import random_tree
-from hierloss.training._features import FeatureStore
 from tests.toy import toy_features, toy_rows
 
 

@@ -50,7 +50,7 @@ def fill(file, code_of):
     for row, line in lines.iterrows():
         code, offered = code_of(line), line[[f"suggestion {k}" for k in range(1, 4)]]
         picked = next((x for x in offered if code and x.startswith(code)), code)
-        book.active.cell(row + 2, list(lines).index("final code") + 1, picked)
+        book.active.cell(row + 2, list(lines).index("final code") + 1).value = picked or None
     book.save(file)
     return lines
 
@@ -63,7 +63,8 @@ def test_it_holds_each_flagged_row_once_and_a_sample_of_all(workbook, coder, mon
     assert lines["audit rows"].astype(int).sum() == 150 and (lines["audit rows"][is_audit_only] != "0").all()
     assert 0 < (lines["audit rows"][~is_audit_only] != "0").mean() < 1
     assert list(lines.iloc[0][["text", "rows like this", "id"]]) == ["zzyx qwv", "3", "0500"]
-    assert is_audit_only.is_monotonic_increasing and list(lines.text).count("") == 2
+    assert list(lines.text).count("") == 2
+    assert 0.3 < lines.index[is_audit_only].to_series().mean() / len(lines) < 0.7  # they lie among the others
     assert "022 – Oak, red" in set(lines["suggestion 1"])
     text, code, line = lines["similar row 1"].str.extract(r"(.*) → (\d+) – .* \(line (\d+)\)").iloc[-1]
     assert (
@@ -77,6 +78,11 @@ def test_it_is_laid_out_for_people(workbook):
     assert (sheet.freeze_panes, sheet.auto_filter.ref) == ("C2", sheet.dimensions)
     (dropdown,) = (x for x in sheet.data_validations.dataValidation if x.type == "list")
     assert (str(dropdown.sqref), dropdown.formula1) == (f"B2:B{sheet.max_row}", "$C2:$G2")
+    hidden = [x for x in sheet.column_dimensions.values() if x.hidden]
+    seen = {cell.value for cell in sheet[1] if not any(x.min <= cell.column <= x.max for x in hidden)}
+    assert {"text", "final code", "on lines", "id"} < seen and not any(
+        "audit" in x or "why" in x for x in seen
+    )
     assert not dropdown.showErrorMessage and sheet.column_dimensions["B"].number_format == "@"
     assert {cell.data_type for cell in sheet["A"] if cell.value == "=oak+dog"} == {"s"}
 
@@ -87,7 +93,7 @@ def test_calibrate_takes_its_audit_sample_and_training_takes_all(workbook, offic
     lines = fill(workbook, lambda line: month.label[int(line.id)] if line.text else "")
     lines = lines[lines.text != ""].astype({"audit rows": int})
     sample = month.loc[lines.id.astype(int).repeat(lines["audit rows"])]
-    with pytest.warns(UserWarning):
+    with pytest.warns(UserWarning, match="is a review workbook"):
         renewed = coder.calibrate(workbook)
     assert renewed.predict(month, precision=0.85).equals(
         coder.calibrate(sample).predict(month, precision=0.85)
@@ -108,9 +114,8 @@ def test_it_survives_deleted_columns_and_notices_deleted_lines(cli, workbook, of
         expected = coder.evaluate(workbook)
         assert coder.evaluate(lines.drop(columns=lines.filter(like="meaning").columns)) == expected
         assert coder.evaluate(lines.rename(columns=lambda name: f" {name.upper()}")) == expected
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(ValueError, match=r"backs no promise, as \d+ of its audit rows were deleted"):
         coder.calibrate(lines[lines["why flagged"] == "audit only"])
-    assert any("were deleted or have no final code" in str(warning.message) for warning in caught)
     with pytest.raises(ValueError, match="without its column 'audit rows'"):
         coder.calibrate(lines.drop(columns="audit rows"))
 
