@@ -10,6 +10,8 @@ from benchmarks.office import latency, promise, trust
 def main() -> None:
     sections = {
         "promise": lambda data: promise.promise(data, range(10, 10 + args.splits)),  # 0 to 9 chose the design
+        "audits": promise.audits,
+        "loop": promise.three_months,
         "cost": trust.cost,
         "unfamiliar": trust.unfamiliar,
         "suspects": trust.suspects,

@@ -125,7 +125,9 @@ class Records:
         self.left_out = entries(self.hashes, chosen, agreeing, others)
         self.is_rare = torch.zeros_like(is_random)
         self.is_rare[first_of_each(self.hashes)] = True
-        self.is_rare &= is_random & (n[text] <= int(np.quantile(n.numpy(), _RARE_SHARE, method="lower")))
+        self.is_rare &= is_random
+        sizes = n[text[self.is_rare]].sort().values
+        self.is_rare &= n[text] <= sizes[int(_RARE_SHARE * len(sizes)) :][:1].sum()
 
 
 def _fit_strength(c: Tensor, n: Tensor, p: Tensor, is_right: Tensor) -> float:

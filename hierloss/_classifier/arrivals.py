@@ -55,7 +55,7 @@ class Arrivals:
         """With the answers that the archive would have given."""
         entries, at = decider.entries(rows.inputs, self._corpus.columns), self._places(rows)
         if not self._is_training_file(rows):
-            return cases.with_entries(entries) if entries else cases
+            return (cases.with_entries(entries) if entries else cases).clustered(rows.addresses)
         if not self._records:
             return cases.clustered(rows.keys)
         entries = entries.otherwise(taken(self._records.left_out, at), entries.agreement == RULED)
@@ -79,13 +79,14 @@ class Arrivals:
         cases = self.cases(
             cases_of(rows.inputs, nothing, nothing, self._corpus.columns, tree.root), rows, decider
         )
-        cases = taken(cases._replace(target=rows.target), cases.recalled != tree.root)
+        is_ruled = cases.agreement == RULED
+        cases = taken(cases._replace(target=rows.target), (cases.recalled != tree.root) & ~is_ruled)
         nodes = cases.recalled[:, None].expand(-1, tree.height)
         correct = is_correct(tree, nodes, cases.target[:, None])
         evidence = Evidence(
             nodes, torch.full(nodes.shape, torch.nan), correct, promised(cases), cases.cluster, cases.mixed
         )
-        return [evidence], len(nodes) / max(len(rows.keys), 1)
+        return [evidence], len(nodes) / max(int((~is_ruled).sum()), 1)
 
     def is_sample(self, rows: Split) -> Tensor:
         """The mask of the rows that were drawn to stand for new ones: the user's `val`, and the audits."""
@@ -107,7 +108,7 @@ def promised(cases: Cases) -> Tensor:
 def _records_of(corpus: Corpus, judged: tuple[Split, Tensor] | None) -> Records:
     splits = corpus.source.splits
     rows = joined([splits[name] for name in ("train", "picked") if name in splits])
-    order = _addresses(rows).argsort()
+    order = rows.addresses.argsort()
     order = order[torch.isin(rows.target[order], corpus.tree.labels)]
     rows, p = rows.take(order), torch.full((len(order),), 0.5)
     if judged:  # a row that was only trained on gets the others' mean
@@ -120,12 +121,8 @@ def _is_reviewed(rows: Split, corpus: Corpus) -> Tensor:
     return torch.isin(rows.places[:, 0], corpus.source.workbooks)
 
 
-def _addresses(rows: Split) -> Tensor:
-    return rows.places[:, 0] * 2**40 + rows.places[:, 1]
-
-
 def _find(rows: Split, among: Split) -> tuple[Tensor, Tensor]:
     """Where each row is `among` others that are in the order of their files, and whether it is there."""
-    known, wanted = _addresses(among), _addresses(rows)
+    known, wanted = among.addresses, rows.addresses
     at = torch.searchsorted(known, wanted).clamp_max(len(known) - 1)
     return at, known[at] == wanted

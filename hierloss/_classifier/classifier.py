@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -187,7 +188,10 @@ class Classifier:
         cases = self.all_cases(rows.inputs, nodes)._replace(target=target)
         cases = cases.clustered(torch.tensor(rows.table.lines))  # a workbook's line is one decision
         seen = were_trained_on(rows.inputs, row_keys(rows.inputs, as_text=is_text), self.trained_on)
-        _check_unseen(seen | (cases.recalled != self.tree.root), rows.table.file, is_random=is_workbook)
+        seen |= torch.isin(row_keys(lines.months(), as_text=True), self.trained_on).any()
+        _check_unseen(
+            seen | (cases.recalled != self.tree.root), rows.table.file, is_random=bool(lines.months())
+        )
         decider = self.decider.audited(cases, of_texts=is_text, uses_within=within is not None)
         if is_workbook and not self.columns.sets:
             assert lines.labels is not None
@@ -197,7 +201,7 @@ class Classifier:
             answers = Answers.joined([self.decider.answer(cases, AnswerOptions())])
             kinds = (answers.reason == Reason.ARCHIVE).long().masked_fill(answers.reason > Reason.ARCHIVE, -1)
             measured = measure(kinds, is_correct(self.tree, answers.nodes, target), cases.cluster)
-            decider = decider.reviewed(rows.inputs, target, measured)
+            decider = replace(decider, measured=measured)
         model = Classifier(self.encoder, decider, self.columns, self.trained_on)
         model.metrics = dict(self.metrics)
         return model

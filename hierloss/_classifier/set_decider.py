@@ -58,7 +58,8 @@ class SetDecider(Decider):
         self.familiarity = Familiarity.of(unseen.method, typical, of_texts=of_texts)
 
         def arriving(cases: Cases, split: str) -> Cases:
-            return cases if corpus.was_given(split) else cases.clustered(corpus.splits[split].keys)
+            rows = corpus.splits[split]
+            return cases.clustered(rows.addresses if corpus.was_given(split) else rows.keys)
 
         if held_out is None:
             tuning, is_even = tuning.clustered(unseen.rows.keys), unseen.rows.keys % 2 == 0

@@ -124,20 +124,24 @@ class TreeDecider(Decider):
                 arrivals.of_new_texts(part.cases, part.rows, self)
             )
 
-        def of_sample(part: _Judged) -> Evidence:
-            cases = taken(arrivals.cases(part.cases, part.rows, self), arrivals.is_sample(part.rows))
-            return replace(self, method=part.method).observe(cases)
+        def as_they_arrive(part: _Judged, wanted: Tensor | bool = True) -> Evidence:
+            cases = arrivals.cases(part.cases, part.rows, self)
+            return replace(self, method=part.method).observe(
+                taken(cases, (cases.agreement != RULED) & wanted)
+            )
 
         repeats, self.recalled_share = arrivals.of_repeats(self)
-        sample = concatenated(list(map(of_sample, backing)))
+        sample = concatenated([as_they_arrive(part, arrivals.is_sample(part.rows)) for part in backing])
         if corpus.was_given("held_out"):
             repeats.append(taken(sample, sample.recalled))
-            self.recalled_share = float(sample.recalled.float().mean())
+            self.recalled_share = float(sample.rows[1] / max(sample.rows.sum(), 1))
+        elif self.archive and corpus.source.outlook is not None:
+            self.recalled_share = corpus.source.outlook
         held_out = concatenated([*map(of_new_texts, backing), *repeats])
         guide = held_out if self.approximate else concatenated([of_new_texts(tuning), *repeats])
         tested = taken(sample, slice(0))
         if test is not None:
-            tested = self.observe(arrivals.cases(test, corpus.splits["test"], self))
+            tested = as_they_arrive(_Judged(self.method, test, corpus.splits["test"]))
         self.calibrator.evidence = [guide, held_out, tested, sample]
 
     @torch.no_grad()
@@ -176,7 +180,9 @@ class TreeDecider(Decider):
         return self.calibrator.rule(*asked, self.unchecked, None if self.is_audited else self.recalled_share)
 
     def check(self, options: AnswerOptions) -> None:
-        self.rule(options)
+        if self.rule(options).cut == math.inf:
+            message = "only the archive's answers can be promised at this precision, so new texts are flagged"
+            warnings.warn(message, stacklevel=4)
         if options.precision is not None and options.uses_within != self.uses_within:
             use = "with" if options.uses_within else "without"
             warnings.warn(
@@ -270,21 +276,19 @@ class TreeDecider(Decider):
             parts.append(Evidence(nodes, probabilities, correct, promised(batch), batch.cluster, batch.mixed))
         return concatenated(parts)
 
-    def expected_share(self, options: AnswerOptions, recalled_share: float | None = None) -> float | None:
-        """The share of new rows that would not be flagged, if the archive knows this share of them."""
+    def expected_share(self, options: AnswerOptions, known: float | None = None) -> float | None:
+        """The share of new rows that would not be flagged, if this share is `known` to the archive."""
         if (rule := self.rule(options)).cut is None:
             return float(rule.acceptable[self.usual.nodes].double().mean()) if self.usual else None
         _, held_out, *tested = self.calibrator.evidence[:3]
-        if recalled_share is None:
-            recalled_share = (
-                float(held_out.recalled.float().mean()) if self.is_audited else self.recalled_share
-            )
+        if known is None:
+            known = float(held_out.recalled.float().mean()) if self.is_audited else self.recalled_share
         of_new, of_known = held_out.counts(rule)[:, 0] / held_out.rows.clip(1)
         if tested and self.trained_on_all and self.approximate:  # the folds' models are weaker than this one
             of_new = (tested[0].counts(rule)[0, 0] + _FOLDS_WORTH * of_new) / (
                 tested[0].rows[0] + _FOLDS_WORTH
             )
-        return float((1 - recalled_share) * of_new + recalled_share * of_known)
+        return float((1 - known) * of_new + known * of_known)
 
     def describe_promise(self) -> str:
         lines = [f"Its promise rests on {len(self.calibrator.evidence[1].nodes):,} of the audited rows."]

@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -333,6 +334,17 @@ def _check_outputs(arguments: Namespace, output: Path, *suffixes: str) -> None:
             raise ValueError(f"{output} is the input; write to another file")
     if arguments.command != "review" and output.is_file() and is_workbook(output):
         raise FileExistsError(f"{output} is a review workbook, and may hold coders' work; name another file")
+    if arguments.command not in ("merge", "review") and output.is_file() and _is_merged(output):
+        raise FileExistsError(f"{output} is a merged month, and holds coders' work; name another file")
+
+
+def _is_merged(file: Path) -> bool:
+    with suppress(ValueError, OSError):
+        return (
+            file.suffix.lower() in (".csv", ".xlsx", ".parquet")
+            and "coded_by" in open_table(Source(file), []).empty.header
+        )
+    return False
 
 
 def _check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any]) -> None:

@@ -22,6 +22,9 @@ from hierloss._tables.table import Table
 FINAL, AUDIT = "final code", "audit rows"  # the columns that make a table a review workbook
 AUDIT_SIZE = "size of the audit"  # hidden, and on every line, so that deleted lines are noticed
 PASSED = "answer that passed"  # hidden; as `model: PATH` or `archive: PATH`, and empty for a flagged row
+# Hidden, and on every line: a hash of the month's rows, and the percentage of the next month's that the
+# archive should know once it has these lines.
+MONTH, OUTLOOK = "key of the month", "percent that will be known"
 UNCODABLE = "?"  # the final code of a row that cannot be coded
 SUGGESTIONS = [f"suggestion {k}" for k in range(1, 6)]  # short, for people
 MEANINGS = [f"meaning of {name}" for name in SUGGESTIONS]  # the same as a whole code or path; hidden

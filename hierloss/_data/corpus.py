@@ -187,7 +187,10 @@ def split_corpus(
         splits["train"] = joined([splits["train"], rows.where(free)])
         if repeats := int((~free).sum()):
             source.notes.append(f"{name} left out for repeating a validation or test row: {repeats:,}.")
-    trained_on, counts = torch.cat([splits["train"].keys, earlier]).unique(), _counts_of(splits)
+    trained_on, counts = (
+        torch.cat([splits["train"].keys, earlier, source.months]).unique(),
+        _counts_of(splits),
+    )
 
     tree, on_labels = (source.reader.labels, []) if data.has_sets else _tree_in_use(source, splits)
     if source.columns.kind == "text":

@@ -38,6 +38,8 @@ class Gathered(NamedTuple):
     choices: list[tuple[int, ...]]  # a target of len(tree) + i means one of the nodes `choices[i]`
     training_files: torch.Tensor  # the numbers of those `files` that are of `data.train`
     workbooks: torch.Tensor  # and of those of them that are review workbooks
+    months: torch.Tensor  # the keys of those workbooks' months
+    outlook: float | None  # that of the last of them
     rulings: tuple[list[str], torch.Tensor] | None  # main texts and their nodes
 
 
@@ -77,6 +79,8 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
     read = [str(rows.table.file) for _, rows in files]
     training = torch.arange(len(found.get("train", ())))
     workbooks = training[[rows.audits is not None for rows in found.get("train", ())]]
+    months = row_keys([key for rows in found.get("train", ()) for key in rows.months()], as_text=True)
+    outlook = found["train"][workbooks[-1]].outlook() if len(workbooks) else None
     rulings = None
     if (index := getattr(data, "rulings", None)) is not None:
         rulings = read_rulings(index, reader, columns, notes)
@@ -92,6 +96,8 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
         list(choices),
         training,
         workbooks,
+        months,
+        outlook,
         rulings,
     )
 

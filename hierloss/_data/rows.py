@@ -16,6 +16,8 @@ from hierloss._data.columns import (
     AUDIT_SIZE,
     FINAL,
     MEANINGS,
+    MONTH,
+    OUTLOOK,
     PASSED,
     SUGGESTIONS,
     UNCODABLE,
@@ -35,7 +37,7 @@ from hierloss._tables.spelling import as_number, fold, quote, quote_all, tidy
 from hierloss._tables.table import Table, cell_text, frame_table, read_parquet_folder
 from hierloss._taxonomies.words import is_code
 
-SHEET_COLUMNS = [FINAL, AUDIT, AUDIT_SIZE, PASSED, *SUGGESTIONS, *MEANINGS]
+SHEET_COLUMNS = [FINAL, AUDIT, AUDIT_SIZE, PASSED, MONTH, OUTLOOK, *SUGGESTIONS, *MEANINGS]
 
 
 class Rows(NamedTuple):
@@ -56,6 +58,16 @@ class Rows(NamedTuple):
             table=self.table.take(rows),
             audits=None if self.audits is None else self.audits[rows],
         )
+
+    def months(self) -> list[str]:
+        """Of a workbook, the key of its month. A model that trains on it keeps that as an input's."""
+        return sorted(set(self.table.texts([MONTH])) - {""}) if self.table.find(MONTH) else []
+
+    def outlook(self) -> float | None:
+        """Of a whole review workbook, the share of new rows that the archive should know with its lines."""
+        is_there = self.audits is not None and not self.gap and self.table.find(OUTLOOK)
+        percent = as_number(self.table.texts([OUTLOOK])[0]) if is_there else None
+        return None if percent is None else min(float(percent) / 100, 1)
 
     def sample(self, *, whole: bool = False) -> "Rows":
         """The rows that stand for new ones: all, or a workbook's audit, which may have to be `whole`."""

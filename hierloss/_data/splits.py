@@ -34,6 +34,11 @@ class Split(NamedTuple):
     keys: Tensor
     places: Tensor  # [rows, 2]: the number of the file and the line; -1 for a text of the taxonomy
 
+    @property
+    def addresses(self) -> Tensor:
+        """`places` as one number. The audited rows of a workbook's line share theirs."""
+        return self.places[:, 0] * 2**40 + self.places[:, 1]
+
     def take(self, index: Tensor | np.ndarray) -> "Split":
         rows = np.asarray(index)
         return Split(take_inputs(self.inputs, rows), self.target[rows], self.keys[rows], self.places[rows])

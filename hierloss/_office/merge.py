@@ -63,7 +63,7 @@ def check_merged_file(file: Path, inputs: list[Any], *, overwrite: bool) -> None
     if file.exists() and any(path.exists() and file.samefile(path) for path in paths):
         raise ValueError(f"{file} is the input; write to another file")
     if file.exists() and not overwrite:
-        raise FileExistsError(f"{file} exists; name another, or say to overwrite it")
+        raise FileExistsError(f"{file} exists; name another, or say to overwrite it (--overwrite)")
 
 
 def merged(coded: Any, workbook: Path) -> Merged:
@@ -95,6 +95,14 @@ def merged(coded: Any, workbook: Path) -> Merged:
             )
         if why not in (AUDIT_ONLY, MANY_ROWS):
             doubted.add(key)
+
+    was_flagged = (key in doubted or whole in doubted for key, whole in zip(keys, of_rows, strict=True))
+    if differing := sum(a != b for a, b in zip(is_flagged, was_flagged, strict=True)):
+        measured = {}
+        notes.append(
+            f"Rows that only one of the two files flags: {differing:,}. Lines were deleted, or `predict` and "
+            "`review` had different options, so the audit does not measure this file's precision."
+        )
 
     def final(answer: str, flagged: bool, key: str, whole: str) -> tuple[str, str]:
         code = decided.get(whole) or decided.get(key)
@@ -137,10 +145,10 @@ def _decisions(lines: Table, ledger: Ledger) -> tuple[list[str], dict[str, dict[
     """Each line's final code as the taxonomy writes it, what the audit measured, and notes."""
     codes = [cell if cell == UNCODABLE else "" for cell in lines.texts([FINAL])]
     if codes == lines.texts([FINAL]):
-        return codes, {}, []
+        return codes, {}, [f"{lines.file} has no final code yet."] * bool(codes)
     tree, (filled, labels, audits, gap, notes) = _labels(ledger), read_review(lines, ledger.label_sep)
     reader = LabelReader(tree, Columns(None, [FINAL], "text", sets=ledger.sets, label_sep=ledger.label_sep))
-    reader.check([labels]).refuse(can_list=False)
+    reader.check([labels]).refuse()
     target, paths = reader.truth(reader.read(labels)), tree.decode(torch.arange(len(tree)))
     written, measured = dict(zip(paths, tree.codes or paths, strict=True)), None
     if ledger.sets:
@@ -148,6 +156,11 @@ def _decisions(lines: Table, ledger: Ledger) -> tuple[list[str], dict[str, dict[
             (ledger.label_sep or "|").join(map(written.__getitem__, x)) or "[]"
             for x in tree.decode_sets(target)
         ]
+    elif not ledger.partial_labels and (inner := ~torch.isin(target, tree.labels)).any():
+        line, code = labels.lines[inner.numpy()][0], quote(written[paths[target[inner][0]]])
+        raise ValueError(
+            f"{lines.file}, line {line}: {code} is a group of codes; give a full code, or {UNCODABLE}"
+        )
     else:
         cells = [written[path] for path in tree.decode(target)]
         measured = measure_workbook(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,8 @@ from hierloss._data.columns import (
     AUDIT_SIZE,
     FINAL,
     MEANINGS,
+    MONTH,
+    OUTLOOK,
     PASSED,
     SUGGESTIONS,
     RowFile,
@@ -121,7 +123,13 @@ def review(
     reasons = list(map(Reason, answers.reason.tolist()))
     inputs = [*(rows.names or ()), *model.columns.others, *[within] * isinstance(within, str)]
     keys, of_rows = keys_of(rows.table, inputs), keys_of(rows.table, _named(rows.table))
-    is_alone = [reason >= Reason.NON_ANSWER or not isinstance(within, str | None) for reason in reasons]
+    spelt = Counter(
+        key for key, _ in set(zip(keys, _exact(rows.table, inputs), strict=True))
+    )  # as 011 and 11
+    is_alone = [
+        reason >= Reason.NON_ANSWER or spelt[key] > 1 or not isinstance(within, str | None)
+        for reason, key in zip(reasons, keys, strict=True)
+    ]
     line_keys = [whole if alone else key for key, whole, alone in zip(keys, of_rows, is_alone, strict=True)]
     groups = _groups(line_keys)
 
@@ -154,6 +162,13 @@ def review(
     sheet[LINES] = [", ".join(map(str, numbers[x[:1000]])) + ", …" * (len(x) > 1000) for x in groups]
     sheet[WHY], sheet[AUDIT] = [cause for _, cause in lines], [int(is_audited[x].sum()) for x in groups]
     sheet[AUDIT_SIZE], sheet[KEY] = int(is_audited.sum()), [line_keys[row] for row in first]
+    # By Good and Turing's rule, a new text that came twice stands for texts that will come again.
+    learnt = sum(len(x) for x in groups if len(x) > 1 and not evidence[x[0]])
+    known = [bool(rows) for rows, reason in zip(evidence, reasons, strict=True) if reason != Reason.RULING]
+    sheet[MONTH], sheet[OUTLOOK] = (
+        f"k{fingerprint_of(keys):x}",
+        round(100 * (sum(known) + learnt) / max(len(known), 1)),
+    )
     if not model.columns.sets:
         sheet[PASSED] = [
             f"{'archive' if reasons[row] == Reason.ARCHIVE else 'model'}: {path}"
@@ -165,7 +180,7 @@ def review(
     recalled = {
         key: str(x) for key, x in zip(keys, reasons, strict=True) if x in (Reason.ARCHIVE, Reason.RULING)
     }
-    labels = model.tree.to_dict(), model.columns.sets, model.columns.label_sep
+    labels = model.tree.to_dict(), model.columns.sets, model.columns.label_sep, model.columns.partial_labels
     ledger = Ledger(*labels, _named(rows.table), inputs, fingerprint_of(keys), recalled)
     leading = inputs if model.columns.kind == "text" or seen else [within] * isinstance(within, str)
     write_workbook(file, rows.table.take(first), leading, sheet, ledger, seen)
@@ -176,6 +191,10 @@ def _named(table: Table) -> list[str]:
     """The columns that can be found again by their names."""
     uses = Counter(map(fold, table.header))
     return [name for name in table.header if name.strip() and uses[fold(name)] == 1]
+
+
+def _exact(table: Table, columns: list[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*(map(fold, table.texts([name])) for name in columns), strict=True)
 
 
 def _groups(keys: list[str]) -> list[list[int]]:

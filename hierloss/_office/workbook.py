@@ -16,6 +16,8 @@ from hierloss._data.columns import (
     AUDIT_SIZE,
     FINAL,
     MEANINGS,
+    MONTH,
+    OUTLOOK,
     PASSED,
     SUGGESTIONS,
     UNCODABLE,
@@ -29,11 +31,11 @@ from hierloss._tables.writers import atomic_file, check_fits, new_sheet, python_
 WHY, REPEATS, LINES, KEY = "why flagged", "rows like this", "on lines", "key of the rows"
 AUDIT_ONLY, MANY_ROWS = "audit only", "many rows"  # why a line is there although its answer passed
 EXAMPLES = [f"similar row {k}" for k in range(1, 4)]
-_SHEET, _MONTH = "Review", "Month"
+_SHEET, _LEDGER = "Review", "Month"
 _CHUNK = 30_000  # characters of a cell
 _WIDTHS = {FINAL: 36, WHY: 15, REPEATS: 9, AUDIT: 9, LINES: 14}
 # The dropdown still offers all suggestions. The others would show which lines are the audit's.
-_HIDDEN = [*SUGGESTIONS[3:], *MEANINGS, WHY, AUDIT, AUDIT_SIZE, PASSED, KEY]
+_HIDDEN = [*SUGGESTIONS[3:], *MEANINGS, WHY, AUDIT, AUDIT_SIZE, PASSED, KEY, MONTH, OUTLOOK]
 _HELP = f"Pick a suggestion, or type any code. Fill in every line, with {UNCODABLE} if it cannot be coded."
 
 
@@ -43,6 +45,7 @@ class Ledger(NamedTuple):
     labels: dict[str, Any]  # the `to_dict` of the tree or the graph
     sets: bool
     label_sep: str | None
+    partial_labels: bool
     header: list[str]  # the month's columns
     inputs: list[str]  # those that decide a row's answer
     fingerprint: int  # of all rows' keys
@@ -55,11 +58,11 @@ class Ledger(NamedTuple):
 
         try:
             with Source(file).binary() as stream:
-                cells = CalamineWorkbook.from_filelike(stream).get_sheet_by_name(_MONTH).to_python()
+                cells = CalamineWorkbook.from_filelike(stream).get_sheet_by_name(_LEDGER).to_python()
             return Ledger(**json.loads(base64.b64decode("".join(str(row[0])[1:] for row in cells))))
         except (CalamineError, ValueError, TypeError):
             raise ValueError(
-                f"{file} lacks the hidden sheet {_MONTH!r} as `hierloss review` wrote it, which has the "
+                f"{file} lacks the hidden sheet {_LEDGER!r} as `hierloss review` wrote it, which has the "
                 "taxonomy and tells the month; give the workbook itself, saved as .xlsx"
             ) from None
 
@@ -147,7 +150,7 @@ def write_workbook(
         for row, cells in enumerate(zip(*(cells for _, cells in columns), strict=True), 1):
             for at, value in enumerate(cells):
                 write(row, at, value, None)
-        (month := book.add_worksheet(_MONTH)).hide()
+        (month := book.add_worksheet(_LEDGER)).hide()
         for row, cell in enumerate(ledger.cells()):
             month.write_string(row, 0, cell)
 

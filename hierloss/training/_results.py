@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hierloss._calibration.calibrator import is_correct
 from hierloss._calibration.promise import CUTS, Evidence, Refusal, acceptable_nodes
+from hierloss._classifier.archive import RULED
 from hierloss._classifier.cases import Answers, Cases
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE, Decider
@@ -190,6 +191,8 @@ class _TreeResults(Results):
         with suppress(Refusal):
             rule = self.decider.rule(AnswerOptions(precision=precision, **depth))
             rows, wrong, _ = self._evidence.counts(rule).sum(0).tolist()
+            ruled = self._evidence.correct[self._arriving.agreement == RULED, -1]
+            rows, wrong = rows + len(ruled), wrong + int((~ruled).sum())
             return Coded(rows / len(self.target), 1 - wrong / rows if rows else None, hindsight)
         return Coded(None, None, hindsight)
 

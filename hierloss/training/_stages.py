@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from hierloss._classifier.cases import in_batches
 from hierloss._classifier.decider import Unseen
 from hierloss._core.tensors import concatenated
-from hierloss._data.splits import joined
+from hierloss._data.splits import first_of_each, joined
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import device_of
 from hierloss.encoders._views import Views
@@ -105,7 +105,9 @@ def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say 
         target = fold.corpus.truth(fold.corpus.splits["held_out"].target)
         module.tune(encoder.without_trust(fold.features(encoder, "held_out")), target)
         found = fold.cases(encoder, "held_out")
-        scales.append(plan.task.logit_scale(module.method, in_batches(module.method, found.features, target)))
+        once = first_of_each(fold.corpus.splits["held_out"].keys)  # or one frequent text would set the scale
+        batches = in_batches(module.method, found.features[once], target[once])
+        scales.append(plan.task.logit_scale(module.method, batches))
         cases.append(found._replace(features=F.pad(found.features, (0, 1), value=len(methods))))
         methods.append(module.method)
         rows.append(fold.corpus.splits["held_out"])

@@ -103,8 +103,8 @@ class Start:
             "more than" if now > before + 0.005 else "less than" if now < before - 0.005 else "as much as"
         )
         return (
-            f"At 95% precision it should give {now:.0%} of new rows a full code, which is {verdict} the "
-            f"earlier model's {before:.0%}."
+            f"At 95% precision it should give {now:.0%} of new rows a full code, rulings aside: {verdict} "
+            f"the earlier model's {before:.0%}."
         )
 
     def scores(self, corpus: Corpus, plan: Plan) -> dict[str, float]:

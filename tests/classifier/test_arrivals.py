@@ -22,19 +22,19 @@ def with_frequent_texts(rows, seed, disputed=0.2):
 
 @pytest.mark.parametrize(("copies", "folds"), [(0, 2), (0, 0), (2, 2)])
 def test_it_holds_with_disputed_texts_and_with_copies_that_do_not_recur(quick_fit, copies, folds):
-    archive, new = with_frequent_texts(1500, 0), with_frequent_texts(3000, 1)
+    archive, new = with_frequent_texts(1500, 0), with_frequent_texts(10_000, 1)
     split = {"folds": folds} if folds else {"val_fraction": 0.4}
     model = quick_fit(pd.concat([archive, *[archive[:600]] * copies]), **split)
     found = model.predict(new, reason=True, **OPTIONS)
     assert (found.code == new.label)[~found.review].mean() >= 0.95 and (~found.review).mean() > 0.5
-    assert set(found.reason[-870:]) == {"archive unsure"}
-    assert found.confidence[-870:].mean() == pytest.approx(0.8, abs=0.04)
+    assert set(found.reason[-2900:]) == {"archive unsure"}
+    assert found.confidence[-2900:].mean() == pytest.approx(0.8, abs=0.04)
 
 
 def test_an_archive_of_nothing_but_copies_still_backs_the_model(quick_fit):
     model = quick_fit(pd.concat([office_rows(700)] * 2))
     assert model.decider.calibrator.evidence[1].rows[0] == pytest.approx(630, abs=25)
-    assert model.evaluate(office_rows(1000, 1), **OPTIONS)["answered_correctness"] >= 0.95
+    assert model.evaluate(office_rows(10_000, 1), **OPTIONS)["answered_correctness"] >= 0.95
 
 
 def test_where_only_the_archive_can_be_promised_it_codes_its_rows(quick_fit):

@@ -57,6 +57,8 @@ def test_every_row_gets_its_code_in_any_order(cli, office, month, coded):
         by_model.m_code.astype(float).map("{:03.0f}".format)
     )
     assert "exists" in cli("merge", coded, "review.xlsx", "-o", "final.xlsx", fails=True)
+    assert "merged month" in cli("predict", office / "run/model", "new.csv", "-o", "final.xlsx", fails=True)
+    assert "only one of the two" not in said
 
 
 def test_the_lines_say_which_rows_they_are_and_show_only_the_chosen_columns(month):
@@ -73,6 +75,9 @@ def test_what_does_not_belong_together_is_refused(coder, month):
             hierloss.merge(other, "review.xlsx")
     lines = fill("review.xlsx", lambda line: "0133" if line.id == "0002" else "011")
     with pytest.raises(ValueError, match=f"line {lines.id.tolist().index('0002') + 2}: the label '0133'"):
+        hierloss.merge(coded, "review.xlsx")
+    fill("review.xlsx", lambda line: "Farms")
+    with pytest.raises(ValueError, match="line 2: '01' is a group of codes"):
         hierloss.merge(coded, "review.xlsx")
     with pytest.raises(ValueError, match="is the input"):
         hierloss.merge(coded, "review.xlsx", "review.xlsx", overwrite=True)
@@ -120,7 +125,11 @@ def test_a_coders_decision_is_one_observation_and_puts_the_archive_in_doubt(quic
         later.calibrate(file)
     assert len(later.decider.calibrator.evidence[3].nodes) > 75
     fill(file, lambda line: "" if line.text == "meat worker" else line.label)
-    assert len(quick_fit([archive, file]).decider.calibrator.evidence[3].nodes) == 0
+    partly = quick_fit([archive, file])
+    assert len(partly.decider.calibrator.evidence[3].nodes) == 0
+    fill(file, lambda line: line.label)
+    with pytest.raises(ValueError, match="trained on every row"):
+        partly.calibrate(file)
 
 
 def test_sets_of_labels_are_merged_too(quick_fit, tmp_path):
@@ -132,3 +141,10 @@ def test_sets_of_labels_are_merged_too(quick_fit, tmp_path):
     assert set(final.final_code[final.coded_by == "coder"]) == {"011|021"}
     by_model = final.coded_by == "model"
     assert by_model.any() and list(final.final_code[by_model]) == list(model.predict(new).code[by_model])
+
+
+def test_files_of_different_options_measure_no_precision(cli, office, month):
+    cli("predict", office / "run/model", "new.csv", "-o", "coded.csv", "--non-answer", "dog bark bone")
+    fill("review.xlsx", lambda line: month.label[line.id])
+    said = cli("merge", "coded.csv", "review.xlsx", "-o", "final.csv")
+    assert "different options" in said and "interval" not in said

@@ -100,7 +100,7 @@ def test_calibrate_takes_its_audit_sample_and_training_takes_all(workbook, offic
     )
 
     model = quick_fit([office_rows(200), workbook], test=office_rows(9, 5))
-    assert len(model.trained_on) == 200 + len(lines)
+    assert len(model.trained_on) == 200 + len(lines) + 1  # and the month's key
     assert len(model.decider.calibrator.evidence[1].nodes) == 200 + (lines["audit rows"] > 0).sum()
     assert list(model.predict(lines).code) == list(month.label[lines.id.astype(int)])
 

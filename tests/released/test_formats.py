@@ -225,3 +225,11 @@ def test_a_promise_that_counted_repeats_once_asks_for_an_audit(tmp_path):
         model.predict(rows, precision=0.5)
     audit = toy_rows(300, 7).assign(text=lambda table: table.text + " " + table.index.astype(str))
     assert model.calibrate(audit).predict(rows, precision=0.3).level.any()
+
+
+def test_a_model_keeps_its_promise_its_archive_and_its_rulings(tmp_path):
+    shutil.unpack_archive(FORMAT_4 / "models.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / "office.csv", keep_default_na=False)
+    found = Classifier.load(tmp_path / "office/model").predict(rows, precision=0.9, reason=True)
+    assert all(list(found[name]) == list(rows[name]) for name in ("prediction", "reason"))
+    assert {"model", "archive", "archive unsure", "ruling"} <= set(rows.reason)
