@@ -65,20 +65,20 @@ def upgraded_manifest(saved: dict[str, Any]) -> dict[str, Any]:
     return {"metrics": {}} | saved | {"columns": {"kind": kind} | saved["columns"]}
 
 
-def upgraded_state(state: dict[str, "Tensor"], tree: Any) -> dict[str, "Tensor"]:
+def upgraded_state(state: dict[str, "Tensor"], tree: Any, version: int) -> dict[str, "Tensor"]:
     """The tensors of a model's method and of its decider, as one dictionary."""
     import torch
 
     if "outdated" in state:
         return state
-    is_format_1, are_sets = "approximate" not in state and "platt" not in state, "platt" in state
+    are_sets = "platt" in state
     flags = dict.fromkeys(
         ("trained_on_all", "approximate", "uses_within", "recalls_numbers"), torch.tensor(False)
     )
     state = flags | {"softness": torch.tensor(1.0), "recalled_share": torch.tensor(0.0)} | state
-    # Only `data.val` and an audit counted every row. They leave one of these two marks, though not always.
+    # Format 1 counted every row, and so did `data.val` and an audit, which may leave one of these marks.
     recalled = "held_out.agreement" in state and state["held_out.agreement"].isfinite().any()
-    is_sound = is_format_1 or bool(recalled or (state["trained_on_all"] and not state["approximate"]))
+    is_sound = version == 1 or bool(recalled or (state["trained_on_all"] and not state["approximate"]))
     outdated = are_sets or (not is_sound and "held_out.nodes" in state)
     state |= {"outdated": torch.tensor(outdated), "is_audited": torch.tensor(True)}
     if "archive.nodes" in state:

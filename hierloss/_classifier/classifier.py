@@ -249,8 +249,9 @@ class Classifier:
         folder, manifest = open_folder(Path(folder).expanduser())
         method = rebuild_method(manifest["method"], json.loads((folder / "tree.json").read_bytes()), method)
         state = load_tensors(folder / "method.safetensors") | load_tensors(folder / "rows.safetensors")
+        state = upgraded_state(state, method.tree, manifest["format"])
         try:
-            decider = task_of(method.tree).decider.from_state(method, upgraded_state(state, method.tree))
+            decider = task_of(method.tree).decider.from_state(method, state)
         except RuntimeError as error:
             raise ValueError(
                 f"the saved weights do not fit this method; build it as for training. {error}"

@@ -125,12 +125,12 @@ def _answers(table: Table, ledger: Ledger) -> tuple[list[str], list[bool]]:
     if len(found) != 1:
         raise ValueError(f"{table.file} needs one column 'prediction'; give the file that `predict` wrote")
     prefix = found[0].removesuffix("prediction")
-    answers = table.texts([f"{prefix}code" if ledger.labels.get("codes") else found[0]])
+    tree = _labels(ledger)
+    answers = table.texts([f"{prefix}code" if tree.codes else found[0]])
     paths, flags = table.texts(found), list(map(fold, table.texts([f"{prefix}review"])))
     for line, flag in zip(table.lines, flags, strict=True):
         if flag not in ("true", "false", "1", "0"):
             raise ValueError(f"{table.file}, line {line}: 'review' holds {quote(flag)}, not true or false")
-    tree = _labels(ledger)
     if tree.codes and not ledger.sets:  # a spreadsheet drops a code's zeros, but leaves its path alone
         codes = dict(zip(tree.decode(torch.arange(len(tree))), tree.codes, strict=True))
         answers = [codes.get(path, answer) for path, answer in zip(paths, answers, strict=True)]

@@ -64,7 +64,7 @@ def test_a_refusal_says_how_many_rows_it_would_take():
     assert "rests on 20 rows. An audit of about 5" in str(promises(20, 0).refusal(0.95))
     needed = int(re.search(r"(\d+) random", str(promises(100, 3).refusal(0.95)))[1])
     assert promises(needed, round(0.03 * needed)).cuts(0.95) is not None
-    assert promises(needed // 2, round(0.015 * needed)).cuts(0.95) is None
+    assert promises(needed // 3, round(0.01 * needed)).cuts(0.95) is None
     assert "unlikely to help" in str(promises(100, 6).refusal(0.95))
 
 

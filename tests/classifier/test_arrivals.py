@@ -20,7 +20,7 @@ def with_frequent_texts(rows, seed, disputed=0.2):
     return pd.concat([office_rows(rows - len(frequent), seed), frequent], ignore_index=True)
 
 
-@pytest.mark.parametrize(("copies", "folds"), [(0, 2), (0, 0), (2, 2)])
+@pytest.mark.parametrize(("copies", "folds"), [(0, 5), (0, 0), (2, 5)])
 def test_it_holds_with_disputed_texts_and_with_copies_that_do_not_recur(quick_fit, copies, folds):
     archive, new = with_frequent_texts(1500, 0), with_frequent_texts(10_000, 1)
     split = {"folds": folds} if folds else {"val_fraction": 0.4}

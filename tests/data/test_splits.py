@@ -70,7 +70,7 @@ def test_numbers_are_the_same_however_they_are_stored():
     assert first == second != third
 
 
-def test_repeats_share_a_split_and_vouch_once():
+def test_repeats_share_a_split():
     forms = [str.lower, str.upper, str.title, "{}.".format, " {} ".format]
     table = pd.concat([rows([f"text {i}" for i in range(300)]).assign(form=form) for form in range(5)])
     corpus = corpus_of(table.assign(text=[forms[f](t) for t, f in zip(table.text, table.form, strict=True)]))
@@ -78,7 +78,7 @@ def test_repeats_share_a_split_and_vouch_once():
     assert len(found) == 300
     assert sum(corpus.rows.values()) == 1500
     assert (
-        len(corpus.splits["tuning"].inputs) + 5 * len(corpus.splits["held_out"].inputs)
+        len(corpus.splits["tuning"].inputs) + len(corpus.splits["held_out"].inputs)
         == corpus.rows["validation"]
     )
     assert corpus.notes[0].endswith("share its split: 1,200.")

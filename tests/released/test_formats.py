@@ -214,13 +214,14 @@ def test_a_run_of_format_2_is_resumed_and_repeated(cli, tmp_path, monkeypatch, n
     )
     assert "Epoch" not in cli(*command, "method.lr=3e-3", "resume=true")
     after = json.loads(Path(name, "metrics.json").read_text())
+    before = {key: x for key, x in before.items() if "calibration" not in key}  # which is fitted anew
     assert {key: after[key] for key in before} == pytest.approx(before, abs=1e-4)
     assert "2 of 2 folds" in cli("train", "--config-dir", name, "output_dir=again")
 
 
 def test_a_promise_that_counted_repeats_once_asks_for_an_audit(tmp_path):
-    shutil.unpack_archive(FORMAT_2 / "models.zip", tmp_path)
-    rows, model = pd.read_csv(tmp_path / "answers.csv"), Classifier.load(tmp_path / "frozen/model")
+    shutil.unpack_archive(FORMAT_2 / "views.zip", tmp_path)
+    rows, model = pd.read_csv(tmp_path / "answers.csv"), Classifier.load(tmp_path / "views/model")
     with pytest.raises(ValueError, match=r"earlier release.*hierloss calibrate"):
         model.predict(rows, precision=0.5)
     audit = toy_rows(300, 7).assign(text=lambda table: table.text + " " + table.index.astype(str))

@@ -337,4 +337,10 @@ def test_a_cycle_in_a_file_is_named(tmp_path):
 def test_a_saved_model_of_format_2_gives_the_answers_that_it_gave(tmp_path, name):
     shutil.unpack_archive(Path(__file__).parents[1] / "released/format_2/sets.zip", tmp_path)
     rows = pd.read_csv(tmp_path / "answers.csv").fillna({name: ""})
-    assert list(Classifier.load(tmp_path / name).predict(rows, precision=0.8).prediction) == list(rows[name])
+    model = Classifier.load(tmp_path / name)
+    with pytest.raises(ValueError, match="earlier release"):
+        model.predict(rows, precision=0.8)
+    saved = Path(__file__).parents[1] / "released/format_2/sets_without_precision.csv"
+    rows, found = pd.read_csv(saved, dtype=str, keep_default_na=False), model.predict(rows)
+    assert list(found.confidence) == list(rows[f"{name}_confidence"])
+    assert list(found.prediction) == list(rows[name])
