@@ -29,7 +29,7 @@ class FeatureStore:
     def __init__(self, corpus: Corpus, cache_dir: str | None = None, cache_gb: float = 0.0) -> None:
         self.corpus, self.cache_dir, self.cache_gb = corpus, cache_dir, cache_gb
         self._kept: dict[Encoder, dict[str, Tensor]] = {}  # by split
-        self._caches: dict[Encoder, VectorCache | None] = {}
+        self._caches: dict[Encoder, dict[torch.dtype, VectorCache | None]] = {}
         self._for_folds: dict[tuple[Encoder, str], Tensor] = {}  # before the whitening, which each fits anew
 
     @cached_property
@@ -104,12 +104,13 @@ class FeatureStore:
         """A module of the user's has none, since its code may change while its weights stay the same."""
         if not (body.frozen and self.cache_gb) or encoder_key(body) == "own":
             return None
-        if body not in self._caches:
+        caches, dtype = self._caches.setdefault(body, {}), body.embedding_dtype
+        if dtype not in caches:
             key = body.cache_key()
-            if key and (dtype := body.embedding_dtype) != torch.float32:
+            if key and dtype != torch.float32:
                 key = blake2b(key + str(dtype).encode()).digest()
-            self._caches[body] = VectorCache(self.cache_dir, self.cache_gb, key) if key else None
-        return self._caches[body]
+            caches[dtype] = VectorCache(self.cache_dir, self.cache_gb, key) if key else None
+        return caches[dtype]
 
     def _forget(self, body: Encoder) -> None:
         self._kept.pop(body, None)

@@ -195,7 +195,9 @@ def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path)
     module = HierarchicalModule.load_from_checkpoint(checkpoint, DEVICE, **{"encoder": own} if own else {})
     assert module.device == DEVICE
     options["encoder"] = "text" if is_text else encoder
-    hierloss.fit(rows, start_from=tmp_path / "model", trainer_options=trainer_options(), **options, **folds)
+    hierloss.fit(
+        rows, start_from=tmp_path / "model", trainer_options=trainer_options(), val_fraction=0.4, **options
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -18,7 +18,6 @@ from hierloss._upgrade import _corpus_of_format_1
 from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification
 from hierloss.training import HierarchicalModule, TextDataModule
-from tests.toy import toy_rows
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (
     Path(__file__).parent / f"format_{number}" for number in range(1, 5)
@@ -220,11 +219,11 @@ def test_a_run_of_format_2_is_resumed_and_repeated(cli, tmp_path, monkeypatch, n
 
 
 def test_a_promise_that_counted_repeats_once_asks_for_an_audit(tmp_path):
-    shutil.unpack_archive(FORMAT_2 / "views.zip", tmp_path)
-    rows, model = pd.read_csv(tmp_path / "answers.csv"), Classifier.load(tmp_path / "views/model")
+    shutil.unpack_archive(FORMAT_2 / "models.zip", tmp_path)
+    rows, model = pd.read_csv(tmp_path / "answers.csv"), Classifier.load(tmp_path / "frozen/model")
     with pytest.raises(ValueError, match=r"earlier release.*hierloss calibrate"):
         model.predict(rows, precision=0.5)
-    audit = toy_rows(300, 7).assign(text=lambda table: table.text + " " + table.index.astype(str))
+    audit = pd.concat([rows.assign(text=rows.text + f" {copy}") for copy in range(3)])
     assert model.calibrate(audit).predict(rows, precision=0.3).level.any()
 
 
