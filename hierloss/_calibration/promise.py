@@ -226,8 +226,8 @@ class Promises:
             self._rows[1] / max(self._rows.sum(), 1) if self._recalled_share is None else self._recalled_share
         )
         rates = np.tensordot(np.array([1 - share, share]) / self._rows.clip(1), tally, 1)
-        if tally[:, 1].any():  # the best cut is partly a lucky one, so each is charged one more mistake
-            rates[1] += rates[0] / tally[:, 0].sum(0).clip(1)
+        if tally[:, 1].any():  # the best cut is partly a lucky one, so each is charged half a mistake
+            rates[1] += 0.5 * rates[0] / tally[:, 0].sum(0).clip(1)
         least = 1.2 * self._rows.sum() if self._recalled_share is None else 0
         level = (1 - self._level) * (1 - len(_RESTARTS) * _RESTART_SHARE)
         for size in np.geomspace(max(least, 20), 100_000, 200):

@@ -121,10 +121,10 @@ def _answers(table: Table, ledger: Ledger) -> tuple[list[str], list[bool]]:
     if clash := next(filter(None, map(table.find, ADDED)), None):
         raise ValueError(f"{table.file} already has a column {clash!r}; give the file that `predict` wrote")
     own = set(map(fold, ledger.header))
-    found = [name for name in table.header if name.endswith("prediction") and fold(name) not in own]
+    found = [name for name in table.header if fold(name).endswith("prediction") and fold(name) not in own]
     if len(found) != 1:
         raise ValueError(f"{table.file} needs one column 'prediction'; give the file that `predict` wrote")
-    prefix = found[0].removesuffix("prediction")
+    prefix = fold(found[0]).removesuffix("prediction")
     tree = _labels(ledger)
     answers = table.texts([f"{prefix}code" if tree.codes else found[0]])
     paths, flags = table.texts(found), list(map(fold, table.texts([f"{prefix}review"])))

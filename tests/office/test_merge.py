@@ -44,10 +44,17 @@ def month(cli, office, tmp_path, monkeypatch):
 def test_every_row_gets_its_code_in_any_order(cli, office, month, coded):
     cli("predict", office / "run/model", "new.csv", "-o", coded, *FLAGS, "--prefix", "m_")
     if coded == "coded.csv":  # as a spreadsheet sorts and saves it, without the zeros
-        pd.read_csv(coded).sort_values("m_confidence").to_csv(coded, index=False, sep=";")
+        pd.read_csv(coded).sort_values("m_confidence").rename(columns=str.upper).to_csv(
+            coded, index=False, sep=";"
+        )
     lines = fill("review.xlsx", lambda line: {"0002": "", "0003": "?"}.get(line.id, month.label[line.id]))
     said = cli("merge", coded, "review.xlsx", "-o", "final.xlsx")
-    final = read("final.xlsx").assign(id=lambda table: table.id.str.zfill(4)).set_index("id")
+    final = (
+        read("final.xlsx")
+        .rename(columns=str.lower)
+        .assign(id=lambda table: table.id.str.zfill(4))
+        .set_index("id")
+    )
     assert sorted(final.index[final.coded_by == "open"]) == ["0002", "0003"] and "Still open: 2." in said
     by_coder = final[final.coded_by == "coder"]
     assert len(by_coder) == lines["rows like this"].astype(int).sum() - 2
