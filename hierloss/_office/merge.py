@@ -72,8 +72,9 @@ def merged(coded: Any, workbook: Path) -> Merged:
             f"{workbook} is no review workbook; give the coded file first, and then the workbook"
         )
     ledger = Ledger.read(workbook)
+    tree = (LabelGraph if ledger.sets else Hierarchy).from_dict(ledger.labels)
     table = as_table(coded, "the coded table", expect=ledger.inputs)
-    answers, is_flagged = _answers(table, ledger)
+    answers, is_flagged = _answers(table, ledger, tree)
     keys = keys_of(table, ledger.inputs)
     if fingerprint_of(keys) != ledger.fingerprint:
         raise ValueError(
@@ -81,7 +82,7 @@ def merged(coded: Any, workbook: Path) -> Merged:
             "deleted or changed since"
         )
     of_rows = keys_of(table, ledger.header) if all(map(table.find, ledger.header)) else keys
-    codes, measured, notes = _decisions(lines, ledger)
+    codes, measured, notes = _decisions(lines, ledger, tree)
     decided, doubted, known = dict[str, str](), set[str](), {*keys, *of_rows}
     for line, key, code, why in zip(lines.lines, lines.texts([KEY]), codes, lines.texts([WHY]), strict=True):
         if code and key not in known:
@@ -96,7 +97,7 @@ def merged(coded: Any, workbook: Path) -> Merged:
         if why not in (AUDIT_ONLY, MANY_ROWS):
             doubted.add(key)
 
-    was_flagged = (key in doubted or whole in doubted for key, whole in zip(keys, of_rows, strict=True))
+    was_flagged = [key in doubted or whole in doubted for key, whole in zip(keys, of_rows, strict=True)]
     if differing := sum(a != b for a, b in zip(is_flagged, was_flagged, strict=True)):
         measured = {}
         notes.append(
@@ -108,15 +109,16 @@ def merged(coded: Any, workbook: Path) -> Merged:
         code = decided.get(whole) or decided.get(key)
         if code and code != UNCODABLE:
             return code, "coder"
-        if code or flagged or key in doubted or whole in doubted:
+        if code or flagged:
             return "", "open"
         return answer, ledger.recalled.get(key, "model")
 
-    added = pd.DataFrame(map(final, answers, is_flagged, keys, of_rows), columns=list(ADDED), dtype=str)
+    either = map(max, is_flagged, was_flagged)
+    added = pd.DataFrame(map(final, answers, either, keys, of_rows), columns=list(ADDED), dtype=str)
     return Merged(table, added, measured, notes)
 
 
-def _answers(table: Table, ledger: Ledger) -> tuple[list[str], list[bool]]:
+def _answers(table: Table, ledger: Ledger, tree: Any) -> tuple[list[str], list[bool]]:
     """Each row's code or path, and its flag. `predict` may have put a prefix before its columns' names."""
     if clash := next(filter(None, map(table.find, ADDED)), None):
         raise ValueError(f"{table.file} already has a column {clash!r}; give the file that `predict` wrote")
@@ -125,7 +127,6 @@ def _answers(table: Table, ledger: Ledger) -> tuple[list[str], list[bool]]:
     if len(found) != 1:
         raise ValueError(f"{table.file} needs one column 'prediction'; give the file that `predict` wrote")
     prefix = fold(found[0]).removesuffix("prediction")
-    tree = _labels(ledger)
     answers = table.texts([f"{prefix}code" if tree.codes else found[0]])
     paths, flags = table.texts(found), list(map(fold, table.texts([f"{prefix}review"])))
     for line, flag in zip(table.lines, flags, strict=True):
@@ -137,16 +138,14 @@ def _answers(table: Table, ledger: Ledger) -> tuple[list[str], list[bool]]:
     return answers, [flag in ("true", "1") for flag in flags]
 
 
-def _labels(ledger: Ledger) -> Any:
-    return (LabelGraph if ledger.sets else Hierarchy).from_dict(ledger.labels)
-
-
-def _decisions(lines: Table, ledger: Ledger) -> tuple[list[str], dict[str, dict[str, float]], list[str]]:
+def _decisions(
+    lines: Table, ledger: Ledger, tree: Any
+) -> tuple[list[str], dict[str, dict[str, float]], list[str]]:
     """Each line's final code as the taxonomy writes it, what the audit measured, and notes."""
     codes = [cell if cell == UNCODABLE else "" for cell in lines.texts([FINAL])]
     if codes == lines.texts([FINAL]):
         return codes, {}, [f"{lines.file} has no final code yet."] * bool(codes)
-    tree, (filled, labels, audits, gap, notes) = _labels(ledger), read_review(lines, ledger.label_sep)
+    filled, labels, audits, gap, notes = read_review(lines, ledger.label_sep)
     reader = LabelReader(tree, Columns(None, [FINAL], "text", sets=ledger.sets, label_sep=ledger.label_sep))
     reader.check([labels]).refuse()
     target, paths = reader.truth(reader.read(labels)), tree.decode(torch.arange(len(tree)))
