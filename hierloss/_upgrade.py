@@ -81,6 +81,8 @@ def upgraded_state(state: dict[str, "Tensor"], tree: Any, version: int) -> dict[
     is_sound = version == 1 or bool(recalled or (state["trained_on_all"] and not state["approximate"]))
     outdated = are_sets or (not is_sound and "held_out.nodes" in state)
     state |= {"outdated": torch.tensor(outdated), "is_audited": torch.tensor(True)}
+    agreement = state.get("held_out.agreement", torch.tensor([torch.inf]))
+    state["usual_known"] = agreement.isfinite().float().mean()
     if "archive.nodes" in state:
         ones = torch.ones_like(state["archive.nodes"])
         state |= {"archive.rows": ones, "archive.mixed": ones == 0, "archive.disputed": ones == 0}

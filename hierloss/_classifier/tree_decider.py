@@ -73,9 +73,10 @@ class TreeDecider(Decider):
     uses_within: bool = False  # whether the promise rests on rows whose answers were kept within a node
     is_audited: bool = False  # whether it rests on an audit, which backs the model and the archive together
     recalled_share: float = 0.0  # the share of new rows that the archive is expected to know
+    usual_known: float = 0.0  # and the share of the `usual` rows that it knew
     arrivals: Arrivals | None = None  # while the run lasts
 
-    _FLAGS = (*Decider._FLAGS, "softness", "uses_within", "is_audited", "recalled_share")
+    _FLAGS = (*Decider._FLAGS, "softness", "uses_within", "is_audited", "recalled_share", "usual_known")
     _PARTS = Decider._PARTS | {"usual": Usual}
 
     @classmethod
@@ -112,6 +113,7 @@ class TreeDecider(Decider):
         new_texts = self.arrivals.of_new_texts(unseen.tuning, unseen.rows, self)
         replace(self, method=unseen.method)._fit_confidence(new_texts)
         self.usual = replace(self, method=backing[0].method)._usual_of(validated)
+        self.usual_known = float((validated.recalled != self.root).float().mean())
 
     def _gather_evidence(
         self, tuning: _Judged, backing: list[_Judged], test: Cases | None, corpus: Corpus
@@ -172,6 +174,7 @@ class TreeDecider(Decider):
         new.calibrator.evidence = [new.observe(first) if tuning else evidence[0], new.observe(rest)]
         new._fit_confidence(cases)
         new.usual = new._usual_of(cases)
+        new.usual_known = float((cases.recalled != self.root).float().mean())
         return new
 
     def rule(self, options: AnswerOptions) -> Rule:
@@ -279,7 +282,12 @@ class TreeDecider(Decider):
     def expected_share(self, options: AnswerOptions, known: float | None = None) -> float | None:
         """The share of new rows that would not be flagged, if this share is `known` to the archive."""
         if (rule := self.rule(options)).cut is None:
-            return float(rule.acceptable[self.usual.nodes].double().mean()) if self.usual else None
+            if not self.usual:
+                return None
+            flagged = 1 - float(rule.acceptable[self.usual.nodes].double().mean())
+            if known is not None and self.usual_known < 1:  # it is the new texts that are flagged
+                flagged *= (1 - known) / (1 - self.usual_known)
+            return max(1 - flagged, 0.0)
         _, held_out, *tested = self.calibrator.evidence[:3]
         if known is None:
             known = float(held_out.recalled.float().mean()) if self.is_audited else self.recalled_share

@@ -155,3 +155,12 @@ def test_files_of_different_options_measure_no_precision(cli, office, month):
     fill("review.xlsx", lambda line: month.label[line.id])
     said = cli("merge", "coded.csv", "review.xlsx", "-o", "final.csv")
     assert "different options" in said and "interval" not in said
+
+
+def test_without_a_precision_the_expected_share_counts_the_archive(quick_fit):
+    def rows(seed):
+        table = office_rows(400, seed)
+        return table.assign(label=table.label.sample(frac=1, random_state=0).to_numpy())
+
+    summary = hierloss.summarize_month(quick_fit(rows(0)), pd.concat([rows(0), rows(1)]), leaves_only=True)
+    assert 0.45 < summary["coded"] < 0.8 and summary["expected"] == pytest.approx(summary["coded"], rel=0.2)
