@@ -107,11 +107,15 @@ class Plan:
     record: dict[str, Any]  # the settings as they are used, for config.yaml and the loggers
 
     def for_fold(self, **changes: Any) -> "Plan":
-        """A fold's plan: this one without the user's loggers and callbacks."""
+        """A fold's plan: this one without the user's loggers and callbacks.
+
+        A fold keeps its last epoch, as the final model does. An earlier one has smaller features and logits,
+        so its temperature and its limits of familiar rows would not fit that model.
+        """
         trainer = {
             key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS)
         }
-        return replace(self, **{"trainer": trainer, "record": {}, "first_fold": None, **changes})
+        return replace(self, trainer=trainer, record={}, first_fold=None, keeps_best=False, **changes)
 
     def as_built(self, encoder: Encoder) -> "Plan":
         """With what only the built encoder can say in its record, such as its model's own `max_length`."""
