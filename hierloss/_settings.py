@@ -18,6 +18,7 @@ TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 VAL_FRACTION = 0.1
 AUDIT_ROWS = 300  # in a review workbook
 REQUEST_ROWS, REQUEST_BYTES = 1000, 2_000_000  # the most that the server takes at once
+REQUEST_SECONDS = 10  # that it waits for a request's body
 TAXONOMY_KINDS = ("paths", "levels", "edges", "parents", "codes", "json", "newick")
 
 
@@ -137,6 +138,14 @@ class DataSettings:
     @property
     def val_share(self) -> float:
         return VAL_FRACTION if self.val_fraction is None else self.val_fraction
+
+    @property
+    def files(self) -> list[Any]:
+        """All that is given to be read: paths, and from Python also tables."""
+        splits = [f"{split}{part}" for split in ("train", "val", "test") for part in ("", "_labels")]
+        keys = [*splits, "taxonomy", "concordance", "descriptions", "rulings"]
+        given = [x for key in keys for x in as_list(getattr(self, key, None))]
+        return [x for each in given for x in (each if isinstance(each, tuple) else [each])]
 
     @property
     def has_sets(self) -> bool:

@@ -12,11 +12,12 @@ import pandas as pd
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE
 from hierloss._classifier.folder import manifest_digest, open_folder
-from hierloss._settings import REQUEST_BYTES, REQUEST_ROWS
+from hierloss._settings import REQUEST_BYTES, REQUEST_ROWS, REQUEST_SECONDS
 
 __all__ = ["create_app"]
 
@@ -44,6 +45,7 @@ def create_app(
     device: str | None = None,
     max_rows: int = REQUEST_ROWS,
     max_bytes: int = REQUEST_BYTES,
+    max_seconds: float = REQUEST_SECONDS,
 ) -> FastAPI:
     """The application that `hierloss serve` runs: `POST /predict` and `GET /health`.
 
@@ -52,6 +54,7 @@ def create_app(
         device: As for `Classifier.load`.
         max_rows: The most rows in a request.
         max_bytes: The largest body of a request.
+        max_seconds: The longest that a body may take to arrive.
     """
     model = Classifier.load(folder, device=device)
     digest = manifest_digest(open_folder(Path(folder).expanduser(), verify=())[0])
@@ -62,7 +65,9 @@ def create_app(
         return Response(json.dumps({"model": digest, **content}), status, media_type="application/json")
 
     async def refuse(request: Request, error: Any) -> Response:
-        return reply(error.status_code, error=error.detail)
+        response = reply(error.status_code, error=error.detail)
+        response.headers.update(error.headers or {})
+        return response
 
     app.add_exception_handler(HTTPException, refuse)
 
@@ -74,8 +79,19 @@ def create_app(
 
     @app.post("/predict", openapi_extra={"requestBody": body})
     async def predict(request: Request) -> Response:
-        query = _parsed(await _body(request, max_bytes), max_rows)
-        return reply(200, **await asyncio.wrap_future(worker.submit(_answers, model, query)))
+        try:
+            query = _parsed(await asyncio.wait_for(_body(request, max_bytes), max_seconds), max_rows)
+        except (TimeoutError, ClientDisconnect):
+            error = f"the request did not arrive whole within the limit of {max_seconds:g} seconds"
+            raise HTTPException(408, error, {"Connection": "close"}) from None
+        answers = asyncio.wrap_future(worker.submit(_answers, model, query))
+        left = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
+        left.add_done_callback(lambda _: answers.cancel())  # which takes it out of the queue
+        await asyncio.wait([answers])
+        left.cancel()
+        return (
+            reply(408, error="the client has left") if answers.cancelled() else reply(200, **answers.result())
+        )
 
     return app
 

@@ -1,9 +1,11 @@
 """The HTTP server, and the commands' errors that come before torch is loaded."""
 
+import asyncio
 import hashlib
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -74,6 +76,34 @@ def test_the_command_serves_many_clients_on_loopback(office, coder):
         finally:
             server.terminate()
     assert [reply["answers"][0]["code"] for reply in replies] == list(coder.predict(texts).code)
+
+
+def test_a_stalled_upload_is_timed_out_and_a_client_that_left_is_not_answered(office, monkeypatch):
+    app, computed, go_on = create_app(office / "run/model", max_seconds=0.05), [], threading.Event()
+
+    def answers(model, query):
+        computed.append(query.texts)
+        go_on.wait(10)
+        return {}
+
+    async def status_of(*messages):
+        scope = {"type": "http", "method": "POST", "path": "/predict", "headers": [], "query_string": b""}
+        received, sent = asyncio.Queue(), asyncio.Queue()
+        for message in messages:
+            received.put_nowait(message)
+        await app(scope, received.get, sent.put)
+        return sent.get_nowait()["status"]
+
+    async def statuses():
+        first, second = ({"type": "http.request", "body": b'{"texts": ["%b"]}' % x} for x in (b"a", b"b"))
+        stays = asyncio.ensure_future(status_of(first))
+        stalled = await status_of(second | {"more_body": True})
+        left = await status_of(second, {"type": "http.disconnect"})
+        go_on.set()
+        return stalled, left, await stays, await status_of(first)
+
+    monkeypatch.setattr("hierloss.serving._answers", answers)
+    assert (asyncio.run(statuses()), computed) == ((408, 408, 200, 200), [["a"], ["a"]])
 
 
 def test_mistakes_are_reported_before_torch_is_loaded(office, tmp_path):

@@ -18,7 +18,7 @@ from hierloss._classifier.audit import measure, measure_workbook
 from hierloss._classifier.card import model_card
 from hierloss._classifier.cases import Answers, Cases, Reason, cases_of
 from hierloss._classifier.decider import Decider
-from hierloss._classifier.folder import CARD, MANIFEST, new_folder, open_folder, saved_columns
+from hierloss._classifier.folder import CARD, MANIFEST, new_folder, open_folder, output_folder, saved_columns
 from hierloss._classifier.tasks import RANKED, task_of
 from hierloss._core.hierarchy import full_labels
 from hierloss._core.tensors import concatenated, to_cpu
@@ -29,6 +29,7 @@ from hierloss._data.rows import Rows, as_frame, given_inputs, given_labels, read
 from hierloss._data.splits import row_keys, were_trained_on
 from hierloss._data.targets import LabelReader, encode_labels
 from hierloss._settings import AnswerOptions
+from hierloss._tables.output import Origin, output_file
 from hierloss._tables.table import Table
 from hierloss._upgrade import upgraded_state
 from hierloss.encoders import Encoder
@@ -54,6 +55,9 @@ class Classifier:
         self.columns = _columns  # those of the training rows, which are the default for later tables
         self.trained_on = _trained_on  # hashes of the training inputs, which a later run must not test on
         self.metrics: dict[str, float] = {}
+        self.origin = Origin()  # the files that it was made from, which its own may not replace
+        self._opened_from: Path | None = None
+        self._is_calibrated_copy = False
         self.method.eval()
 
     @property
@@ -203,11 +207,21 @@ class Classifier:
             measured = measure(kinds, is_correct(self.tree, answers.nodes, target), cases.cluster)
             decider = replace(decider, measured=measured)
         model = Classifier(self.encoder, decider, self.columns, self.trained_on)
-        model.metrics = dict(self.metrics)
+        model.metrics, model._is_calibrated_copy = dict(self.metrics), True
+        model.origin = self.origin.including(rows.table.file, labels_file)
         return model
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write a model folder with its model card. It appears whole, and replaces only an earlier model."""
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a model folder with its model card. It appears whole, and replaces only an earlier model.
+
+        What `calibrate` gave replaces one only with `overwrite`, and never the one that it was made from.
+        """
+        inputs = tuple(file for file in self.origin.files if self._opened_from not in (file, *file.parents))
+        output = output_folder(
+            Path(folder).expanduser(),
+            replace(self.origin, files=inputs),
+            overwrite=overwrite or not self._is_calibrated_copy,
+        )
         manifest = {
             "method": describe_method(self.method),
             "encoder": encoder_key(self.encoder),
@@ -217,7 +231,7 @@ class Classifier:
         rows = self.decider.state() | {"trained_on": self.trained_on}
         weights = {key: rows.pop(key) for key in list(rows) if key.startswith(("method.", "calibrator."))}
         card = model_card(self.encoder, self.decider, self.columns, self.metrics, len(self.trained_on))
-        with new_folder(Path(folder).expanduser(), manifest) as draft:
+        with new_folder(output, manifest) as draft:
             (draft / "tree.json").write_text(json.dumps(self.tree.to_dict()))
             (draft / CARD).write_text(card, encoding="utf-8")
             save_tensors(weights, draft / "method.safetensors")
@@ -260,6 +274,7 @@ class Classifier:
         encoder = load_encoder(manifest["encoder"], folder / "encoder", encoder).to(device)
         model = cls(encoder, decider, saved_columns(manifest), state["trained_on"])
         model.metrics = manifest["metrics"]
+        model.origin, model._opened_from = Origin().including(folder), folder.resolve()
         return model
 
     @classmethod
@@ -292,15 +307,17 @@ class Classifier:
             raise ValueError(f"{name!r} is no folder, and no hierloss model on the hub ({reason})") from error
         return cls.load(folder, **options)
 
-    def export(self, file: str | PathLike[str], *, top_k: int = 0) -> None:
+    def export(self, file: str | PathLike[str], *, top_k: int = 0, overwrite: bool = False) -> None:
         """Write an ONNX graph that gives `predict`'s answers and confidences. It needs the `onnx` extra.
 
         With `top_k` it also gives that many of the likeliest labels. It prints what a caller must know.
+        It replaces an earlier export, and another file only with `overwrite`.
         """
-        from hierloss._classifier.export import export_onnx
+        from hierloss._classifier.export import export_onnx, is_export
 
         AnswerOptions(top_k=top_k)
-        for line in export_onnx(self.encoder, self.decider, Path(file).expanduser(), top_k, self.metrics):
+        output = output_file(file, self.origin, (), overwrite=overwrite, is_own=is_export)
+        for line in export_onnx(self.encoder, self.decider, output, top_k, self.metrics):
             print(line)
 
     def __repr__(self) -> str:

@@ -2,8 +2,10 @@
 
 import json
 import warnings
+from contextlib import suppress
 from copy import deepcopy
 from importlib.util import find_spec
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from hierloss._classifier.decider import Decider
 from hierloss._core.head import CascadeHead
-from hierloss._tables.writers import atomic_file, naming
+from hierloss._tables.output import Output
 from hierloss.encoders import Encoder
 from hierloss.encoders._spelling import MOST_CHARACTERS, code_points
 from hierloss.methods._keys import method_key
@@ -39,8 +41,15 @@ class _Graph(nn.Module):
         return self.decider.onnx_outputs(features, given.get("characters"), self.top_k)
 
 
+def is_export(file: Path) -> bool:
+    """Whether a file has the metadata of `export_onnx`, as protobuf writes its keys."""
+    with suppress(ValueError), file.open("rb") as raw, mmap(raw.fileno(), 0, access=ACCESS_READ) as content:
+        return all(content.rfind(b"\n\x05%b\x12" % key) >= 0 for key in (b"paths", b"codes"))
+    return False
+
+
 def export_onnx(
-    encoder: Encoder, decider: Decider, file: Path, top_k: int, metrics: dict[str, float]
+    encoder: Encoder, decider: Decider, output: Output, top_k: int, metrics: dict[str, float]
 ) -> list[str]:
     """Write encoder, method and decider, with the nodes as metadata. Gives what a caller must know."""
     if (name := method_key(decider.method)) not in _EXPORTABLE:
@@ -75,29 +84,32 @@ def export_onnx(
     nodes = {"paths": json.dumps(tree.decode(torch.arange(len(tree)))), "codes": json.dumps(tree.codes)}
     model.metadata_props.update(nodes | encoder.onnx_metadata())
     if "characters" in inputs:
-        model.metadata_props["max_characters"] = str(MOST_CHARACTERS)
+        model.metadata_props.setdefault("max_characters", str(MOST_CHARACTERS))  # which the archive reads
     if {"characters", "input_ids"} <= inputs.keys():
         characters = model.graph.inputs[-1]
         characters.const_value = ir.tensor(np.zeros((1, 1), np.int64), name="characters")  # a default
         model.graph.register_initializer(characters)
-    return _save(model, file) + notes
+    return _save(model, output) + notes
 
 
-def _save(model: Any, file: Path) -> list[str]:
+def _save(model: Any, output: Output) -> list[str]:
     from onnxscript import ir
 
     if sum(value.const_value.nbytes for value in model.graph.initializers.values()) <= _MOST_BYTES:
-        with atomic_file(file) as draft:
+        with output.draft() as draft:
             ir.save(model, draft, format="protobuf")
         return []
+    file = output.path
     names = f"{file.name}.data", file.name
+    Output(file.with_name(names[0]), output.origin).check(overwrite=file.exists())
     try:
         with TemporaryDirectory(dir=file.parent, prefix=".") as drafts:
             ir.save(model, Path(drafts, file.name), format="protobuf", external_data=names[0])
             for name in names:
+                output.origin.restrict(Path(drafts, name))
                 Path(drafts, name).replace(file.with_name(name))
     except OSError as error:
-        raise naming(file, error) from error
+        raise output.failure(error) from error
     return [f"The weights are too large for one file, so they are in {names[0]}; keep it beside {file.name}."]
 
 

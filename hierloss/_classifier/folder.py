@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from hierloss._data.columns import Columns
-from hierloss._tables.writers import naming
+from hierloss._tables.output import Origin, Output, draft_of
 from hierloss._upgrade import FORMAT, check_format, stand_in, upgraded_manifest
 
 MANIFEST, CARD = "model.json", "README.md"
@@ -26,17 +25,19 @@ _CONTENTS = {MANIFEST, CARD, *(name.partition("/")[0] for name in _KEYS["files"]
 
 
 @contextmanager
-def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
-    """Yield a draft folder to fill. It takes the place of `folder` only once it is complete and on disk."""
-    check_nothing_is_lost(folder)
-    target = folder.resolve()  # write through a link rather than over it
-    draft = target.with_name(f".{target.name[:40]}.{uuid4().hex[:8]}.part")
+def new_folder(output: Output, manifest: dict[str, Any]) -> Iterator[Path]:
+    """Yield a draft folder to fill. It takes the output's place only once it is complete and on disk."""
+    target = output.path.resolve()  # write through a link rather than over it
+    draft = draft_of(target)
     try:
         draft.mkdir(parents=True)
+        output.origin.restrict(draft)
         yield draft
         files = {file.relative_to(draft).as_posix(): _digest(file) for file in _files(draft)}
         manifest = manifest | {"card": files.pop(CARD)}  # which people may edit
         (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, **manifest, "files": files}, indent=2))
+        for entry in (draft / MANIFEST, *filter(Path.is_dir, draft.rglob("*"))):
+            output.origin.restrict(entry)
         for file in _files(draft):
             shutil.copymode(draft / MANIFEST, file)  # safetensors makes files that only their owner can read
             with file.open("rb+") as written:
@@ -44,7 +45,7 @@ def new_folder(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
         replace_folder(draft, target)
     except Exception as error:
         if isinstance(error, OSError) or "os error" in str(error):  # as the libraries written in Rust put it
-            raise naming(folder, error) from error
+            raise output.failure(error) from error
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -123,8 +124,8 @@ def _read_manifest(file: Path) -> dict[str, Any]:
     return upgraded_manifest(manifest)
 
 
-def check_nothing_is_lost(folder: Path) -> None:
-    """Refuse a folder that holds anything but a model and what `replace_folder` keeps."""
+def output_folder(folder: Path, origin: Origin, *, overwrite: bool) -> Output:
+    """A place for a model, checked. It may hold what `replace_folder` keeps, and with `overwrite` a model."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; name a folder")
     names = {x.name for x in folder.glob("[!.]*") if not x.name.startswith("LICENSE")} - {CARD, "Thumbs.db"}
@@ -137,6 +138,10 @@ def check_nothing_is_lost(folder: Path) -> None:
         raise FileExistsError(
             f"{folder} holds {others[0]!r}, which is no part of a model; move it, or name another folder"
         )
+    if (folder / MANIFEST).exists():
+        Output(folder, origin).check(overwrite=overwrite)
+        Output(folder / MANIFEST).check(overwrite=True)
+    return Output(folder, origin)
 
 
 def _stand_ins(folder: Path) -> tuple[Path, Path]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hierloss._settings import AUDIT_ROWS, REQUEST_BYTES, REQUEST_ROWS
+from hierloss._settings import AUDIT_ROWS, REQUEST_BYTES, REQUEST_ROWS, REQUEST_SECONDS
 
 _TRAIN_EXAMPLES = """examples:
   hierloss train                                        the demo
@@ -109,7 +109,6 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("file", type=_path, help="what `predict` wrote")
     add("workbook", type=_path, help="what `review` wrote for the same rows, filled in")
     _add_output_flags(merge, required=True)
-    add("--overwrite", action="store_true", help="replace a file that is there")
 
     evaluate = command("evaluate", "score a model on a labelled file")
     _add_coding_flags(evaluate)
@@ -120,6 +119,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     _add_row_flags(calibrate)
     _add_label_flags(calibrate)
     calibrate.add_argument("-o", "--output", type=_path, required=True, help="the new model folder")
+    calibrate.add_argument("--overwrite", action="store_true", help="replace another model that is there")
 
     serve = command("serve", "answer POST /predict over HTTP")
     _add_model_flags(serve)
@@ -129,6 +129,13 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--max-rows", type=int, default=REQUEST_ROWS, metavar="N", help="in a request (default %(default)s)")
     add(
         "--max-bytes", type=int, default=REQUEST_BYTES, metavar="N", help="of a request (default %(default)s)"
+    )
+    add(
+        "--max-seconds",
+        type=int,
+        default=REQUEST_SECONDS,
+        metavar="N",
+        help="to upload one (default %(default)s)",
     )
 
     taxonomy = command("taxonomy", "show how a taxonomy file is read")
@@ -158,6 +165,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     export = command("export", "write a model as ONNX")
     export.add_argument("model", type=_path, help="a model folder")
     export.add_argument("-o", "--output", type=_path, required=True, help="the .onnx file")
+    export.add_argument("--overwrite", action="store_true", help="replace a file that is no earlier export")
     export.add_argument("--top-k", type=int, default=0, metavar="K", help="also give the K likeliest labels")
 
     arguments, rest = parser.parse_known_args(argv)  # the rest: any overrides that come after a flag
@@ -238,7 +246,13 @@ def _add_output_flags(parser: ArgumentParser, *, required: bool) -> None:
     add = parser.add_argument
     add("-o", "--output", type=_path, required=required, help="a .csv, .parquet or .xlsx file")
     add("--prefix", default="", help="put this before the names of the new columns")
-    add("--bom", action="store_true", help="start CSV with the mark by which Excel knows UTF-8")
+    add("--overwrite", action="store_true", help="replace a file that is there, unless it is an input")
+    add = parser.add_argument_group("the form of the output, if not that of the input").add_argument
+    add("--output-delimiter", choices=[",", ";", "|", "tab"], metavar="MARK", help="of CSV: , ; | or tab")
+    add("--output-decimal", choices=[".", ","], metavar="MARK", help="of the numbers that CSV gains: . or ,")
+    add("--output-encoding", metavar="NAME", help="of CSV, such as utf-8")
+    add("--output-sheet", metavar="NAME", help="the name of a workbook's sheet")
+    add("--bom", action="store_true", help="write CSV in UTF-8, with the mark by which Excel knows it")
     add("--keep-formulas", action="store_true", help="do not guard CSV cells that a spreadsheet would run")
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hierloss._classifier.folder import check_nothing_is_lost, open_folder, saved_columns
+from hierloss._classifier.folder import open_folder, output_folder, saved_columns
 from hierloss._data.columns import AUDIT, FINAL, Columns, RowFile, as_names, is_review, open_rows
-from hierloss._office.workbook import AUDIT_ONLY, MANY_ROWS, REPEATS, WHY, check_review, is_workbook
+from hierloss._office.workbook import AUDIT_ONLY, MANY_ROWS, REPEATS, WHY, check_review
 from hierloss._settings import (
     AnswerOptions,
     Settings,
@@ -24,14 +25,19 @@ from hierloss._settings import (
     check_min_level,
     not_for_sets,
 )
+from hierloss._tables.output import Origin, Output, output_file
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import Source
-from hierloss._tables.spelling import printable
+from hierloss._tables.spelling import fold, printable
 from hierloss._tables.table import Table
-from hierloss._tables.writers import check_output, write_table
+from hierloss._tables.writers import TABLE_SUFFIXES, write_table
 
-_INPUTS = ("file", "taxonomy", "examples", "labels_file")
-
+# The last columns of what each command writes, after any prefix. A column beyond them is somebody's work.
+_LAST_COLUMNS = {
+    "predict": r"prediction\n(\1level\n)?\1confidence\n\1review\n"
+    r"(\1(code|reason|top\d+(_code|_confidence)?)\n)*",
+    "check": r"line\n\1problem\n\1reason\n(\1suggestion\n\1probability\n)?",
+}
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -52,9 +58,9 @@ compare = train
 
 
 def predict(arguments: Namespace) -> None:
-    _check_outputs(arguments, arguments.output)
-    if arguments.summary:
-        _check_outputs(arguments, arguments.summary, ".html", ".htm")
+    output = _table_output(arguments, arguments.file, arguments.audit)
+    if arguments.summary:  # whether it is an earlier page takes longer to tell
+        output_file(arguments.summary, output.origin, (".html", ".htm"), overwrite=True)
     elif arguments.audit:
         raise ValueError("--audit is for the page of --summary; add that, or leave it out")
     columns = _model_columns(arguments)
@@ -68,9 +74,10 @@ def predict(arguments: Namespace) -> None:
     model, options, table = _model(arguments), _answer_options(arguments), file.table
     model.decider.check(options)
     if arguments.summary:
-        from hierloss._office.month import measured_by, month_of
+        from hierloss._office.month import measured_by, month_of, summary_output
         from hierloss._report.pages import write_summary
 
+        page = summary_output(arguments.summary, output.origin, overwrite=arguments.overwrite)
         measured = measured_by(arguments.audit, model)
     for part in table if arguments.within else ():  # so that a bad cell is found before any row is coded
         model.within_nodes(part, arguments.within)
@@ -86,23 +93,22 @@ def predict(arguments: Namespace) -> None:
 
     with progress("Coding", len(table), shown=True) as advance:
         _check_new_columns(arguments, table.empty, list(results(table.empty)))
-        notes = _write(arguments, table, results, table.source)
+        notes = _write(arguments, output, table, results)
     wrote = f"Wrote {len(table):,} rows to {arguments.output}; {sum(flagged):,} flagged for review."
     print(*table.notes, wrote, *notes, sep="\n")
     if options.precision and model.decider.approximate:
         print(APPROXIMATE)
     if arguments.summary:
         month = month_of(model.decider, options, Answers.joined(kept), arguments.file, measured)
-        write_summary(arguments.summary, month)
+        write_summary(page, month)
         print(f"Wrote {arguments.summary}.", *(f"Warning: {printable(x)}" for x in month.warnings), sep="\n")
 
 
 def review(arguments: Namespace) -> None:
-    _check_outputs(arguments, arguments.output, ".xlsx")
+    origin = Origin().including(arguments.file, arguments.examples, arguments.model)
+    output_file(arguments.output, origin, [".xlsx"], overwrite=arguments.overwrite)
     file = _open_input(arguments, _model_columns(arguments), labelled=False, keep=True)
-    check_review(
-        file.table.empty, file.names, arguments.output, arguments.audit, overwrite=arguments.overwrite
-    )
+    check_review(file.table.empty, file.names, arguments.audit)
     columns = saved_columns(open_folder(arguments.model, verify=())[1])
     examples = arguments.examples and open_rows(
         arguments.examples, columns, TableOptions(), labelled=True, keep=True
@@ -129,14 +135,13 @@ def review(arguments: Namespace) -> None:
 
 def merge(arguments: Namespace) -> None:
     _check_files(arguments.file, arguments.workbook)
-    _check_outputs(arguments, arguments.output)
+    output = _table_output(arguments, arguments.file, arguments.workbook)
     from hierloss._classifier.audit import describe_precisions
-    from hierloss._office.merge import check_merged_file, merged
+    from hierloss._office.merge import merged
 
-    check_merged_file(arguments.output, [arguments.file, arguments.workbook], overwrite=arguments.overwrite)
     table, added, measured, notes = merged(arguments.file, arguments.workbook)
     _check_new_columns(arguments, table, list(added))
-    notes += _write(arguments, [table], lambda _: added, Source(arguments.file))
+    notes += _write(arguments, output, [table], lambda _: added)
     counts = added.coded_by.value_counts()
     coders = ", ".join(f"{name} {rows:,}" for name, rows in counts.items() if name != "open")
     wrote = f"Wrote {len(table):,} rows to {arguments.output}. Coded by: {coders or 'none'}."
@@ -158,13 +163,14 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def calibrate(arguments: Namespace) -> None:
-    check_nothing_is_lost(arguments.output)
+    origin = Origin().including(arguments.model, arguments.file, arguments.labels_file)
+    output_folder(arguments.output, origin, overwrite=arguments.overwrite)
     model, rows = _model_and_rows(arguments)
 
     from hierloss._classifier.audit import describe_precisions, precisions
 
     model = model.calibrate(rows, within=arguments.within)
-    model.save(arguments.output)
+    model.save(arguments.output, overwrite=arguments.overwrite)
     wrote = f"Wrote {arguments.output}. {model.decider.describe_promise()}"
     print(*describe_precisions(precisions(model.decider.measured)), wrote, sep="\n")
 
@@ -172,8 +178,13 @@ def calibrate(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise ValueError("serve needs the serve extra: in a checkout, pip install '.[serve]'")
-    if not 0 <= arguments.port < 2**16 or min(arguments.max_rows, arguments.max_bytes) < 1:
-        raise ValueError("--port must be from 0 to 65535, and --max-rows and --max-bytes from 1 up")
+    if (
+        not 0 <= arguments.port < 2**16
+        or min(arguments.max_rows, arguments.max_bytes, arguments.max_seconds) < 1
+    ):
+        raise ValueError(
+            "--port must be from 0 to 65535, and --max-rows, --max-bytes and --max-seconds from 1 up"
+        )
     open_folder(arguments.model, verify=())
 
     import socket
@@ -185,17 +196,17 @@ def serve(arguments: Namespace) -> None:
         from hierloss.serving import create_app
 
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply would wait for an ACK
-        limits = {"max_rows": arguments.max_rows, "max_bytes": arguments.max_bytes}
+        limits = {name: getattr(arguments, name) for name in ("max_rows", "max_bytes", "max_seconds")}
         app = create_app(arguments.model, device=arguments.device, **limits)
         print(f"Serving POST /predict on {arguments.host}, port {listener.getsockname()[1]}.", flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
 def check(arguments: Namespace) -> None:
-    if arguments.output:
-        _check_outputs(arguments, arguments.output)
     settings = _settings_for_suspects(arguments) if arguments.suspects or arguments.overrides else None
     _check_files(arguments.taxonomy)
+    others = [arguments.taxonomy, *(settings.data.files if settings else ())]
+    output = arguments.output and _table_output(arguments, arguments.file, others=others)
     options, label = _table_options(arguments), arguments.label or ["label"]
     source = Source(arguments.file, options.encoding)
     file = open_table(source, label + (arguments.text or ["text"]), quoting=options.quoting, keep=True)
@@ -213,9 +224,7 @@ def check(arguments: Namespace) -> None:
         _check_new_columns(arguments, table, list(found))
         notes += [
             f"Wrote them to {arguments.output}{', the likeliest wrong labels first' * bool(settings)}.",
-            *_write(
-                arguments, [table.take(table.lines.searchsorted(found.line))], lambda _: found, file.source
-            ),
+            *_write(arguments, output, [table.take(table.lines.searchsorted(found.line))], lambda _: found),
         ]
     elif len(found):
         notes.append("Add -o problems.xlsx to write them all out.")
@@ -233,13 +242,13 @@ def taxonomy(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     AnswerOptions(top_k=arguments.top_k)
-    _check_outputs(arguments, arguments.output, arguments.output.suffix.lower())
     open_folder(arguments.model, verify=())
 
     from hierloss import Classifier
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    Classifier.load(arguments.model, device="cpu").export(arguments.output, top_k=arguments.top_k)
+    model = Classifier.load(arguments.model, device="cpu")
+    model.export(arguments.output, top_k=arguments.top_k, overwrite=arguments.overwrite)
     print(f"Wrote {arguments.output}.")
 
 
@@ -291,18 +300,47 @@ def _taxonomy_options(arguments: Namespace, **changes: Any) -> TaxonomyOptions:
     return TaxonomyOptions(**{x.name: getattr(arguments, x.name) for x in fields(TaxonomyOptions)} | changes)
 
 
+def _table_output(arguments: Namespace, *rows: Path | None, others: Sequence[Any] = ()) -> Output:
+    """`-o`, checked. It comes from these files of `rows`, and the `others` are inputs too."""
+    _form(arguments)
+
+    def is_own(file: Path) -> bool:
+        with suppress(ValueError, OSError):
+            table = open_table(Source(file), ["prediction", "problem"]).empty
+            header = "".join(f"{fold(name)}\n" for name in table.header)
+            ending = f"(?m)^(.*){_LAST_COLUMNS[arguments.command]}\\Z"
+            return bool(re.search(ending, header)) and not (table.form.other_sheets or table.find(FINAL))
+        return False
+
+    origin = Origin().including(*rows).including(getattr(arguments, "model", None), *others, private=False)
+    replaces = is_own if arguments.command in _LAST_COLUMNS else None
+    return output_file(
+        arguments.output, origin, TABLE_SUFFIXES, overwrite=arguments.overwrite, is_own=replaces
+    )
+
+
+def _form(arguments: Namespace) -> dict[str, str]:
+    """The fields of the input's `Form` that the flags change."""
+    given = {
+        name: getattr(arguments, f"output_{name}") for name in ("delimiter", "encoding", "decimal", "sheet")
+    }
+    if arguments.bom and given["encoding"]:
+        raise ValueError("--bom means UTF-8; leave out --output-encoding, or it")
+    TableOptions(encoding=given["encoding"])
+    given["delimiter"] = "\t" if given["delimiter"] == "tab" else given["delimiter"]
+    given["encoding"] = "utf-8-sig" if arguments.bom else given["encoding"]
+    return {name: value for name, value in given.items() if value}
+
+
 def _write(
-    arguments: Namespace, table: Iterable[Table], results: Callable[[Table], "DataFrame"], source: Source
+    arguments: Namespace, output: Output, table: Iterable[Table], results: Callable[[Table], "DataFrame"]
 ) -> list[str]:
     return write_table(
-        arguments.output,
+        output,
         table,
         lambda part: results(part).add_prefix(arguments.prefix),
-        bom=arguments.bom,
         keep_formulas=arguments.keep_formulas,
-        from_excel=source.format == "workbook"
-        or source.is_marked
-        or (source.format == "text" and source.encoding != "utf-8"),
+        **_form(arguments),
     )
 
 
@@ -324,27 +362,6 @@ def _check_files(*files: Path | None) -> None:
     for file in filter(None, files):
         if not file.exists():
             raise FileNotFoundError(f"there is no file {file}")
-
-
-def _check_outputs(arguments: Namespace, output: Path, *suffixes: str) -> None:
-    """Refuse a file that cannot be written, or that is one of the command's inputs."""
-    check_output(output, *[suffixes] if suffixes else [])
-    for file in filter(None, (getattr(arguments, name, None) for name in _INPUTS)):
-        if output.exists() and file.exists() and output.samefile(file):
-            raise ValueError(f"{output} is the input; write to another file")
-    if arguments.command != "review" and output.is_file() and is_workbook(output):
-        raise FileExistsError(f"{output} is a review workbook, and may hold coders' work; name another file")
-    if arguments.command not in ("merge", "review") and output.is_file() and _is_merged(output):
-        raise FileExistsError(f"{output} is a merged month, and holds coders' work; name another file")
-
-
-def _is_merged(file: Path) -> bool:
-    with suppress(ValueError, OSError):
-        return (
-            file.suffix.lower() in (".csv", ".xlsx", ".parquet")
-            and "coded_by" in open_table(Source(file), []).empty.header
-        )
-    return False
 
 
 def _check_new_columns(arguments: Namespace, table: Table, names: Sequence[Any]) -> None:

@@ -38,6 +38,7 @@ from hierloss._cli.config import (
     typed,
 )
 from hierloss._settings import ComparisonSettings, RunSettings, Settings, flattened
+from hierloss._tables.output import Origin, Output
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -77,6 +78,9 @@ def _run(app: "Application", overrides: list[str], arguments: Namespace) -> None
     place = "hydra.sweep.dir" if sweep else "hydra.run.dir"
     with _output_folder(config, place, overrides) as folder:
         found = [name for name in ("multirun.yaml", "results.csv") if sweep and (folder / name).exists()]
+        named = {x for override in overrides for x in re.split(r"""[=,'"\[\]]""", override)}  # of all jobs
+        for name in found:
+            Output(folder / name, Origin().including(*filter(os.path.isfile, named))).check(overwrite=True)
         if found and not (config.overwrite or (config.resume and "multirun.yaml" in found)):
             raise FileExistsError(
                 f"{folder} already holds a sweep ({found[0]}); name another output_dir, or add resume=true"

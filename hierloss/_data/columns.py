@@ -48,6 +48,7 @@ class Columns(NamedTuple):
     main: str | None = None  # of several `inputs`, the text that a row must have
     sets: bool = False  # whether a row's label is a set of nodes
     label_sep: str | None = None  # what parts the labels of a set
+    decimal: str | None = None  # the decimal mark of the training rows' numbers, if they showed it
 
     @property
     def allows_gaps(self) -> bool:
@@ -66,6 +67,7 @@ class RowFile(NamedTuple):
     inputs_of: Callable[[Table], Any]  # the inputs of one of the table's parts
     names: list[str] | None  # the columns that they come from
     label: list[str]  # the table's columns that hold the labels
+    decimal: str | None = None
 
 
 def is_review(table: Table) -> bool:
@@ -112,7 +114,7 @@ def open_rows(
         table.empty.column(name)
     is_one_cell = columns.kind == "own" and len(names) == 1
     numeric = list(map(table.empty.column, columns.numbers)) if columns.kind == "text" else names
-    mark = decimal_mark(table, numeric) if numeric and not is_one_cell else None
+    mark = decimal_mark(table, numeric, columns.decimal) if numeric and not is_one_cell else None
 
     def inputs_of(part: Table) -> Any:
         if is_one_cell:
@@ -122,7 +124,7 @@ def open_rows(
             return Texts.read(part, names, columns.categories, columns.numbers, mark)
         return read_numbers(part, names, mark, gaps=columns.allows_gaps)
 
-    return RowFile(table, inputs_of, columns.inputs or names, columns.label)
+    return RowFile(table, inputs_of, columns.inputs or names, columns.label, mark)
 
 
 def _numbered_rows(source: Source, values: Any, lines: np.ndarray, labels: dict[str, list[str]]) -> RowFile:

@@ -12,10 +12,10 @@ from torch import Tensor
 from hierloss._core.graph import coded_name
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.nodes import join_path
-from hierloss._data.labels import Label, Labels, Matcher, path_of, read_labels
+from hierloss._data.labels import Label, Labels, Matcher, Number, path_of, read_labels
 from hierloss._data.targets import LabelCheck, spanning_tree
 from hierloss._tables.reading import as_table
-from hierloss._tables.spelling import fold, quote, quote_all
+from hierloss._tables.spelling import as_number, by_number, fold, quote, quote_all
 from hierloss._tables.table import Table
 from hierloss._taxonomies.words import is_code, words
 
@@ -49,6 +49,7 @@ class Concordance:
         for code, at in zip(table.texts([old]), labels.index, strict=True):
             self._targets.setdefault(_key(code), set()).add(check.nodes[labels.distinct[at]][0])
             self._spelt[_key(code)] = code
+        self._numbers = by_number(self._targets)
         self.notes = [f"Read {table.file} as a concordance from {old!r} to {new!r}."]
 
     def successors(self, label: Label) -> list[int]:
@@ -121,7 +122,14 @@ class Concordance:
         """A label is listed by its path, by its last name, or by the code that this starts with."""
         path = path_of(label) or ("",)
         start = path[-1].partition(" ")[0]
-        ways = map(_key, [join_path(path), path[-1], *([start] if is_code(start) else [])])
+        ways = (_key(x) for x in [join_path(path), path[-1], *([start] if is_code(start) else [])])
+        if isinstance(label, Number) and (codes := self._numbers.get(as_number(label))):
+            if codes[1:]:
+                raise ValueError(
+                    f"the label {label} is stored as a number, so it could be any of the concordance's "
+                    f"{quote_all(codes)}; store the labels as text"
+                )
+            return codes[0]
         return next((key for key in ways if key in self._targets), "")
 
 

@@ -20,6 +20,7 @@ from hierloss._data.rows import Rows, read_rows
 from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import LabelReader, tree_from_codes, tree_from_labels
 from hierloss._settings import FileData, TableOptions, TaxonomyOptions, TextData, as_list
+from hierloss._tables.output import Origin
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
@@ -41,6 +42,7 @@ class Gathered(NamedTuple):
     months: torch.Tensor  # the keys of those workbooks' months
     outlook: float | None  # that of the last of them
     rulings: tuple[list[str], torch.Tensor] | None  # main texts and their nodes
+    origin: Origin
 
 
 def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gathered:
@@ -99,6 +101,7 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
         months,
         outlook,
         rulings,
+        Origin().including(*data.files),
     )
 
 
@@ -139,6 +142,7 @@ def columns_of(data: FileData, kind: Kind, earlier: Columns | None = None) -> Co
         list(dict.fromkeys(non_answers)),
         sets=data.has_sets,
         label_sep=data.label_sep,
+        decimal=usual.decimal,
     )
     if taken := {*map(fold, columns.label)} & {*map(fold, columns.others)}:
         raise ValueError(f"{min(taken)!r} holds the labels, so it cannot be one of the columns to learn from")
@@ -154,7 +158,10 @@ def read_tables(data: FileData, columns: Columns) -> tuple[Columns, dict[str, li
             name = f"the {split} table"
             rows = read_rows(source, columns, labels_file=labels_file, name=name, options=options)
             rows = rows if split == "train" else rows.sample(whole=split == "val")
-            columns = columns._replace(inputs=columns.inputs or rows.names)  # later files need the same ones
+            # Later files need the same columns, and may leave their decimal mark open.
+            columns = columns._replace(
+                inputs=columns.inputs or rows.names, decimal=columns.decimal or rows.decimal
+            )
             found.setdefault(split, []).append(rows)
             _check_alike(rows, next(iter(found.values()))[0])
     return columns, found, [note for rows in chain(*found.values()) for note in rows.notes]

@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import join_path, split_path
-from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all, tidy
+from hierloss._tables.spelling import as_number, by_number, fold, lost_zero, nearest, quote, quote_all, tidy
 from hierloss._tables.table import Table, cell_text
 from hierloss._taxonomies.lines import OTHER_MARKS
 from hierloss._taxonomies.words import is_code
@@ -38,17 +38,28 @@ class Matcher:
 
     def find(self, label: Label) -> list[int]:
         """Every node that the label could mean."""
-        return self._exact.find(label) or self._loose.find(label) or self._rewritten(label)
+        steps = [label] if isinstance(label, str) else label
+        if not any(isinstance(step, Number) for step in steps):
+            return self._exact.find(label) or self._loose.find(label) or self._rewritten(label)
+        ways = [(isinstance(x, Number) and self._numbers.get(as_number(x))) or [str(x)] for x in steps]
+        found = (self.find(way[0] if isinstance(label, str) else way) for way in product(*ways))
+        return list(dict.fromkeys(chain(*found)))
 
     def explain(self, label: Label, *, with_hint: bool = True) -> str:
         """Why a label does not mean one node, and what to do."""
         written = quote(label if isinstance(label, str) else join_path(label))
+        if isinstance(label, Number) and (codes := self._numbers.get(as_number(label), []))[1:]:
+            return (
+                f"the label {written} is stored as a number, so it could be any of the codes "
+                f"{quote_all(codes)}; store the labels as text, or in a format that shows their zeros"
+            )
         if nodes := self.find(label):
             paths = quote_all(self.tree.decode(nodes))
             return f"the label {written} names {len(nodes)} nodes, {paths}; give its whole path"
         steps = split_path(label) if isinstance(label, str) else label
         for step in steps:
-            if step not in self._known and (code := self._numbers.get(as_number(step))):
+            if step not in self._known and (codes := self._numbers.get(as_number(step), [])):
+                code = codes[0]
                 return f"the label {written} is not in the taxonomy, but {code!r} is; {lost_zero(step, code)}"
         hint = ""
         if is_code(steps[-1]) and self._codes:
@@ -70,7 +81,7 @@ class Matcher:
             return text
         if iri := re.fullmatch(r"<(\S+)>", text):
             return iri[1]
-        if not (number := re.fullmatch(r"([0-9]+)(\.0)?", text)) or (number[2] and self._is_dotted):
+        if not (number := re.fullmatch(r"([0-9]+)(\.0+)?", text)) or (number[2] and self._is_dotted):
             return text
         code = number[1]
         around = (name for name, low, high in self._ranges if len(low) == len(code) and low <= code <= high)
@@ -102,8 +113,8 @@ class Matcher:
         return any(re.fullmatch(r"[0-9]+\.0", code) for code in self._codes)
 
     @cached_property
-    def _numbers(self) -> dict[Decimal | None, str]:
-        return {number: code for code in self._codes if (number := as_number(code)) is not None}
+    def _numbers(self) -> dict[Decimal | None, list[str]]:
+        return by_number(self._codes)
 
     @cached_property
     def _ranges(self) -> list[tuple[str, str, str]]:
@@ -191,13 +202,28 @@ class NoValue(str):
     """In place of a label, a cell of a workbook that holds an error: `B7 (#N/A)`."""
 
 
+class Number(str):
+    """A label that is stored as a number. It differs from the same text, as it may have lost zeros."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Number) and str(self) == str(other)
+
+
 def read_labels(table: Table, columns: Sequence[str], sep: str | None = None) -> Labels:
     """One column holds a path, a code or a name; several hold one level each. A text with `sep` is a path."""
     names = [table.column(name) for name in columns]
     cells = [table.cells[name].combine_chunks().dictionary_encode() for name in names]
-    values = [list(map(tidy, column.dictionary.to_pylist())) for column in cells]
+    texts = [list(map(tidy, column.dictionary.to_pylist())) for column in cells]
+    values = [[*column, *map(Number, column)] for column in texts]
+    places = [
+        column.indices.to_numpy()
+        + len(column.dictionary) * table.are_numbers(table.header.index(name), bare=True)
+        for column, name in zip(cells, names, strict=True)
+    ]
     seen: dict[tuple[int, ...], int] = {}
-    rows = zip(*(column.indices.to_numpy().tolist() for column in cells), strict=True)
+    rows = zip(*(column.tolist() for column in places), strict=True)
     index = np.fromiter((seen.setdefault(row, len(seen)) for row in rows), np.int64, len(table))
     distinct = [_label([column[at] for column, at in zip(values, row, strict=True)], sep) for row in seen]
     broken = {line: what for (line, name), what in table.broken.items() if name in names}
@@ -236,7 +262,7 @@ def listed_in(cell: Label) -> list[str] | None:
 
 
 def _members(cell: Label, label_sep: str, sep: str | None) -> list[Label]:
-    if isinstance(cell, NoValue):
+    if isinstance(cell, NoValue) or (isinstance(cell, Number) and label_sep not in cell):
         return [cell]
     pieces = listed_in(cell)
     if pieces == []:
@@ -282,7 +308,7 @@ def _flag(cell: str) -> bool | None:
 
 
 def path_of(label: Label) -> tuple[str, ...]:
-    return split_path(label) if isinstance(label, str) else label
+    return split_path(str(label)) if isinstance(label, str) else tuple(map(str, label))
 
 
 def name_as_text(tree: Hierarchy, node: int) -> str:

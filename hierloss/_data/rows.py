@@ -50,6 +50,7 @@ class Rows(NamedTuple):
     notes: Sequence[str] = ()  # what was guessed about the file
     audits: np.ndarray | None = None  # of a review workbook: the audited rows that each line stands for
     gap: int = 0  # and how many of its audited rows were deleted or left empty
+    decimal: str | None = None  # the decimal mark of its numbers, if they show it
 
     def take(self, rows: np.ndarray) -> "Rows":
         return self._replace(
@@ -208,7 +209,7 @@ def _from_file(
         file = open_rows(file, columns, options or TableOptions(), labelled=labelled, keep=True)
     whole = file.table.whole()
     notes = [f"{whole.file}: {note}" for note in file.table.notes]
-    return Rows(file.inputs_of(whole), file.names, None, whole, notes), file.label
+    return Rows(file.inputs_of(whole), file.names, None, whole, notes, decimal=file.decimal), file.label
 
 
 def _from_frame(
@@ -223,20 +224,22 @@ def _from_frame(
     )
     names = input_names(table, columns, False)
     cells = frame.iloc[:, [table.header.index(column) for column in names]]
+    mark = None
     if columns.kind == "text":
         for cell in cells[:100].to_numpy(object).flat:
             if isinstance(cell, bytes) or not (pd.api.types.is_scalar(cell) or isinstance(cell, list)):
                 raise ValueError(
                     f"{cell!r:.80} in {name} is no text; for other inputs, pass an encoder of your own"
                 )
-        mark = decimal_mark([table], list(map(table.column, columns.numbers)))
+        mark = decimal_mark([table], list(map(table.column, columns.numbers)), columns.decimal)
         inputs: Any = Texts.read(table, names, columns.categories, columns.numbers, mark)
     elif columns.kind == "own" and len(names) == 1:
         inputs = list(cells.iloc[:, 0])
     elif (inputs := _plain_numbers(cells)) is None:
         written = frame_table(cells, name, table.lines, names)
-        inputs = read_numbers(written, names, decimal_mark([written], names), gaps=columns.allows_gaps)
-    return Rows(inputs, columns.inputs or names, None, table)
+        mark = decimal_mark([written], names, columns.decimal)
+        inputs = read_numbers(written, names, mark, gaps=columns.allows_gaps)
+    return Rows(inputs, columns.inputs or names, None, table, decimal=mark)
 
 
 def _from_pair(inputs: Any, labels: Any, columns: Columns, name: str) -> tuple[Rows, list[str]]:

@@ -16,7 +16,7 @@ from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes, join_path, nodes_from_parents, nodes_from_paths, split_path
 from hierloss._core.tables import filled
 from hierloss._data.columns import Columns
-from hierloss._data.labels import Label, Labels, Matcher, NoValue, listed_in, members_of, path_of
+from hierloss._data.labels import Label, Labels, Matcher, NoValue, Number, listed_in, members_of, path_of
 from hierloss._tables.spelling import commonest, fold, quote
 from hierloss._taxonomies.spec import MAX_DEPTH, checked_hierarchy, too_deep
 from hierloss._taxonomies.words import is_code
@@ -121,7 +121,7 @@ class LabelCheck:
             return "with several labels"
         if self.matcher is None or (nodes and len(nodes) == 1):
             return None
-        return "retired" if label in self.retired else "unknown"
+        return "retired" if str(label) in self.retired else "unknown"
 
     def _is_several(self, label: Label) -> bool:
         """Whether a label that is no node falls into pieces that are labels."""
@@ -169,7 +169,7 @@ class LabelReader:
         if type(self.labels) is LabelGraph:  # a node has many paths, and its own name is enough
             known = set(self.tree.names)
             distinct = [
-                x if x in known or not x or isinstance(x, NoValue) else path_of(x)[-1]
+                x if x in known or not x or isinstance(x, NoValue | Number) else path_of(x)[-1]
                 for x in members.distinct
             ]
             members = replace(members, distinct=distinct)
@@ -274,7 +274,9 @@ def tree_from_codes(files: Sequence[Labels], lengths: Sequence[int] | None) -> H
     for code, prefixes in sorted(starts.items()):
         upper = [x for size, x in enumerate(prefixes[:-1], 1) if size in lengths or x in starts]
         parents |= dict(zip([*upper, code], [None, *upper], strict=True))
-    return _checked(nodes_from_parents(parents, titles={}), files, not labels.isdisjoint(parents.values()))
+    return _checked(
+        nodes_from_parents(parents, titles={}), files, not starts.keys().isdisjoint(parents.values())
+    )
 
 
 def _checked(nodes: Nodes, files: Sequence[Labels], internal_labels: bool) -> Hierarchy:

@@ -14,10 +14,11 @@ from hierloss._data.columns import FINAL, UNCODABLE, Columns, is_review
 from hierloss._data.rows import Rows, read_review
 from hierloss._data.targets import LabelReader
 from hierloss._office.workbook import AUDIT_ONLY, KEY, MANY_ROWS, WHY, Ledger, fingerprint_of, keys_of
+from hierloss._tables.output import Origin, output_file
 from hierloss._tables.reading import as_table, read_table
 from hierloss._tables.spelling import fold, quote
 from hierloss._tables.table import Table
-from hierloss._tables.writers import check_output, write_table
+from hierloss._tables.writers import TABLE_SUFFIXES, write_table
 
 ADDED = ("final_code", "coded_by")
 
@@ -46,24 +47,15 @@ def merge(
         coded: The file that `hierloss predict` wrote, or the month's DataFrame joined with `predict`'s. Its
             rows may be in any order. A pandas index is kept.
         workbook: What `review` wrote for the same rows, filled in.
-        file: Where to write the rows with the two new columns.
+        file: Where to write the rows with the two new columns, in the form of `coded`.
         overwrite: Whether to replace a file that is there.
     """
-    if file is not None:
-        check_merged_file(Path(file).expanduser(), [coded, workbook], overwrite=overwrite)
+    origin = Origin().including(coded, workbook)
+    output = None if file is None else output_file(file, origin, TABLE_SUFFIXES, overwrite=overwrite)
     table, added, *_ = merged(coded, Path(workbook).expanduser())
-    if file is not None:
-        write_table(file, [table], lambda _: added)
+    for note in write_table(output, [table], lambda _: added) if output else ():
+        print(note)
     return added.set_axis(coded.index) if isinstance(coded, pd.DataFrame) else added
-
-
-def check_merged_file(file: Path, inputs: list[Any], *, overwrite: bool) -> None:
-    check_output(file)
-    paths = (Path(x).expanduser() for x in inputs if isinstance(x, str | PathLike))
-    if file.exists() and any(path.exists() and file.samefile(path) for path in paths):
-        raise ValueError(f"{file} is the input; write to another file")
-    if file.exists() and not overwrite:
-        raise FileExistsError(f"{file} exists; name another, or say to overwrite it (--overwrite)")
 
 
 def merged(coded: Any, workbook: Path) -> Merged:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +19,9 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._data.columns import PASSED
 from hierloss._data.rows import read_rows, read_unlabelled
 from hierloss._data.targets import encode_labels
-from hierloss._report.pages import Count, Month, write_summary
+from hierloss._report.pages import Count, Month, is_summary, write_summary
 from hierloss._settings import AnswerOptions, not_for_sets
-from hierloss._tables.writers import check_output
+from hierloss._tables.output import Origin, Output, output_file
 
 _FALSE_ALARM = 0.015  # the chance of each of the three warnings in an ordinary month, at most
 _NOTABLE = 0.02  # a smaller change in a share or a probability is no cause for a warning
@@ -43,6 +42,7 @@ def summarize_month(
     within: Any = None,
     non_answers: Sequence[str] = (),
     audit: Any = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """The figures of the page that `hierloss predict --summary` writes; with `file`, the page too.
 
@@ -53,9 +53,12 @@ def summarize_month(
     `audit` is the month's review workbook, filled in. The key `precision` has what it measured, or else what
     the audit of `calibrate` did: for `model`, `archive` and `all`, their `rows`, `precision`, `low` and
     `high`.
+
+    The page replaces an earlier one, and another file only with `overwrite`.
     """
-    if file is not None:
-        check_output(file, [".html", ".htm"])
+    output = (
+        None if file is None else summary_output(file, Origin().including(table, audit), overwrite=overwrite)
+    )
     options = AnswerOptions(
         precision=precision,
         confidence_level=confidence_level,
@@ -70,8 +73,8 @@ def summarize_month(
     rows = read_unlabelled(table, model.columns)
     answers = model.answer(rows.inputs, options, model.within_nodes(rows.table, within), probabilities=True)
     month = month_of(model.decider, options, answers, rows.table.file, measured_by(audit, model))
-    if file is not None:
-        write_summary(Path(file).expanduser(), month)
+    if output:
+        write_summary(output, month)
     branches = {
         "" if x.node == model.tree.root else model.tree.names[x.node]: {
             "estimate": x.estimate,
@@ -88,6 +91,10 @@ def summarize_month(
         "branches": branches,
         "precision": month.measured,
     }
+
+
+def summary_output(file: str | PathLike[str], origin: Origin, *, overwrite: bool) -> Output:
+    return output_file(file, origin, (".html", ".htm"), overwrite=overwrite, is_own=is_summary)
 
 
 def measured_by(audit: Any, model: Classifier) -> Tensor | None:

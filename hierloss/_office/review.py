@@ -52,9 +52,9 @@ from hierloss._office.workbook import (
     write_workbook,
 )
 from hierloss._settings import AUDIT_ROWS, AnswerOptions, TableOptions
+from hierloss._tables.output import Origin, output_file
 from hierloss._tables.spelling import fold
 from hierloss._tables.table import Table
-from hierloss._tables.writers import check_output
 
 _SHORT = 70  # characters of a suggestion
 # A text goes to the coders if the month has this many rows of it for each one in the archive, which has few.
@@ -95,11 +95,12 @@ def review(
         seed: Picks those.
         overwrite: Whether to replace a file that is there, with any coders' work in it.
     """
-    check_output(file, [".xlsx"])
+    sources = [x.table.source.file if isinstance(x, RowFile) else x for x in (table, examples)]
+    output = output_file(file, Origin().including(*sources), [".xlsx"], overwrite=overwrite)
     if isinstance(table, str | PathLike) and not Path(table).expanduser().is_dir():
         table = open_rows(table, model.columns, TableOptions(), labelled=False, keep=True)
-    rows, file = read_unlabelled(table, model.columns), Path(file).expanduser()
-    check_review(rows.table, rows.names, file, audit, overwrite=overwrite)
+    rows = read_unlabelled(table, model.columns)
+    check_review(rows.table, rows.names, audit)
     seen = None if columns is None else list(map(rows.table.column, as_names(columns)))
     coded = None if examples is None else read_rows(examples, model.columns, name="the examples")
     options = AnswerOptions(
@@ -183,7 +184,7 @@ def review(
     labels = model.tree.to_dict(), model.columns.sets, model.columns.label_sep, model.columns.partial_labels
     ledger = Ledger(*labels, _named(rows.table), inputs, fingerprint_of(keys), recalled)
     leading = inputs if model.columns.kind == "text" or seen else [within] * isinstance(within, str)
-    write_workbook(file, rows.table.take(first), leading, sheet, ledger, seen)
+    write_workbook(output, rows.table.take(first), leading, sheet, ledger, seen)
     return sheet
 
 

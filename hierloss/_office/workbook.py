@@ -3,11 +3,9 @@
 import base64
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 
@@ -23,10 +21,11 @@ from hierloss._data.columns import (
     UNCODABLE,
     is_review,
 )
+from hierloss._tables.output import Output
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import as_number, fold
-from hierloss._tables.table import Table
-from hierloss._tables.writers import atomic_file, check_fits, new_sheet, python_values
+from hierloss._tables.table import Table, cell_text
+from hierloss._tables.writers import check_fits, new_sheet, python_values
 
 WHY, REPEATS, LINES, KEY = "why flagged", "rows like this", "on lines", "key of the rows"
 AUDIT_ONLY, MANY_ROWS = "audit only", "many rows"  # why a line is there although its answer passed
@@ -87,19 +86,8 @@ def fingerprint_of(keys: Sequence[str]) -> int:
     return sum(int(key[1:], 16) for key in keys)
 
 
-def is_workbook(file: Path) -> bool:
-    """Whether a file is one that `write_workbook` wrote, by the name of its sheet."""
-    with suppress(OSError, KeyError, BadZipFile), ZipFile(file) as book:
-        return f'name="{_SHEET}"'.encode() in book.read("xl/workbook.xml")
-    return False
-
-
-def check_review(table: Table, inputs: list[str] | None, file: Path, audit: int, *, overwrite: bool) -> None:
+def check_review(table: Table, inputs: list[str] | None, audit: int) -> None:
     """Refuse what cannot make a workbook, before any row is coded. `inputs` are the table's input columns."""
-    if file.exists() and not overwrite:
-        raise FileExistsError(
-            f"{file} exists, and may hold coders' work; name another, or say to overwrite it"
-        )
     if audit < 0:
         raise ValueError(f"audit is a number of rows, from 0 up; got {audit}")
     if inputs is None or is_review(table):
@@ -112,7 +100,7 @@ def check_review(table: Table, inputs: list[str] | None, file: Path, audit: int,
 
 
 def write_workbook(
-    file: Path,
+    output: Output,
     table: Table,
     first: list[str],
     added: pd.DataFrame,
@@ -134,11 +122,13 @@ def write_workbook(
     if ledger.label_sep:
         hint = f"Type all of the row's labels, with {ledger.label_sep} between them, or [] if it has none."
 
-    with atomic_file(file) as draft, new_sheet(draft, _SHEET) as (book, sheet, write):
+    with output.draft() as draft, new_sheet(draft, _SHEET) as (book, sheet, write):
         plain = {"valign": "top", "text_wrap": True}
         styles = {name: book.add_format(plain | extra) for name, extra in _STYLES.items()}
         for at, (name, cells) in enumerate(columns):
-            width = _WIDTHS.get(name) or min(max([8, len(name), *(len(str(x)) for x in cells[:500])]) + 2, 38)
+            width = _WIDTHS.get(name) or min(
+                max([8, len(name), *(len(cell_text(x)) for x in cells[:500])]) + 2, 38
+            )
             sheet.set_column(at, at, width, styles.get(name, styles["cell"]), {"hidden": name in hidden})
             write(0, at, name, styles["header"])
             if name == FINAL:

@@ -24,7 +24,7 @@ from torch import Tensor
 from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy, outline, size_of, tables_of
 from hierloss._report.outcomes import Bin, Findings, OperatingPoint, Outcomes, likely_range
-from hierloss._tables.writers import atomic_file, write_text
+from hierloss._tables.output import Output
 
 INK, MUTED, RULE = "#1c2733", "#566372", "#e2e6eb"
 BLUE, PALE_BLUE, ORANGE = "#1f5f99", "#93bfe3", "#c8501e"
@@ -137,7 +137,7 @@ def _data_url(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def write_comparison_plot(path: str | Path, results: DataFrame, distance: str = "tree_distance") -> None:
+def write_comparison_plot(output: Output, results: DataFrame, distance: str = "tree_distance") -> None:
     """Write a PNG of each method's mean `distance` ± standard error, the best on top.
 
     `results` has a row per method, and the columns method, that distance, standard_error and seconds.
@@ -162,17 +162,17 @@ def write_comparison_plot(path: str | Path, results: DataFrame, distance: str = 
         right.spines["right"].set_visible(False)
         for side in (ax, right):
             side.tick_params(axis="y", length=0, pad=6)
-        with atomic_file(Path(path)) as temporary:
+        with output.draft() as temporary:
             figure.savefig(temporary, format="png", dpi=160)
 
 
-def write_report(path: str | Path, findings: Findings) -> None:
+def write_report(output: Output, findings: Findings) -> None:
     """Write the page for `findings`, whole or not at all."""
     if not len(findings.target):
         raise ValueError(f"there are no {findings.split} rows to report on")
     outcomes = Outcomes(findings)
     write_page(
-        path,
+        output,
         "report.html",
         findings.tree,
         run=findings,
@@ -184,7 +184,7 @@ def write_report(path: str | Path, findings: Findings) -> None:
     )
 
 
-def write_page(path: str | Path, template: str, tree: Any, **values: object) -> None:
+def write_page(output: Output, template: str, tree: Any, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("hierloss._report"),
         autoescape=True,
@@ -193,8 +193,8 @@ def write_page(path: str | Path, template: str, tree: Any, **values: object) -> 
         lstrip_blocks=True,
     )
     environment.filters.update(percent=percent, number="{:,}".format, file_name=lambda file: Path(file).name)
-    write_text(
-        path, environment.get_template(template).render(tree=tree, steps=partial(_steps, tree), **values)
+    output.write_text(
+        environment.get_template(template).render(tree=tree, steps=partial(_steps, tree), **values)
     )
 
 
@@ -237,7 +237,7 @@ def _plots(findings: Findings, outcomes: Outcomes) -> dict[str, str | None]:
 
 
 def write_set_report(
-    path: str | Path,
+    output: Output,
     graph: LabelGraph,
     *,
     answers: Tensor,
@@ -280,7 +280,7 @@ def write_set_report(
     ]
     tables = {"Level": {j: x for j, x in by_level.items() if any(x.values())}, "Node": by_node}
     write_page(
-        path, "sets.html", graph, rows=len(truth), tables=tables, mistakes=mistakes, plots=plots, **shown
+        output, "sets.html", graph, rows=len(truth), tables=tables, mistakes=mistakes, plots=plots, **shown
     )
 
 
@@ -315,6 +315,12 @@ class Month:
     warnings: list[str]  # how the rows are unlike the validation rows
 
 
-def write_summary(path: str | Path, month: Month) -> None:
+def write_summary(output: Output, month: Month) -> None:
     """Write the page, whole or not at all."""
-    write_page(path, "summary.html", month.tree, month=month)
+    write_page(output, "summary.html", month.tree, month=month)
+
+
+def is_summary(file: Path) -> bool:
+    """Whether a file is a page that `write_summary` wrote."""
+    with file.open("rb") as page:
+        return b'<p class="kicker">Summary of ' in page.read(100_000)

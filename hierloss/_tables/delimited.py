@@ -1,9 +1,10 @@
-"""Delimited text into rows of cells, and where a table's header is."""
+"""Delimited text into rows of cells: its separator and quoting, and where a table's header is."""
 
 import csv
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from hierloss._tables.source import MAX_CELL, Row, Source, long_cell
 from hierloss._tables.spelling import fold
@@ -15,25 +16,36 @@ _LONGEST_LINE = 50 * MAX_CELL
 DIALECTS: dict[str, dict[str, Any]] = {  # by the value of the option `quoting`
     "double": {},
     "spaced": {"skipinitialspace": True},
-    "backslash": {"escapechar": "\\", "doublequote": False},
+    "backslash": {"escapechar": "\\"},
     "none": {"quoting": csv.QUOTE_NONE},
 }
+_PLAIN_BACKSLASH = re.compile(r'\\\\(?="(?:[\t,;|\r\n]|$))|\\(?!")')  # any that does not escape a quote
+T = TypeVar("T")
 
 
 class Misquoted(ValueError):
     """The text does not split into rows under the quoting that was tried."""
 
 
-def quotings(sep: str) -> list[str]:
-    """The ways of quoting to try, in order. Quotes may be plain text only where the separator is rare."""
-    return ["double", "spaced", "none" if sep in ("\t", WHOLE_LINE) else "backslash"]
+def first_that_splits(read: Callable[[str], T], sep: str, quoting: str | None, *, spaced: bool = False) -> T:
+    """`read(quoting)`, by default under the first way of quoting that fits; `spaced` skips the usual one."""
+    # Quotes may be plain text only where the separator is rare.
+    ways, errors = ["double", "spaced", "none" if sep in ("\t", WHOLE_LINE) else "backslash"], []
+    for way in [quoting] if quoting else ways[spaced:]:
+        try:
+            return read(way)
+        except Misquoted as error:
+            errors.append(error)
+    raise ValueError(*errors[0].args)
 
 
 def split_rows(source: Source, sep: str, quoting: str, *, guessed: bool = False) -> Iterator[Row]:
     """Each row with the line that it starts on. If the quoting is `guessed`, a runaway quote is refused."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    reader = csv.reader(_lines_within_limit(source), delimiter=sep, strict=True, **DIALECTS[quoting])
-    line = 1
+    lines = _lines_within_limit(source)
+    if quoting == "backslash":
+        lines = (_PLAIN_BACKSLASH.sub(lambda found: 2 * found[0], text) for text in lines)
+    reader, line = csv.reader(lines, delimiter=sep, strict=True, **DIALECTS[quoting]), 1
     try:
         for cells in reader:
             if guessed and reader.line_num > line and _swallows_rows(cells, sep):
@@ -68,34 +80,57 @@ def _swallows_rows(cells: list[str], sep: str) -> bool:
     return whole and len(cells) > 1 and len(lines) > 1 and sep + " " not in spanning
 
 
-def split_head(lines: Iterable[str], sep: str) -> list[list[str]]:
+def _split_head(lines: Iterable[str], sep: str, *, spaced: bool = True) -> list[list[str]]:
     """A lenient reading of the first lines, good enough to choose a separator by."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    return list(csv.reader((line[:100_000] for line in lines), delimiter=sep, skipinitialspace=True))
+    return list(csv.reader((line[:100_000] for line in lines), delimiter=sep, skipinitialspace=spaced))
+
+
+def find_separator(lines: Sequence[str], expect: Sequence[str] = (), *, phrases: bool = False) -> str:
+    """What parts the cells of these lines: the mark that sets `expect`ed names apart, or else most rows.
+
+    With `phrases`, the lines are known to hold text in which a comma with a space after it is a comma.
+    """
+    named, fits = {}, {}
+    for sep in SEPARATORS:
+        if header := named_header(rows := _split_head(lines, sep), expect):
+            named[sep] = header[0], len(rows[header[1]])
+        rows = [row for row in _split_head(lines, sep, spaced=False) if filled(row)]
+        if not (split := [row for row in rows if len(row) > 1]):
+            continue
+        # Of the rows that it splits, `tight` have no space after it, and `even` have the usual width.
+        tight = sum(
+            sep in "\t|" or not all(x.startswith(" ") and x[1:2] != '"' for x in row[1:]) for row in split
+        )
+        width, even = Counter(map(len, split)).most_common(1)[0]
+        nearly_all = min(0.9 * len(rows), max(len(rows) - 2, 2))
+        if sep == "\t":
+            fit = 3 * len(split) > len(rows)
+        elif phrases:
+            fit = min(tight, even) >= nearly_all and (len(split) == 1 or len({row[0] for row in split}) > 1)
+        else:
+            fit = tight >= 0.4 * len(rows) or len(split) >= 0.8 * len(rows)
+        if fit:
+            fits[sep] = (sep == "\t" and tight >= nearly_all, tight / len(rows), even / len(rows), width)
+    if named:
+        sep = max(named, key=named.__getitem__)
+        return sep if named[sep][1] > 1 else WHOLE_LINE
+    return max(fits, key=fits.__getitem__, default=WHOLE_LINE)
 
 
 def find_layout(source: Source, expect: Sequence[str]) -> tuple[str, int]:
     """The separator of a table, and the number of rows above its header."""
-    readings = {sep: split_head(source.head, sep) for sep in SEPARATORS}
-    named = {sep: header for sep, rows in readings.items() if (header := named_header(rows, expect))}
-    if named:
-        scores = {sep: (found, len(readings[sep][at])) for sep, (found, at) in named.items()}
-        sep = max(scores, key=scores.__getitem__)
-        _, at = named[sep]
-        return (sep if len(readings[sep][at]) > 1 else WHOLE_LINE), at
-
-    fits = {}
-    for sep, rows in readings.items():
-        at = widest_header(rows)
-        if at < len(rows) and len(rows[at]) > 1:
-            share = _share_as_wide(rows[at:])
-            titled = any(filled(row) for row in rows[:at])
-            prose = sum(line.count(sep + " ") * 2 - line.count(sep) for line in source.head) > 0
-            if not titled or (share == 1 and not prose and len(rows) > at + 1):
-                fits[sep, at] = (share, len(rows[at]))
-    if fits:
-        return max(fits, key=fits.__getitem__)
-    return WHOLE_LINE, next(at for at, line in enumerate(source.head) if line.strip())
+    sep = find_separator(source.head, expect)
+    rows = _split_head(source.head, sep)
+    if named := named_header(rows, expect):
+        return sep, named[1]
+    at, first = widest_header(rows), next((at for at, row in enumerate(rows) if filled(row)), 0)
+    # Under a title, only even rows of tight cells make a table; otherwise the title heads a single column.
+    widths = [len(row) for row in rows[at:100] if filled(row)]
+    is_prose = sum(line.count(sep + " ") * 2 - line.count(sep) for line in source.head) > 0
+    if at == first or (len(set(widths)) == 1 < len(widths) and not is_prose):
+        return (sep if len(rows[at]) > 1 else WHOLE_LINE), at
+    return WHOLE_LINE, first
 
 
 def named_header(rows: Sequence[Sequence[str]], expect: Sequence[str]) -> tuple[int, int] | None:
@@ -123,10 +158,3 @@ def widest_header(rows: Sequence[Sequence[str]]) -> int:
 def filled(cells: Iterable[str]) -> int:
     """How many of the cells hold more than white space."""
     return sum(1 for cell in cells if cell.strip())
-
-
-def _share_as_wide(rows: Sequence[Sequence[str]]) -> float:
-    """The share of the non-empty rows that have as many cells as the first."""
-    widths = [len(row) for row in rows if filled(row)] or [0]
-    widths = widths[:-1] if len(widths) > 100 else widths  # the last row of a sample may be cut
-    return widths.count(widths[0]) / len(widths)

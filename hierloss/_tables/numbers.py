@@ -66,22 +66,23 @@ def read_numbers(table: Table, columns: Sequence[str], mark: str | None, *, gaps
     return values
 
 
-def decimal_mark(parts: Iterable[Table], columns: Sequence[str]) -> str | None:
+def decimal_mark(parts: Iterable[Table], columns: Sequence[str], usual: str | None = None) -> str | None:
     """The one decimal mark of a table, or None if all its numbers are written as programs write them.
 
-    `1,234` could have either mark, so another cell must settle it.
+    `1,234` and `1.234` could have either mark. Another cell settles it, or else the `usual` mark does.
     """
-    with suppress(pa.ArrowInvalid):
-        for table in parts:
-            for name in columns:
-                pc.cast(table.cells[name], pa.float32())
-        return None
+    if usual != ",":
+        with suppress(pa.ArrowInvalid):
+            for table in parts:
+                for name in columns:
+                    pc.cast(table.cells[name], pa.float32())
+            return None
     examples: dict[str, str] = {}  # the first cell that only ".", only "," or both (".,") can read
     for table, name in ((table, name) for table in parts for name in columns):
+        stored = set(table.cells[name].filter(table.are_numbers(table.header.index(name))).to_pylist())
         for text in table.cells[name].unique().to_pylist():
-            plain = _plain(text)
-            marks = "".join(mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(plain))
-            if marks not in examples and (len(marks) == 1 or "," in plain):
+            marks = "." if text in stored and "." in text else marks_of(text)
+            if marks not in examples and (len(marks) == 1 or "," in text or (usual == "," and "." in text)):
                 line = table.lines[pc.index(table.cells[name], text).as_py()]
                 examples[marks] = f"line {line}, column {name!r}: {quote(text)}"
     if "." in examples and "," in examples:
@@ -89,11 +90,19 @@ def decimal_mark(parts: Iterable[Table], columns: Sequence[str]) -> str | None:
             f"{table.file} mixes decimal commas ({examples[',']}) and points ({examples['.']}); use one"
         )
     if ".," in examples and "." not in examples and "," not in examples:
-        raise ValueError(
-            f"{table.file}, {examples['.,']} could have a decimal comma or a thousands separator; "
-            "save the numbers with a decimal point and no separators"
-        )
-    return "," if "," in examples else "."
+        cell = f"{table.file}, {examples['.,']}"
+        if not usual:
+            raise ValueError(
+                f"{cell} could have a decimal comma or a thousands separator; save the numbers with a "
+                "decimal point and no separators"
+            )
+        warnings.warn(f"{cell} is read with {usual!r} as the decimal mark, as in training", stacklevel=1)
+    return next((mark for mark in ",." if mark in examples), usual or ".")
+
+
+def marks_of(text: str) -> str:
+    """The decimal marks with which a text is a number: none, one or both."""
+    return "".join(mark for mark, notation in _NOTATIONS.items() if notation.fullmatch(_plain(text)))
 
 
 def _may_be_thousands(cells: list[str]) -> bool:

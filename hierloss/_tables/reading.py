@@ -15,6 +15,7 @@ from hierloss._tables import delimited
 from hierloss._tables.source import MAX_CELL, File, Source, check_cells, long_cell
 from hierloss._tables.spelling import quote, quote_all
 from hierloss._tables.table import (
+    Form,
     Table,
     TypedRow,
     cell_text,
@@ -38,13 +39,20 @@ class TableFile:
         source: The file.
         parts: Reads all its rows, in parts. The first has the header and no rows.
         notes: What was guessed about it, or read as empty.
+        form: How it is written.
         keep: Whether to hold the rows, so that the file is not read again.
     """
 
     def __init__(
-        self, source: Source, parts: Callable[[], Iterable[Table]], notes: list[str], *, keep: bool = False
+        self,
+        source: Source,
+        parts: Callable[[], Iterable[Table]],
+        notes: list[str],
+        form: Form = Form(),
+        *,
+        keep: bool = False,
     ) -> None:
-        self.source, self.notes = source, notes
+        self.source, self.notes, self._form = source, notes, form
         self._parts = list(parts()).__iter__ if keep else parts
         found = iter(self._parts())
         first = next(found)
@@ -88,7 +96,7 @@ class TableFile:
 
     def _narrowed(self, part: Table) -> Table:
         typed = part.typed and [part.typed[at] for at in self._columns]
-        return replace(part, cells=part.cells.select(self._columns), typed=typed)
+        return replace(part, cells=part.cells.select(self._columns), typed=typed, form=self._form)
 
 
 def read_table(file: File, *, expect: Sequence[str] = ()) -> Table:
@@ -125,20 +133,22 @@ def open_table(
         return TableFile(source, partial(_json_parts, source, header), notes, keep=keep)
 
     sep, titles = delimited.find_layout(source, expect)
-    errors = []
-    for way in [quoting] if quoting else delimited.quotings(sep):
+    line_end = source.head[0][len(source.head[0].rstrip("\r\n")) :] or Form().line_end
+    form = Form(sep.replace(delimited.WHOLE_LINE, ","), source.encoding, line_end=line_end)
+
+    def opened(way: str) -> TableFile:
         parts = partial(_text_parts, source, sep, way, titles, guessed=quoting is None)
-        try:
-            table = TableFile(source, parts, notes, keep=keep)
-        except delimited.Misquoted as error:
-            errors.append(error)
-            continue
-        if way == "backslash" and not quoting:
-            notes.append('A backslash is read as escaping what follows it, as in \\".')
-        if sep == delimited.WHOLE_LINE and not quoting:
-            notes += _note_on_breaks(table)
-        return table
-    raise ValueError(*errors[0].args)
+        escapes = (
+            ["A backslash before a quote is read as escaping it."]
+            if way == "backslash" and not quoting
+            else []
+        )
+        return TableFile(source, parts, notes + escapes, form, keep=keep)
+
+    table = delimited.first_that_splits(opened, sep, quoting)
+    if sep == delimited.WHOLE_LINE and not quoting:
+        table.notes += _note_on_breaks(table)
+    return table
 
 
 def _note_on_breaks(table: TableFile) -> list[str]:
@@ -170,10 +180,12 @@ def _open_workbook(source: Source, expect: Sequence[str]) -> TableFile:
             "save the one to read as a file of its own"
         )
     header, (rows, broken) = heads[name][at], sheets[name]
-    body = [row for row in rows[at + 1 :] if row[1] != rows[at][1]]  # a header may be merged over two rows
+    # A header may be merged over two rows. In a single column, its name may be a text too.
+    body = [row for row in rows[at + 1 :] if row[1] != rows[at][1] or delimited.filled(header) == 1]
     cells = {(line, header[i]): what for (line, i), what in broken.items() if 0 <= i < len(header)}
     parts = [replace(part, broken=cells) for part in _parts(source, header, body, typed=True)]
-    return TableFile(source, parts.__iter__, note_on_broken(list(broken.values())))
+    form = Form(sheet=name, other_sheets=[other for other in sheets if other != name])
+    return TableFile(source, parts.__iter__, note_on_broken(list(broken.values())), form)
 
 
 def _text_parts(source: Source, sep: str, quoting: str, titles: int, *, guessed: bool) -> Iterator[Table]:

@@ -28,10 +28,9 @@ File = str | os.PathLike[str]
 Row = tuple[int, list[str]]  # a line number and its cells
 DAMAGED = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
 _ENCODINGS = [  # Unicode, and what Excel writes in most of the world
-    *["utf-8", "utf-8-sig", "utf-16", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254"],
-    *["cp932", "cp949", "gb18030", "big5hkscs"],
+    *["utf-8", "utf-8-sig", "utf-16", "mac-roman", "cp932", "cp949", "gb18030", "big5hkscs"],
+    *[f"cp{page}" for page in range(1250, 1258)],
 ]
-_NO_EVIDENCE = bytes([*range(1, 10), 11, 12, *range(14, 32), *b"<#"])  # controls, and quoted declarations
 
 
 def check_size(file: Path, size: int) -> None:
@@ -108,12 +107,7 @@ class Source:
                     if len(each) == longest:
                         return
         except UnicodeError:
-            with self._text("replace") as text:
-                line = next((at for at, line in enumerate(text, 1) if "\ufffd" in line), 1)
-            raise ValueError(
-                f"{self.file}, line {line}: this line is not text in {self.encoding}; correct it, or "
-                "save the file as UTF-8"
-            ) from None
+            raise self._not_text(self.encoding) from None
 
     @cached_property
     def head(self) -> list[str]:
@@ -137,19 +131,21 @@ class Source:
         with self._text("strict", "latin-1") as text:  # lines in ASCII tell nothing
             lines = (line for line in iter(partial(text.readline, 2**14), "") if not line.isascii())
             sample = "".join(islice(lines, 2000)).encode("latin-1")
-        sample = self._start if self.is_marked else sample.translate(None, _NO_EVIDENCE)
         guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
         if guess is None:
             raise ValueError(f"{self.file} is not text; save it as UTF-8")
-        # A code page would read UTF-8 with a stray byte too, and garble the rest; `lines` refuses it.
         as_utf8 = sample.decode(errors="replace")
-        bad, wide = as_utf8.count("\ufffd"), len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))
-        return "utf-8" if 2 * bad <= wide and guess != "utf-16" else guess
+        if not guess.startswith("utf") and 2 * as_utf8.count("\ufffd") <= sum(x > "\x7f" for x in as_utf8):
+            raise self._not_text("utf-8")  # most of it is, and the guess would garble that
+        return guess
 
-    @property
-    def is_marked(self) -> bool:
-        """Whether the text starts with a byte-order mark."""
-        return self._start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    def _not_text(self, encoding: str) -> ValueError:
+        with self._text("replace", encoding) as text:
+            line = next((at for at, line in enumerate(text, 1) if "\ufffd" in line), 1)
+        return ValueError(
+            f"{self.file}, line {line}: this line is not text in {encoding}; correct it, save the file as "
+            "UTF-8, or name its encoding (--encoding)"
+        )
 
     @contextmanager
     def _text(self, errors: str, encoding: str | None = None) -> Iterator[IO[str]]:

@@ -63,6 +63,14 @@ def as_number(text: str) -> Decimal | None:
     return Decimal(text) if _NUMBER.fullmatch(text) else None
 
 
+def by_number(codes: Iterable[str]) -> dict[Decimal | None, list[str]]:
+    """The codes that a spreadsheet would turn into each number."""
+    found: dict[Decimal | None, list[str]] = {}
+    for code in filter(_NUMBER.fullmatch, codes):
+        found.setdefault(Decimal(code), []).append(code)
+    return found
+
+
 def lost_zero(text: str, code: str) -> str:
     """For a message: how `code` probably came to be written as `text`, and what to do about it."""
     if len(text) > len(code):

@@ -2,23 +2,64 @@
 
 import datetime
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hierloss._tables.delimited import HEADER_WITHIN
 from hierloss._tables.source import Source, check_size
 from hierloss._tables.spelling import fold, nearest, quote, quote_all, tidy
 
 TypedRow = tuple[int, list[Any]]
+_FIXED = re.compile(r"[#,]*(0+)(?:\.(0+))?")  # a number format such as 000 or #,##0.00
+_PICTURE = re.compile(r'(?:0|[- ]|\\[-./ A-Z]|"[-./ A-Z]+")+')  # and one such as 00-0000 or "C"00\.0
+
+
+@dataclass(frozen=True, slots=True)
+class Formatted:
+    """A workbook's cell that has a number format."""
+
+    value: Any
+    format: str | int  # or the number of one that spreadsheets have built in
+
+    @property
+    def shown(self) -> str | None:
+        """The number with the zeros and marks that its format adds; None if it adds none, or rounds it.
+
+        >>> Formatted(11, "000").shown, Formatted(10.2, "0.00").shown, Formatted(111011, "00-0000").shown
+        ('011', '10.20', '11-1011')
+        """
+        picture = re.sub("_.|;.*", "", self.format) if isinstance(self.format, str) else "0"
+        if type(self.value) not in (int, float) or picture.lstrip("#,") == "0":
+            return None
+        if fixed := _FIXED.fullmatch(picture):
+            text = f"{self.value:0{len(picture.lstrip('#,'))}.{len(fixed[2] or '')}f}"
+            return text if float(text) == self.value else None
+        if _PICTURE.fullmatch(picture) and 0 <= self.value < 10 ** picture.count("0") and not self.value % 1:
+            digits = f"{self.value:0{picture.count('0')}.0f}"
+            return re.sub(r'[\\"]', "", picture).replace("0", "{}").format(*digits)
+        return None
+
+
+class Form(NamedTuple):
+    """How a table was written, which is how it is written again with its answers."""
+
+    delimiter: str = ","
+    encoding: str = "utf-8"
+    decimal: str | None = None  # None: as its cells show
+    line_end: str = "\r\n"
+    sheet: str | None = None
+    other_sheets: Sequence[str] = ()
 
 
 def cell_text(value: object) -> str:
@@ -32,6 +73,8 @@ def cell_text(value: object) -> str:
             return value
         case None:
             return ""
+        case Formatted():
+            return value.shown or cell_text(value.value)
         case float() if value != value:
             return ""
         case datetime.datetime() if value.time() == datetime.time() and value.tzinfo is None:
@@ -51,9 +94,8 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
 
     try:
         with source.binary() as stream:
+            check_size(source.file, _unpacked_size(source.file, stream))
             file, size = parquet.ParquetFile(stream), 0
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_size(source.file, sum(group.total_byte_size for group in groups))
             kept = [at for at, name in enumerate(file.schema_arrow.names) if name != "__index_level_0__"]
             yield file.schema_arrow.empty_table().select(kept)
             for batch in file.iter_batches(4096):
@@ -61,6 +103,34 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
                 yield pa.Table.from_batches([batch]).select(kept)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{source.file} cannot be read as Parquet ({error}); save it again") from None
+
+
+def _unpacked_size(name: Path, stream: Any) -> int:
+    """The bytes that a Parquet file would fill, found without writing out the values that it repeats."""
+    from pyarrow import parquet
+
+    about = parquet.read_metadata(stream)
+    groups = list(map(about.row_group, range(about.num_row_groups)))
+    chunks = [
+        (group.column(at), about.schema.column(at)) for group in groups for at in range(about.num_columns)
+    ]
+    check_size(
+        name, size := sum(max(x.total_uncompressed_size, x.num_values * (y.length or 4)) for x, y in chunks)
+    )
+    repeating = list(
+        {x.path_in_schema for x, _ in chunks if x.physical_type == "BYTE_ARRAY" and x.has_dictionary_page}
+    )
+    file, repeated = parquet.ParquetFile(stream, read_dictionary=repeating), 0
+    for group in range(len(groups)):
+        arrays = [
+            chunk for column in file.read_row_group(group, repeating).columns for chunk in column.chunks
+        ]
+        for array in arrays:  # the list grows as it is walked
+            if pa.types.is_dictionary(array.type):
+                repeated += pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+            elif array.type.num_fields:
+                arrays += array.flatten() if pa.types.is_struct(array.type) else [array.values]
+    return max(size, repeated)
 
 
 def read_parquet_folder(folder: Path) -> pa.Table:
@@ -79,12 +149,10 @@ def read_parquet_folder(folder: Path) -> pa.Table:
         columns = sorted({tuple(sorted(shard.physical_schema.names)) for shard in shards.get_fragments()})
         if len(columns) > 1:
             raise ValueError(f"{folder} holds files with different columns: {columns[0]} and {columns[1]}")
+        check_size(folder, sum(_unpacked_size(folder, file) for file in files))
         keys = [part.partition("=")[0] for part in files[0].relative_to(folder).parts[:-1] if "=" in part]
         as_text = dataset.partitioning(pa.schema((key, pa.string()) for key in keys), flavor="hive")
-        shards = dataset.dataset(shards.files, partitioning=as_text, partition_base_dir=str(folder))
-        groups = (group for shard in shards.get_fragments() for group in shard.row_groups)
-        check_size(folder, sum(group.total_byte_size for group in groups))
-        return shards.to_table()
+        return dataset.dataset(shards.files, partitioning=as_text, partition_base_dir=str(folder)).to_table()
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{folder} cannot be read as Parquet files ({error})") from None
 
@@ -158,6 +226,7 @@ class Table:
     lines: np.ndarray  # the line, or the row of the sheet, on which each row starts
     typed: Sequence[pa.ChunkedArray | list[Any]] | None = None  # each column's values, if they have types
     broken: Mapping[tuple[int, str], str] = field(default_factory=dict)  # see `Sheet`; by line and header
+    form: Form = Form()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -194,6 +263,15 @@ class Table:
         cells = [map(tidy, _values(self.cells[self.column(name)])) for name in columns]
         return [". ".join(filter(None, row)) for row in zip(*cells, strict=True)]
 
+    def are_numbers(self, at: int, *, bare: bool = False) -> np.ndarray:
+        """The mask of a column's cells that are stored as numbers; if `bare`, in no format with zeros."""
+        column = self.typed[at] if self.typed else self.cells.column(at)
+        if not isinstance(column, list):
+            is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+            return np.asarray(column.is_valid()) & is_numeric
+        values = (x.value if type(x) is Formatted and not (bare and x.shown) else x for x in column)
+        return np.array([type(x) in (int, float) for x in values], bool)
+
     def take(self, rows: np.ndarray) -> "Table":
         typed = self.typed and [
             [column[row] for row in rows] if isinstance(column, list) else column.take(rows)
@@ -219,13 +297,14 @@ def _chained(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
 def frame_table(frame: pd.DataFrame, name: str, lines: np.ndarray, wanted: Sequence[str]) -> Table:
     """A DataFrame as a table. Only the `wanted` columns get their cells, since others may hold anything."""
     header, folded = [str(column) for column in frame.columns], set(map(fold, wanted))
-    columns = [
-        pa.array(map(cell_text, cells.astype(object).where(cells.notna(), None)), pa.large_string())
+    typed = [
+        cells.astype(object).where(cells.notna(), None).tolist()
         if fold(column) in folded
-        else pa.nulls(len(frame))
+        else pa.chunked_array([pa.nulls(len(frame))])
         for column, (_, cells) in zip(header, frame.items(), strict=True)
     ]
-    return Table(name, pa.table(columns, names=header), lines)
+    columns = [pa.array(map(cell_text, x), pa.large_string()) if isinstance(x, list) else x for x in typed]
+    return Table(name, pa.table(columns, names=header), lines, typed)
 
 
 def _values(column: pa.ChunkedArray) -> Iterable[Any]:

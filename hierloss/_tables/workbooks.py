@@ -1,12 +1,13 @@
 """A workbook into the rows of its sheets.
 
-calamine reads the values. It fills the whole rectangle that a sheet spans, and gives an error as an empty
-cell, so the XML of an xlsx file is surveyed first.
+calamine reads the values. It fills the whole rectangle that a sheet spans, gives an error as an empty cell
+and has no number formats, so the XML of an xlsx file is surveyed first.
 """
 
 import io
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import PurePosixPath
@@ -14,10 +15,11 @@ from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 from hierloss._tables.source import DAMAGED, Source, check_cells, check_size
-from hierloss._tables.table import TypedRow, int_if_whole
+from hierloss._tables.table import Formatted, TypedRow, int_if_whole
 
-_CELL = re.compile(  # a cell with content: its prefix, column, row, type and content
-    rb'<(\w+:|)c(?=[\s>])(?:(?=[^>]*?\sr="([A-Z]{1,3})(\d{1,8})")|)(?:(?=[^>]*?\st="(\w+)")|)[^<>]*(?<!/)>'
+_CELL = re.compile(  # a cell with content: its prefix, column, row, style, type and content
+    rb'<(\w+:|)c(?=[\s>])(?:(?=[^>]*?\sr="([A-Z]{1,3})(\d{1,8})")|)(?:(?=[^>]*?\ss="(\d+)")|)'
+    rb'(?:(?=[^>]*?\st="(\w+)")|)[^<>]*(?<!/)>'
     rb"((?:[^<]++|<(?!/?\1c[\s>/]))*+)</\1c>"
 )
 _VALUE, _FORMULA = re.compile(rb"<(?:\w+:)?[vt](?:\s[^<>]*)?>([^<]+)"), re.compile(rb"<(?:\w+:)?f[\s>/]")
@@ -45,9 +47,7 @@ def read_sheets(source: Source) -> dict[str, Sheet]:
                 sheet = book.get_sheet_by_name(about.name)
                 check_cells(source.file, cells := cells + sheet.height * sheet.width)
                 if sheet.start is not None:
-                    broken = surveys.get(about.name, _Survey()).broken.items()
-                    placed = {(line, column - 1 - sheet.start[1]): what for (line, column), what in broken}
-                    sheets[about.name] = Sheet(_rows(sheet), placed)
+                    sheets[about.name] = _sheet(sheet, surveys.get(about.name, _Survey()))
     except (CalamineError, ElementTree.ParseError, LookupError, *DAMAGED) as error:
         raise ValueError(f"{source.file} cannot be read as a workbook ({error}); save it again") from None
     if not sheets:
@@ -60,15 +60,19 @@ def note_on_broken(cells: list[str]) -> list[str]:
     return [f"Cells without a value, read as empty: {len(cells):,}: {listed}."] if cells else []
 
 
-def _rows(sheet: Any) -> list[TypedRow]:
-    rows, (top, left) = sheet.to_python(), sheet.start
+def _sheet(sheet: Any, survey: "_Survey") -> Sheet:
+    top, left = sheet.start
+    rows = [[None if cell == "" else int_if_whole(cell) for cell in row] for row in sheet.to_python()]
+    for line, column, number_format in survey.formats:
+        with suppress(IndexError):
+            if (value := (row := rows[line - 1 - top])[column - 1 - left]) is not None:
+                row[column - 1 - left] = Formatted(value, number_format)
     for (first, column), (last, _) in sheet.merged_cell_ranges or ():
         if top <= first < top + len(rows) and left <= column < left + len(rows[0]):
             for row in rows[first + 1 - top : last + 1 - top]:
                 row[column - left] = rows[first - top][column - left]
-    for row in rows:
-        row[:] = [None if cell == "" else int_if_whole(cell) for cell in row]
-    return list(enumerate(rows, top + 1))
+    broken = {(line, column - 1 - left): what for (line, column), what in survey.broken.items()}
+    return Sheet(list(enumerate(rows, top + 1)), broken)
 
 
 @dataclass
@@ -80,9 +84,10 @@ class _Survey:
     columns: set[bytes] = field(default_factory=set)
     blanks: list[tuple[int, int, tuple[int, int]]] = field(default_factory=list)  # with their span in the XML
     broken: dict[tuple[int, int], str] = field(default_factory=dict)
+    formats: list[tuple[int, int, Any]] = field(default_factory=list)
 
-    def add(self, cell: re.Match[bytes], strings: list[str]) -> None:
-        _, column, row, kind, content = cell.groups(b"")
+    def add(self, cell: re.Match[bytes], strings: list[str], formats: dict[bytes, Any]) -> None:
+        _, column, row, style, kind, content = cell.groups(b"")
         value: Any = b"".join(_VALUE.findall(content))
         if kind == b"s" and value.isdigit():
             value = strings[int(value)]
@@ -95,6 +100,8 @@ class _Survey:
         elif not value or value.isspace():
             self.blanks.append((int(row), _column_number(column), cell.span()))
             return
+        elif style in formats:
+            self.formats.append((int(row), _column_number(column), formats[style]))
         self.lines.add(int(row))
         self.columns.add(column)
 
@@ -112,10 +119,11 @@ def _survey(source: Source, stream: IO[bytes]) -> tuple[dict[str, _Survey], IO[b
                 check_cells(source.file, cells := cells + block.count(b"</c>"))
 
     strings, surveys, trimmed, cells, size = _shared_strings(archive), {}, {}, 0, 0
+    formats = _number_formats(archive)
     for name, part in parts.items():
         data, survey = archive.read(part), _Survey()
         for cell in _CELL.finditer(data):
-            survey.add(cell, strings)
+            survey.add(cell, strings, formats)
         check_size(source.file, size := size + survey.size)
         first, last = (end(survey.columns, key=_column_number, default=b"") for end in (min, max))
         lines = range(min(survey.lines, default=1), max(survey.lines, default=0) + 1)
@@ -144,6 +152,18 @@ def _sheet_parts(archive: zipfile.ZipFile) -> dict[str, str]:
         for key, link in sheet.items()
         if key.endswith("}id") and sheet.get("state", "visible") == "visible"
     }
+
+
+def _number_formats(archive: zipfile.ZipFile) -> dict[bytes, Any]:
+    """By the number of each style that has one."""
+    if "xl/styles.xml" not in archive.namelist():
+        return {}
+    styles = ElementTree.fromstring(archive.read("xl/styles.xml"))
+    known = {x.get("numFmtId"): x.get("formatCode", "") for x in styles.iterfind("{*}numFmts/*")}
+    known |= {"2": "0.00", "4": "#,##0.00"}
+    ids = (style.get("numFmtId", "0") for style in styles.iterfind("{*}cellXfs/*"))
+    codes = (known[x] if x in known else int(x) for x in ids)
+    return {b"%d" % at: code for at, code in enumerate(codes) if code not in (0, "General", "GENERAL")}
 
 
 def _shared_strings(archive: zipfile.ZipFile) -> list[str]:

@@ -1,6 +1,5 @@
 """How the lines of a taxonomy fall into cells, and which of them are its header, titles and footnotes."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,7 +7,7 @@ from itertools import zip_longest
 
 from hierloss._core.nodes import split_path
 from hierloss._settings import TaxonomyOptions
-from hierloss._tables.delimited import SEPARATORS, filled
+from hierloss._tables.delimited import WHOLE_LINE, filled, find_separator
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.grid import indent
@@ -60,33 +59,17 @@ def path_mark(texts: Sequence[str], *, unusual: bool = False) -> str | None:
     return None
 
 
-def guess_delimiter(head: list[str], options: TaxonomyOptions) -> str | None:
-    """What separates the cells, if anything. A comma with a space after it is usually part of a name."""
-    lines = [line[:100_000] for line in head if line.strip() and not line.startswith("#")]
+def guess_delimiter(head: list[str], options: TaxonomyOptions) -> str:
+    """What separates the cells. In a path, or a title after a code, a comma and a space are part of it."""
+    lines = [line[:100_000].rstrip() + "\n" for line in head if line.strip() and not line.startswith("#")]
     if all(line.lstrip().startswith(_BULLETS) for line in lines):
-        return None
-    paths, fits = options.kind == "paths" or options.sep or path_mark(lines), {}
-    for sep in SEPARATORS:
-        all_rows = list(csv.reader((line.rstrip() + "\n" for line in lines), delimiter=sep))
-        if not (rows := [row for row in all_rows if len(row) > 1]) or sep == options.sep:
-            continue
-        # Of the rows that it splits, `tight` have no space after it, and `even` have the usual width.
-        tight = sum(sep in "\t|" or not all(cell.startswith(" ") for cell in row[1:]) for row in rows)
-        width, even = Counter(map(len, rows)).most_common(1)[0]
-        nearly_all = min(0.9 * len(all_rows), max(len(all_rows) - 2, 2))
-        if sep == "\t":
-            fit = 3 * len(rows) > len(all_rows)
-        elif paths:
-            quoted = all(f'{sep} "' in line for line in lines if ">" in line)
-            fit = (even if quoted else min(tight, even)) >= nearly_all
-            fit &= len(rows) == 1 or any(row[0] != rows[0][0] for row in rows)  # or it is in the top name
-        else:
-            prose = _are_coded([row[0] for row in rows]) or ": " in rows[-1][0]
-            fit = tight >= 0.4 * len(all_rows) or (len(rows) >= 0.8 * len(all_rows) and not prose)
-        if fit:
-            is_tabbed = sep == "\t" and tight >= nearly_all
-            fits[sep] = (is_tabbed, tight / len(all_rows), even / len(all_rows), width)
-    return max(fits, key=fits.__getitem__, default=None)
+        return WHOLE_LINE
+    starts = [re.split("[\t,;|]", line)[0] for line in lines]
+    phrases = (
+        options.kind == "paths" or options.sep or path_mark(lines) or _are_coded(starts) or ": " in starts[-1]
+    )
+    sep = find_separator(lines, phrases=bool(phrases))
+    return WHOLE_LINE if sep == options.sep else sep
 
 
 def guess_split(lines: list[str], options: TaxonomyOptions) -> str | None:

@@ -44,20 +44,16 @@ _SYNTAX = re.compile(
 
 def read_text(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     """A taxonomy in delimited text or plain lines, under the first way of quoting that fits."""
-    delimiter = options.delimiter or guess_delimiter(source.head, options)
-    delimiter = {"none": None, "tab": "\t"}.get(delimiter or "", delimiter)
-    sep, errors = delimiter or delimited.WHOLE_LINE, []
-    quotings = delimited.quotings(sep)
-    if any(f'{sep} "' in line for line in source.head):
-        quotings.remove("double")  # which would take a quote after a space for text
-    for quoting in [options.quoting] if options.quoting else quotings:
-        try:
-            rows = list(delimited.split_rows(source, sep, quoting, guessed=not options.quoting))
-        except delimited.Misquoted as error:
-            errors.append(error)
-        else:
-            return _read_rows(source, rows, replace(spec, delimiter=delimiter, quoting=quoting), options)
-    raise ValueError(*errors[0].args)
+    sep = options.delimiter or guess_delimiter(source.head, options)
+    sep = {"none": delimited.WHOLE_LINE, "tab": "\t"}.get(sep, sep)
+
+    def read(quoting: str) -> tuple[Spec, Reading]:
+        rows = list(delimited.split_rows(source, sep, quoting, guessed=not options.quoting))
+        delimiter = None if sep == delimited.WHOLE_LINE else sep
+        return _read_rows(source, rows, replace(spec, delimiter=delimiter, quoting=quoting), options)
+
+    spaced = any(f'{sep} "' in line for line in source.head)  # or a quote after a space would be text
+    return delimited.first_that_splits(read, sep, options.quoting, spaced=spaced)
 
 
 def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import time
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from hashlib import blake2b
@@ -54,8 +55,9 @@ class VectorCache:
         if self._usable:
             with self._optional(), self._transaction() as database:
                 for row, key in enumerate(keys):
-                    if hit := database.execute("SELECT vector FROM vectors WHERE key = ?", [key]).fetchone():
-                        values[row], found[row] = np.frombuffer(hit[0], "<f4"), True
+                    hit = database.execute("SELECT vector FROM vectors WHERE key = ?", [key]).fetchone()
+                    if hit and isinstance(hit[0], bytes) and hit[0] == _sealed(key, vector := hit[0][:-4]):
+                        values[row], found[row] = np.frombuffer(vector, "<f4"), True
                 used = ((now, keys[row]) for row in np.flatnonzero(found))
                 database.executemany("UPDATE uses SET time = ? WHERE key = ?", used)
         return torch.from_numpy(found)
@@ -64,8 +66,8 @@ class VectorCache:
         keys, now = self._keys(inputs), time.time()
         if self._usable:
             with self._optional(), self._transaction() as database:
-                rows = zip(keys, map(bytes, vectors.numpy().astype("<f4")), strict=True)
-                database.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
+                rows = zip(keys, map(_sealed, keys, map(bytes, vectors.numpy().astype("<f4"))), strict=True)
+                database.executemany("REPLACE INTO vectors VALUES (?, ?)", rows)
                 database.executemany("REPLACE INTO uses VALUES (?, ?)", ((key, now) for key in keys))
                 while database.execute(_SIZE).fetchone()[0] > self.size and (
                     old := list(database.execute(_OLDEST))
@@ -79,6 +81,7 @@ class VectorCache:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         self.file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.file.touch(0o600)  # a vector tells much of its text
         with closing(sqlite3.connect(self.file, timeout=60)) as database, database:
             database.executescript(_SCHEMA)
             yield database
@@ -93,3 +96,8 @@ class VectorCache:
                 f"going on without the cache {self.file} ({error}); delete it or set another cache_dir",
                 stacklevel=1,
             )
+
+
+def _sealed(key: bytes, vector: bytes) -> bytes:
+    """With a checksum, so that a vector that was damaged on disk is embedded again."""
+    return vector + zlib.crc32(key + vector).to_bytes(4)

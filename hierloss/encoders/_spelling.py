@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from hierloss.encoders._encoder import Prepared
 MOST_CHARACTERS, _BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
 
 _MOST_GRAMS, _WORD_WEIGHT = 2**15 - 1, 1.5
-_SHORT = 100  # characters
+_SHORT, _AT_ONCE = 100, 500_000  # characters
 _WORD = re.compile(r"[^\W\d_]{4,}")
 _VOWELS = re.compile("[aeiouy]", re.IGNORECASE)
 _ACCENTS = re.compile("[\u0300-\u036f]")
@@ -30,13 +31,14 @@ class Spelling(BagEncoder):
     """The TF-IDF-weighted sum of a vector for each word, pair of words, and 2- to 5-gram within a word.
 
     Case, accents and most punctuation do not count. A gram is known by its hash alone, and the commonest
-    of the training texts get a vector.
+    of the training texts get a vector. It reads the first `longest` characters of a text, or with None all.
     """
 
     _cpu_tables = ("folding", "slots", "idf")
 
-    def __init__(self, width: int, items: int = 1) -> None:
+    def __init__(self, width: int, items: int = 1, longest: int | None = MOST_CHARACTERS) -> None:
         super().__init__(width, dropout=0.6, gain=2 / 3)
+        self.longest = longest
         # What each character counts as; 0 if it parts words.
         self.folding = torch.zeros(2**16, dtype=torch.int32)
         self.slots = torch.zeros(_BUCKETS, dtype=torch.int16)  # a hash's row of `vectors`; 0 if it is unknown
@@ -44,8 +46,8 @@ class Spelling(BagEncoder):
         self.resize(items)
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"width": self.out_features, "items": len(self.idf)}
+    def options(self) -> dict[str, Any]:
+        return {"width": self.out_features, "items": len(self.idf), "longest": self.longest}
 
     def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
         self.folding.copy_(torch.tensor(_folding()))
@@ -99,16 +101,19 @@ class Spelling(BagEncoder):
 
     def weigh_characters(self, characters: Tensor) -> Tensor:
         """`weigh` of code points `[rows, characters]`, padded with 0, in steps that ONNX has."""
-        slots = self.slots.int()[_buckets(characters, self.folding)].long()
+        slots = self.slots.int()[_buckets(characters[:, : self.longest], self.folding)].long()
         counts = torch.zeros(slots.shape[0], len(self.idf)).scatter_add(1, slots, (slots > 0).float())
         return F.normalize((1 + counts.clamp_min(1).log()) * (counts > 0) * self.idf)
 
     def _hashed(self, texts: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
         """The numbers of some rows of similar lengths, which saves padding, and their `_buckets`."""
-        order = np.argsort([len(text) for text in texts])
-        for start in range(0, len(texts), 256):
-            rows = order[start : start + 256]
-            yield torch.from_numpy(rows), _buckets(code_points([texts[row] for row in rows]), self.folding)
+        lengths = np.array([len(text) for text in texts]).clip(1, self.longest)
+        order = lengths.argsort()
+        while len(order):
+            size = min(256, 1 + _AT_ONCE // lengths[order[-1]])
+            order, rows = order[:-size], order[-size:]
+            characters = code_points([texts[row] for row in rows], self.longest)
+            yield torch.from_numpy(rows), _buckets(characters, self.folding)
 
 
 def _counted(batches: Iterable[tuple[Tensor, Tensor]], texts: int, width: int) -> sparse.csr_array:
@@ -129,9 +134,9 @@ def _unknown_shares(hashes: Tensor, slots: Tensor) -> Tensor:
     return 1 - (kinds & (slots > 0)[:, None]).sum(2) / kinds.sum(2).clamp_min(1)
 
 
-def code_points(texts: Sequence[str]) -> Tensor:
+def code_points(texts: Sequence[str], longest: int | None = MOST_CHARACTERS) -> Tensor:
     """`[rows, characters]`, padded with 0."""
-    cut = np.array([text[:MOST_CHARACTERS] for text in texts], dtype=np.str_)
+    cut = np.array([text[:longest] for text in texts], dtype=np.str_)
     return torch.from_numpy(cut.view(np.int32).reshape(len(texts), -1)).long()
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hierloss._core.tensors import CPU, to_device
+from hierloss._tables.source import MAX_CELL
 from hierloss.encoders._bags import BagEncoder, Bags, OtherColumns
 from hierloss.encoders._encoder import (
     OPTIONS,
@@ -22,7 +23,7 @@ from hierloss.encoders._encoder import (
     load_tensors,
     save_tensors,
 )
-from hierloss.encoders._spelling import MOST_CHARACTERS, Spelling, code_points
+from hierloss.encoders._spelling import Spelling, code_points
 from hierloss.encoders._text import TextEncoder
 from hierloss.methods._method import HiddenLayer
 
@@ -65,7 +66,7 @@ class Views(Encoder):
         text: TextEncoder | None,
         *,
         hidden: int = 0,
-        spelling: dict[str, int] | None = None,
+        spelling: dict[str, Any] | None = None,
         columns: dict[str, int] | None = None,
         typos: float = 0.0,
     ) -> None:
@@ -235,9 +236,10 @@ class Views(Encoder):
         if not self.spelling:
             return self(ViewsBatch(text, []))
         characters = inputs["characters"]
-        features = self(ViewsBatch(text, [self.spelling.weigh_characters(characters[:, :MOST_CHARACTERS])]))
+        features = self(ViewsBatch(text, [self.spelling.weigh_characters(characters)]))
         alone = self.from_body_alone(features)
         return features if alone is None else torch.where(characters[:, :1] > 0, features, alone)
 
     def onnx_metadata(self) -> dict[str, str]:
-        return self.text.onnx_metadata() if self.text else {}
+        own = {"max_characters": str(self.spelling.longest or MAX_CELL)} if self.spelling else {}
+        return own | (self.text.onnx_metadata() if self.text else {})

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.swa_utils import get_swa_avg_fn
 
-from hierloss._tables.writers import atomic_file
+from hierloss._tables.output import Origin, Output
 
 _COOLING = 1.5  # a run ends after this many times the steps that it took to stall
 _WARM_UP_STEPS = 40
@@ -128,13 +128,19 @@ def seed_all(seed: int) -> None:
 class Checkpoints(TorchCheckpointIO):
     """Replaces a checkpoint in one step, within its own folder, and names the file in every error."""
 
+    def __init__(self, origin: Origin = Origin()) -> None:
+        super().__init__()
+        self._origin = origin
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         content = io.BytesIO()
         torch.save(checkpoint, content)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as draft:
+        if not (folder := Path(path).parent).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._origin.restrict(folder)
+        with Output(Path(path), self._origin).draft() as draft:
             draft.write_bytes(content.getbuffer())
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:

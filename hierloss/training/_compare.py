@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Timer
 from hierloss._classifier.tasks import SetTask, TreeTask
 from hierloss._report.pages import write_comparison_plot
 from hierloss._settings import Settings, as_given, flattened
+from hierloss._tables.output import Origin, Output
 from hierloss._tables.writers import write_frame
 from hierloss.encoders import Encoder
 from hierloss.training._features import FeatureStore
@@ -41,8 +42,12 @@ def compare(
         )
     methods = methods or (SetTask if settings.data.has_sets else TreeTask).compared
     runs = {name: [settings_for(name, settings.seed + at) for at in range(seeds)] for name in methods}
-    with quietly(), locked(folder := Path(settings.output_dir or "").expanduser()):
-        if (folder / _FILES[0]).exists() and not settings.overwrite:
+    folder, origin = Path(settings.output_dir or "").expanduser(), Origin().including(*settings.data.files)
+    outputs = [Output(folder / name, origin) for name in _FILES]
+    with quietly(), locked(folder, origin):
+        for output in outputs:
+            output.check(overwrite=True)
+        if any(output.path.exists() for output in outputs) and not settings.overwrite:
             raise FileExistsError(
                 f"{folder} already holds a comparison; name another output_dir, or add overwrite=true"
             )
@@ -70,8 +75,8 @@ def compare(
             rows.append({"method": method, **_figures(trials)})
             print(f"{method}: {rows[-1][name]:.3f}", flush=True)
         table = pd.DataFrame(rows).sort_values(name, kind="stable")
-        write_frame(folder / _FILES[0], table)
-        write_comparison_plot(folder / _FILES[1], table, name)
+        write_frame(outputs[0], table)
+        write_comparison_plot(outputs[1], table, name)
     print("\n" + table.round(3).round({"seconds": 1}).to_string(index=False))
     print(f"\nMeans over {seeds} seeds; the standard error covers test rows and seeds.\nSaved in {folder}.")
 
@@ -131,5 +136,5 @@ def tabulate_sweep(folder: Path, jobs: Sequence[Path]) -> None:
     table = pd.concat([settings[differing].replace("None", None), figures[shown]], axis=1)
     table.insert(0, "job", [job.relative_to(folder).as_posix() for job in jobs])
     table = table.sort_values(shown[:1], kind="stable")
-    write_frame(folder / "results.csv", table)
+    write_frame(Output(folder / "results.csv", Origin().including(*(job / "model" for job in jobs))), table)
     print(f"\n{table.round(3).to_string(index=False, na_rep='')}\n\nSaved in {folder / 'results.csv'}.")

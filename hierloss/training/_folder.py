@@ -11,9 +11,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from hierloss._classifier.classifier import Classifier
-from hierloss._classifier.folder import check_nothing_is_lost, replace_folder
+from hierloss._classifier.folder import output_folder, replace_folder
 from hierloss._settings import SETTINGS_HEADING, Settings
-from hierloss._tables.writers import write_text
+from hierloss._tables.output import Origin, Output
 from hierloss._upgrade import FORMAT, given_settings
 
 _CHECKPOINT = "checkpoints/last.ckpt"
@@ -30,14 +30,17 @@ class RunFolder:
         self._settings, self._writes = settings, first and settings.output_dir is not None
         self.path = self._work = Path(settings.output_dir or "").expanduser()
         self._resuming = False
+        self.origin = Origin().including(*settings.data.files, settings.start_from)
 
     @contextmanager
     def claimed(self) -> Iterator["RunFolder"]:
         """Keep other runs out, and refuse to touch an earlier run unless the settings say so."""
-        with locked(self.path) if self._writes else nullcontext():
+        with locked(self.path, self.origin) if self._writes else nullcontext():
             if self._writes:
                 self._publish()
-                check_nothing_is_lost(self.path / "model")
+                output_folder(self.path / "model", self.origin, overwrite=True)
+                for name in _FILES:
+                    Output(self.path / name, self.origin).check(overwrite=True)
             if resumed := self._run_to_resume():
                 self._work, self._resuming = resumed, True
             elif self._writes and (found := self._earlier_files()):
@@ -75,7 +78,7 @@ class RunFolder:
             shutil.rmtree(self.path / _NEXT, ignore_errors=True)
             self._work.mkdir(exist_ok=True)
             plain = yaml.safe_dump(record, allow_unicode=True, sort_keys=False)
-            write_text(self._work / "config.yaml", f"{SETTINGS_HEADING}, format {FORMAT}.\n{plain}")
+            self._output("config.yaml").write_text(f"{SETTINGS_HEADING}, format {FORMAT}.\n{plain}")
         for draft in (self._work / _CHECKPOINT).parent.glob(".last.ckpt.*.part"):
             draft.unlink()
         for draft in self._work.glob(".model.*.part"):
@@ -86,14 +89,14 @@ class RunFolder:
             return f"Training in {self.path}, where there is nothing to resume."
         return f"Training in {self.path}."
 
-    def finish(self, model: Classifier, write_report: Callable[[Path], None] | None) -> None:
+    def finish(self, model: Classifier, write_report: Callable[[Output], None] | None) -> None:
         """Write the results, and only then remove any run that they replace."""
         if not self._writes:
             return
         model.save(self._work / "model")
-        write_text(self._work / "metrics.json", json.dumps(model.metrics, indent=2) + "\n")
+        self._output("metrics.json").write_text(json.dumps(model.metrics, indent=2) + "\n")
         if write_report:
-            write_report(self._work / "report.html")
+            write_report(self._output("report.html"))
         if self._work != self.path:
             self._work.rename(self.path / _FINISHED)
             try:
@@ -101,6 +104,9 @@ class RunFolder:
             except BaseException:
                 self._publish()  # an interrupt waits for the few renames that are left
                 raise
+
+    def _output(self, name: str) -> Output:
+        return Output(self._work / name, self.origin)
 
     def _publish(self) -> None:
         """Move a finished run into place. Old and new files are never mixed, and this can be redone."""
@@ -112,7 +118,9 @@ class RunFolder:
             replace_folder(finished / "model", self.path / "model")
         for name in _FILES:
             if (finished / name).exists():
-                (self.path / name).parent.mkdir(exist_ok=True)
+                if not (parent := (self.path / name).parent).exists():
+                    parent.mkdir()
+                    self.origin.restrict(parent)
                 (finished / name).replace(self.path / name)
         shutil.rmtree(finished)
 
@@ -140,11 +148,13 @@ class RunFolder:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, origin: Origin) -> Iterator[None]:
     """Create `folder` and hold it against other runs. The system lets go of it if this one is killed."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"output_dir {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        origin.restrict(folder)  # which covers what loggers write too
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:

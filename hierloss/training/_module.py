@@ -391,6 +391,7 @@ def calibrated(
     corpus = store.corpus
     decider = task_of(corpus.tree).decider.untuned(method, corpus, earlier)
     model = Classifier(encoder, decider, corpus.columns, corpus.trained_on)
+    model.origin = corpus.source.origin
     if unseen is None and corpus.has_tuning_rows:
         unseen = Unseen(method, store.cases(encoder, "tuning"), corpus.splits["tuning"])
     if unseen is not None:

@@ -404,7 +404,7 @@ def _views(encoder: dict[str, Any], method: dict[str, Any], corpus: Corpus) -> d
         return None
     return {
         "hidden": method.get("hidden", 0),
-        "spelling": {"width": encoder["spelling"]} if encoder["spelling"] else None,
+        "spelling": {"width": encoder["spelling"], "longest": None} if encoder["spelling"] else None,
         "columns": {} if corpus.columns.others else None,
         "typos": encoder["typos"],
     }

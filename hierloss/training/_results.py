@@ -8,7 +8,6 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
@@ -26,6 +25,7 @@ from hierloss._core.decoder import CascadeDecoder
 from hierloss._report.outcomes import Coded, Findings, OperatingPoint
 from hierloss._report.pages import write_report, write_set_report
 from hierloss._settings import AnswerOptions
+from hierloss._tables.output import Output
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._features import FeatureStore
 from hierloss.training._plan import Plan
@@ -114,7 +114,7 @@ class Results(ABC):
             )
 
     @abstractmethod
-    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None: ...
+    def write_report(self, output: Output, plan: Plan, start: Start | None) -> None: ...
 
     def _remarks(self) -> list[str]:
         return []
@@ -136,7 +136,7 @@ class Results(ABC):
 
 
 class _TreeResults(Results):
-    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
+    def write_report(self, output: Output, plan: Plan, start: Start | None) -> None:
         tree, source, chains = self.tree, self.corpus.source, self._evidence.chains
         changes = {"carried over": source.concordance.changes()} if source.concordance else {}
         changes |= start.revision.changes() if start else {}
@@ -160,7 +160,7 @@ class _TreeResults(Results):
             changes={kind: lines for kind, lines in changes.items() if lines},
             **self._shown(),
         )
-        write_report(file, findings)
+        write_report(output, findings)
 
     @cached_property
     def _arriving(self) -> Cases:
@@ -224,7 +224,7 @@ class _TreeResults(Results):
 class _SetResults(Results):
     task: Any
 
-    def write_report(self, file: Path, plan: Plan, start: Start | None) -> None:
+    def write_report(self, output: Output, plan: Plan, start: Start | None) -> None:
         promises: dict[float, dict[str, float] | None] = dict.fromkeys((0.7, 0.8, 0.9, 0.95))
         for precision in promises:
             with suppress(Refusal):
@@ -232,7 +232,7 @@ class _SetResults(Results):
                 promises[precision] = self.task.score_listed(answers, self.target)
         notes = "\n".join([self.corpus.describe(), start.describe() if start else ""]).splitlines()
         write_set_report(
-            file,
+            output,
             self.tree,
             answers=self.task.members(self.answers),
             truth=self.target > 0,

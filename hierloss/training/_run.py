@@ -82,6 +82,7 @@ def read_and_plan(settings: Settings, resumed_config: str = "") -> tuple[Corpus,
     settings, split = upgraded_run(resumed_config, settings)
     earlier = Start.open(settings)
     source = read_source(settings.data, input_kind(settings), earlier.columns if earlier else None)
+    source = source._replace(origin=source.origin.including(settings.start_from))
     start = Start(earlier, source) if earlier else None
     warm = bool(start and start.is_warm)
     folds, note = choose_folds(settings, source, warm=warm)

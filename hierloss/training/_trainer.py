@@ -58,7 +58,7 @@ def build_trainer(
     if checkpoint and options.get("enable_checkpointing", True):
         callbacks.insert(0, _LastEpoch(checkpoint))
     if not _any_is(CheckpointIO, plugins):
-        plugins.append(Checkpoints())
+        plugins.append(Checkpoints(corpus.source.origin))
     if plan.one_process and not _any_is(ClusterEnvironment, plugins):
         plugins.append(LightningEnvironment())  # SLURM's would refuse a job of several tasks
     defaults: dict[str, Any] = {

@@ -31,6 +31,14 @@ def test_it_holds_with_disputed_texts_and_with_copies_that_do_not_recur(quick_fi
     assert found.confidence[-2900:].mean() == pytest.approx(0.8, abs=0.04)
 
 
+def test_folds_that_run_long_past_their_best_epoch_still_stand_for_the_final_model(quick_fit):
+    archive, new = with_frequent_texts(1500, 6), office_rows(3000, 1)
+    model = quick_fit(pd.concat([archive, *[archive[:600]] * 2]), max_epochs=None)
+    found = model.predict(new, reason=True, **OPTIONS)
+    assert (found.reason == "unfamiliar").mean() < 0.1
+    assert (found.code == new.label)[~found.review].mean() > 0.94
+
+
 def test_an_archive_of_nothing_but_copies_still_backs_the_model(quick_fit):
     model = quick_fit(pd.concat([office_rows(700)] * 2))
     assert model.decider.calibrator.evidence[1].rows[0] == pytest.approx(630, abs=25)

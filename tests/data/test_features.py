@@ -18,7 +18,7 @@ def read(tmp_path, content, columns=None, labelled=True, **options):
     columns = Columns(columns, ["label"], "numbers")
     if labelled:
         return read_rows(file, columns, **options)
-    table, inputs_of, names, _ = open_rows(file, columns, TableOptions(), labelled=False)
+    table, inputs_of, names, *_ = open_rows(file, columns, TableOptions(), labelled=False)
     return Rows(inputs_of(table.whole()), names, None, table.whole())
 
 

@@ -1,5 +1,8 @@
 """A frozen encoder's vectors on disk."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 import torch
 
@@ -58,3 +61,14 @@ def test_a_cache_that_cannot_be_used_gives_one_warning(tiny_encoder, tmp_path, i
         features = embedded(encoder, TEXTS, tmp_path / "cache")[0]
     assert len(warnings) == 1
     assert torch.equal(features, encoder.embed_raw(TEXTS))
+
+
+@pytest.mark.parametrize("damage", ["zeroblob(length(vector))", "substr(vector, 5)", "NULL"])
+def test_damaged_vectors_are_embedded_again(tiny_encoder, tmp_path, damage):
+    encoder = TextEncoder(tiny_encoder, freeze=True)
+    features, _ = embedded(encoder, TEXTS, tmp_path)
+    with closing(sqlite3.connect(tmp_path / "vectors.sqlite")) as database, database:
+        database.execute(f"UPDATE vectors SET vector = {damage} WHERE rowid <= 7")
+    again, rows = embedded(encoder, TEXTS, tmp_path)
+    torch.testing.assert_close(again, features)
+    assert (rows, embedded(encoder, TEXTS, tmp_path)[1]) == (7, 0)

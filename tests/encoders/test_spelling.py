@@ -13,7 +13,7 @@ import hierloss
 from benchmarks.quality.typos import with_typos
 from hierloss.encoders._spelling import Spelling, code_points, mistyped, mistyped_rows
 from hierloss.training._batches import MistypedCopies, Prepared, loader
-from tests.toy import WORDS, toy_rows
+from tests.toy import WORDS, office_rows, toy_rows
 
 TEXTS = ["oak acorn oak", "a hen", "owl hoot night owl", "night owl", "rose thorn 12%", "x"]
 
@@ -108,3 +108,9 @@ def test_a_script_that_the_encoder_lacks_gets_a_good_model_and_a_note(tiny_encod
     model = hierloss.fit(rows, encoder_options={"name": str(tiny_encoder), "freeze": True}, batch_size=64)
     assert model.metrics["test/accuracy"] > 0.85
     assert "100% of the tokens are unknown. Try encoder=multilingual" in capsys.readouterr().out
+
+
+def test_the_whole_of_a_long_text_counts(quick_fit):
+    model = quick_fit(office_rows(200), max_epochs=3, folds=0)
+    texts = [f"{'- ' * 10_500}{words}" for words in ("dog bark bone", "oak acorn")]
+    assert list(model.predict(texts, top_k=1).top1_code) == ["013", "022"]

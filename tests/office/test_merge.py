@@ -64,7 +64,9 @@ def test_every_row_gets_its_code_in_any_order(cli, office, month, coded):
         by_model.m_code.astype(float).map("{:03.0f}".format)
     )
     assert "exists" in cli("merge", coded, "review.xlsx", "-o", "final.xlsx", fails=True)
-    assert "merged month" in cli("predict", office / "run/model", "new.csv", "-o", "final.xlsx", fails=True)
+    assert "no earlier output" in cli(
+        "predict", office / "run/model", "new.csv", "-o", "final.xlsx", fails=True
+    )
     assert "only one of the two" not in said
 
 

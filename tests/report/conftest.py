@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from hierloss._report.pages import write_report
+from hierloss._tables.output import Output
 
 OFFLINE = [
     "--disable-background-networking",
@@ -36,7 +37,7 @@ def show(browser, tmp_path):
     def show(run):
         path = run if isinstance(run, os.PathLike) else tmp_path / "report.html"
         if path is not run:
-            write_report(path, run)
+            write_report(Output(path), run)
         events.clear()
         page.goto(path.as_uri())
         assert events == [path.as_uri()]

@@ -8,6 +8,7 @@ from hierloss import Hierarchy, fit, summarize_month
 from hierloss._core.nodes import Nodes
 from hierloss._report.outcomes import Coded, OperatingPoint
 from hierloss._report.pages import write_report
+from hierloss._tables.output import Output
 from tests.report.runs import findings
 from tests.toy import office_rows, toy_rows
 
@@ -174,13 +175,13 @@ def test_a_hundred_thousand_labels_make_a_small_page(show, tmp_path):
 
 def test_the_page_does_not_depend_on_the_users_matplotlib_settings(tmp_path):
     run = findings(TREE, ["Dog"], ["Cat"], **NO_PLOTS)
-    write_report(tmp_path / "plain.html", run)
+    write_report(Output(tmp_path / "plain.html"), run)
     with matplotlib.rc_context({"text.usetex": True, "figure.facecolor": "black"}):
-        write_report(tmp_path / "styled.html", run)
+        write_report(Output(tmp_path / "styled.html"), run)
         assert matplotlib.rcParams["text.usetex"]
     assert (tmp_path / "plain.html").read_bytes() == (tmp_path / "styled.html").read_bytes()
 
 
 def test_no_rows_are_refused(tmp_path):
     with pytest.raises(ValueError, match="no test rows"):
-        write_report(tmp_path / "report.html", findings(TREE, [], []))
+        write_report(Output(tmp_path / "report.html"), findings(TREE, [], []))

@@ -9,8 +9,9 @@ from pyarrow import parquet
 from python_calamine import CalamineWorkbook
 
 from hierloss._tables import writers
+from hierloss._tables.output import Origin, Output, output_file
 from hierloss._tables.reading import read_table
-from hierloss._tables.writers import atomic_file, check_output, write_table
+from hierloss._tables.writers import TABLE_SUFFIXES, write_table
 
 SUFFIXES = [".csv", ".parquet", ".XLSX"]
 RESULTS = pd.DataFrame(
@@ -33,14 +34,14 @@ def write(path, table, results=RESULTS, **options):
     """A row at a time, after the empty part with which a file starts."""
     parts = [table.take(np.arange(0)), *(table.take(np.array([row])) for row in range(len(table)))]
     return write_table(
-        path, parts, lambda part: results[: len(table)][np.isin(table.lines, part.lines)], **options
+        Output(path), parts, lambda part: results[: len(table)][np.isin(table.lines, part.lines)], **options
     )
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_rows_come_back_beside_their_results(tmp_path, table, suffix, monkeypatch):
     monkeypatch.setattr(writers, "_ROW_GROUP", 1)
-    write(out := tmp_path / f"out{suffix}", table, keep_formulas=True)
+    write(out := tmp_path / f"out{suffix}", table, keep_formulas=True, decimal=".")
     assert read_table(out).frame.to_dict("list") == {
         "id": ["001", "1.10", "NA"],
         "Text ": ["=1+1", ' a,\n"b" ', "http://x_x000D_"],
@@ -112,7 +113,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path, table, suf
 
     (out := tmp_path / f"out{suffix}").write_text("earlier")
     with pytest.raises(KeyboardInterrupt):
-        write_table(out, [table.take(np.arange(1)), table.take(np.arange(1, 3))], interrupted)
+        write_table(Output(out), [table.take(np.arange(1)), table.take(np.arange(1, 3))], interrupted)
     assert out.read_text() == "earlier"
     assert {file.name for file in tmp_path.iterdir()} == {"in.csv", out.name}
 
@@ -134,13 +135,13 @@ def test_what_xlsx_cannot_hold_is_refused(tmp_path, cells, message, monkeypatch)
 def test_a_bad_output_path_is_refused_up_front(tmp_path):
     for path, error in (("a.txt", ValueError), ("no/a.csv", FileNotFoundError), ("", IsADirectoryError)):
         with pytest.raises(error):
-            check_output(tmp_path / path)
+            output_file(tmp_path / path, Origin(), TABLE_SUFFIXES, overwrite=True)
 
 
 def test_an_atomic_file_appears_at_the_end_and_keeps_its_mode(tmp_path):
     (target := tmp_path / "f").write_text("old")
     target.chmod(0o600)
-    with atomic_file(target) as draft:
+    with Output(target).draft() as draft:
         draft.write_text("new")
         assert (draft.parent, target.read_text()) == (tmp_path, "old")
     assert (target.read_text(), target.stat().st_mode & 0o777, draft.exists()) == ("new", 0o600, False)
