@@ -427,9 +427,9 @@ def size_of(tree: Hierarchy) -> str:
     return f"{len(tree):,} nodes with the root, {len(tree.leaves):,} leaves, height {tree.height}{extras}"
 
 
-def outline(tree: Hierarchy, *, whole: bool = False) -> str:
+def outline(tree: Hierarchy, *, whole: bool = False, listed: Sequence[int] = _LISTED) -> str:
     """The tree's first branches, or all of them, with each level indented."""
-    limits = [len(tree)] * tree.height if whole else _LISTED
+    limits = [len(tree)] * tree.height if whole else listed
 
     def branches(node: int, level: int) -> list[str]:
         below, indent = tree.children(node).tolist() if level < len(limits) else [], "  " * (level + 1)

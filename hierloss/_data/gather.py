@@ -1,8 +1,10 @@
 """The user's files and taxonomy into one tree and one set of rows for each split that was given."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf
 from hierloss._data.descriptions import read_descriptions, read_rulings
 from hierloss._data.inputs import Texts
-from hierloss._data.labels import check_not_flags, path_of
+from hierloss._data.labels import Labels, Matcher, check_not_flags, members_of, path_of
 from hierloss._data.rows import Rows, read_rows
 from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import LabelReader, tree_from_codes, tree_from_labels
@@ -23,6 +25,11 @@ from hierloss._settings import FileData, TableOptions, TaxonomyOptions, TextData
 from hierloss._tables.output import Origin
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
+
+_FEW_LABELS, _HARDLY_ANY = (
+    3,
+    0.1,
+)  # with this many labels and this share of them known, the taxonomy is at fault
 
 
 class Gathered(NamedTuple):
@@ -50,8 +57,10 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
     columns = columns_of(data, kind, earlier)
     if data.train is None and (data.taxonomy is None or kind != "text" or columns.others or columns.sets):
         raise ValueError("there is no training file; name one, as in data.train=train.csv")
-    labels, taxonomy = open_taxonomy(data.taxonomy, data.taxonomy_options, sets=columns.sets)
     columns, found, notes = read_tables(data, columns)
+    # With a concordance the labels may all be of another edition.
+    cells = [rows.labels for rows in chain(*found.values()) if rows.labels and data.concordance is None]
+    labels, taxonomy = open_taxonomy(data.taxonomy, data.taxonomy_options, columns, cells)
     reader, concordance, choices = LabelReader(labels, columns), None, dict[tuple[int, ...], int]()
     if data.concordance is not None:
         concordance = Concordance(data.concordance, reader.tree)
@@ -105,18 +114,37 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
     )
 
 
-def open_taxonomy(given: Any, options: TaxonomyOptions, *, sets: bool) -> tuple[Any, Taxonomy | None]:
-    """The tree or, for `sets`, the graph, if one is `given`; and how its file was read, if it is a file."""
-    if isinstance(given, LabelGraph) and not sets:
+def open_taxonomy(
+    given: Any, options: TaxonomyOptions, columns: Columns, cells: Sequence[Labels]
+) -> tuple[Any, Taxonomy | None]:
+    """The tree or, for sets, the graph, if one is `given`; and how its file was read, if it is a file.
+
+    The rows' label `cells` choose between the readings of a file, and must match the one that is chosen.
+    """
+    if isinstance(given, LabelGraph) and not columns.sets:
         raise ValueError(
             "a LabelGraph as the taxonomy needs graph=True, or label_sep for several labels a row"
         )
     if isinstance(given, LabelGraph | Hierarchy | None):
-        return as_graph(given) if sets and given is not None else given, None
-    if not sets:
-        return (taxonomy := read_taxonomy(given, options)).tree, taxonomy
-    taxonomy = read_taxonomy(given, replace(options, keep_parent=options.keep_parent or "all"))
-    return taxonomy.graph, taxonomy
+        return as_graph(given) if columns.sets and given is not None else given, None
+    members = (members_of(each, columns.label_sep, columns.sep)[0].distinct for each in cells)
+    labels = [x for x in dict.fromkeys(chain(*members)) if x]
+    sample = labels[:: len(labels) // 500 + 1]
+
+    def fit(tree: Hierarchy) -> tuple[float, float]:
+        matcher, leaves = Matcher(tree), set(tree.leaves.tolist())
+        found = [matcher.find(x) or (columns.sets and matcher.find(path_of(x)[-1])) or [] for x in sample]
+        return fmean(map(bool, found)), fmean(not leaves.isdisjoint(nodes) for nodes in found)
+
+    options = replace(options, keep_parent=options.keep_parent or ("all" if columns.sets else None))
+    taxonomy = read_taxonomy(given, options, fit=fit if sample else None)
+    if len(sample) >= _FEW_LABELS and (share := fit(taxonomy.tree)[0]) < _HARDLY_ANY:
+        raise ValueError(
+            f"{taxonomy.file} has {'hardly any' if share else 'none'} of the {len(labels):,} labels in "
+            f"{cells[0].file}: {Matcher(taxonomy.tree).explain(sample[0])}. It may be another taxonomy, or be "
+            f"misread; `hierloss taxonomy` shows the options. This is how it was read:\n{taxonomy.summary()}"
+        )
+    return taxonomy.graph if columns.sets else taxonomy.tree, taxonomy
 
 
 def columns_of(data: FileData, kind: Kind, earlier: Columns | None = None) -> Columns:

@@ -87,12 +87,12 @@ def find_problems(
     columns = Columns(
         None, as_names(data.label or "label"), "text", sep, sets=data.has_sets, label_sep=data.label_sep
     )
-    tree, taxonomy = open_taxonomy(data.taxonomy, data.taxonomy_options, sets=data.has_sets)
     if is_review(table):
         filled, labels, *_ = read_review(table, data.label_sep)
         table = table.take(filled)
     else:
         labels = labels_in(table, columns.label, columns)
+    tree, taxonomy = open_taxonomy(data.taxonomy, data.taxonomy_options, columns, [labels])
     notes, texts = [taxonomy.description] if taxonomy else [], None
     if text not in (None, "text") or table.find("text"):
         texts = table.texts(as_names(text or "text"))

@@ -27,11 +27,14 @@ class Misquoted(ValueError):
     """The text does not split into rows under the quoting that was tried."""
 
 
-def first_that_splits(read: Callable[[str], T], sep: str, quoting: str | None, *, spaced: bool = False) -> T:
-    """`read(quoting)`, by default under the first way of quoting that fits; `spaced` skips the usual one."""
-    # Quotes may be plain text only where the separator is rare.
-    ways, errors = ["double", "spaced", "none" if sep in ("\t", WHOLE_LINE) else "backslash"], []
-    for way in [quoting] if quoting else ways[spaced:]:
+def first_that_splits(read: Callable[[str], T], source: Source, sep: str, quoting: str | None) -> T:
+    """`read(quoting)`, by default under the first way of quoting that fits."""
+    # Quotes may be plain text only where the separator is rare, and the first cell has none.
+    may_be_plain = sep in ("\t", WHOLE_LINE) and not source.head[0].startswith('"')
+    ways, errors = ["double", "spaced", "none" if may_be_plain else "backslash"], []
+    if any(re.match(f'[^"]*{re.escape(sep)} +"', line) for line in source.head[:2]):
+        ways.remove("double")  # which would take a quote after a space for text
+    for way in [quoting] if quoting else ways:
         try:
             return read(way)
         except Misquoted as error:

@@ -145,7 +145,7 @@ def open_table(
         )
         return TableFile(source, parts, notes + escapes, form, keep=keep)
 
-    table = delimited.first_that_splits(opened, sep, quoting)
+    table = delimited.first_that_splits(opened, source, sep, quoting)
     if sep == delimited.WHOLE_LINE and not quoting:
         table.notes += _note_on_breaks(table)
     return table

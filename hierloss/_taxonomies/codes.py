@@ -71,13 +71,17 @@ def orphans(parents: Parents) -> list[str]:
     return found if len(found) >= max(5, len(parents) / 50) else []
 
 
-def first_without_zero(codes: list[str]) -> str | None:
-    """The first code, if the opening codes lost a leading zero: with it, the list would be in order."""
+def lost_zeros(rows: list[tuple[int, tuple[str, ...]]]) -> list[tuple[int, str]]:
+    """The lines and codes that lost a leading zero: with it, the list would be in order."""
+    codes = [code for _, (code,) in rows]
+    end = max((at for at, code in enumerate(codes) if code.startswith("0")), default=0)
     falls = [at for at, (a, b) in enumerate(pairwise(codes), 1) if a > b]
-    if len(falls) != 1 or not all(code.isdigit() and code[0] != "0" for code in codes):
-        return None
-    short, rest = ({len(code) for code in part} for part in (codes[: falls[0]], codes[falls[0] :]))
-    return codes[0] if len(short) > 1 and {length + 1 for length in short} == rest else None
+    if not end and len(falls) == 1 and all(map(str.isdigit, codes)):  # all of them did
+        short, rest = ({len(code) for code in part} for part in (codes[: falls[0]], codes[falls[0] :]))
+        end = falls[0] if len(short) > 1 and {length + 1 for length in short} == rest else 0
+    numbered = [(line, code) for line, (code,) in rows[: end + 1] if code[0].isdigit()]
+    restored = [code if code.startswith("0") else f"0{code}" for _, code in numbered[:-1]]
+    return [x for x in numbered[:-1] if not x[1].startswith("0")] if restored == sorted(restored) else []
 
 
 def _sections(codes: list[str]) -> set[str]:
@@ -128,7 +132,8 @@ def _steps(codes: list[str]) -> Steps:
     tens = {split[:-1] for split in known if len(split) > 1 and re.fullmatch("[1-9][0-9]", split[-1])}
     counting = sum({(*above, "9"), (*above, "10")} <= known for above in tens)
     uneven = 1 in widths or any(width + 1 in widths for width in widths)  # so that 10 is not within 1
-    as_numbers = counting > 0.8 * len(tens) > 0 or (uneven and len(tens) < 3)
+    zero_led = any(len(x[-1]) > 1 and x[-1][0] == "0" and (*x[:-1], "0") in known for x in known if x[1:])
+    as_numbers = not zero_led and (counting > 0.8 * len(tens) > 0 or (uneven and len(tens) < 3))
 
     def steps(split: tuple[str, ...]) -> Sequence[str]:
         first = re.findall(r"[0-9]+|.", split[0]) if uneven or as_numbers else split[0]

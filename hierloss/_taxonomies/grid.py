@@ -21,10 +21,11 @@ from hierloss._taxonomies.words import (
     are_codes,
     is_date,
     is_sentence,
+    text_kind,
     words,
 )
 
-_WRAPPED = re.compile(r'="(.*)"|[<(]blank[>)]')  # a spreadsheet's digits as text, and its empty cell
+_WRAPPED = re.compile(r'="(.*)"|<(\w+://\S+)>|[<(]blank[>)]')  # digits as text, an IRI, an empty cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,21 @@ class Column:
         if all(map(is_date, self.values)):
             return True
         return self.says((NOTE - NUMBER) | LENGTH) and not self.says(CODE | PARENT | RANK)
+
+    @cached_property
+    def aside(self) -> bool:
+        """Whether a column holds notes, dates, links or a flag, which are no part of a tree."""
+        if self.says(RANK | DEPTH | CODE) and not (self.prose or text_kind(self.header)):
+            return self.incidental
+        is_flag = (
+            bool(self.header)
+            and len(self.values) <= 2
+            and len(self.cells) >= 20
+            and max(map(len, self.values)) < 6
+        )
+        return (
+            self.incidental or self.says(NOTE) or self.prose or is_flag or min(self.values).startswith("http")
+        )
 
     @cached_property
     def prose(self) -> bool:
@@ -130,7 +146,7 @@ class Grid:
 
     def select(self, names: Sequence[object]) -> "Grid":
         """These columns alone, in this order, and the rows that have anything in them."""
-        columns = [column for column in map(self.find, names) if column.values]
+        columns = [column for column in dict.fromkeys(map(self.find, names)) if column.values]
         rows = [row for row in range(len(self)) if any(column.cells[row] for column in columns)]
         if not rows:
             raise ValueError("there are no nodes in these columns")
@@ -141,7 +157,10 @@ class Grid:
 
 def tidy_row(cells: Sequence[str]) -> list[str]:
     """Tidy cells, without the empty ones at the end."""
-    row = [(match[1] or "") if (match := _WRAPPED.fullmatch(cell)) else cell for cell in map(tidy, cells)]
+    row = [
+        (match[1] or match[2] or "") if (match := _WRAPPED.fullmatch(cell)) else cell
+        for cell in map(tidy, cells)
+    ]
     while row and not row[-1]:
         row.pop()
     return row

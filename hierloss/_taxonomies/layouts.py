@@ -1,21 +1,14 @@
 """Reading a table's rows once its layout is known: links to parents, outlines, or paths."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from hierloss._core.nodes import Nodes, split_path
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.spelling import as_number, fold, lost_zero, nearest, quote, quote_all
-from hierloss._taxonomies.codes import (
-    Parents,
-    code_parents,
-    first_without_zero,
-    many_nest,
-    nest_by_design,
-    orphans,
-)
+from hierloss._taxonomies.codes import code_parents, many_nest, nest_by_design
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.levels import omits_repeats
 from hierloss._taxonomies.spec import (
@@ -27,7 +20,6 @@ from hierloss._taxonomies.spec import (
     Text,
     edge_length,
     line_ranges,
-    option,
 )
 from hierloss._taxonomies.words import NAME, PARENT, are_row_numbers, bare_code, is_code, is_sentence
 
@@ -55,27 +47,6 @@ def plain_titles(grid: Grid, spec: Spec) -> Sequence[str]:
     return [_FOOTNOTE_SIGN.sub("", title) for title in titles]
 
 
-def joined_titles(lines: list[int], codes: list[str], titles: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Whole titles, if a printed page broke the long ones, and the lines that held their ends."""
-    uses, width = Counter(titles), max(map(len, titles))
-    uncoded = [
-        row for row in range(1, len(lines)) if titles[row] and not codes[row] and uses[titles[row]] < 10
-    ]
-    ends = [
-        row
-        for row in uncoded
-        if lines[row] == lines[row - 1] + 1
-        and 2 * len(titles[row - 1]) > width
-        and titles[row - 1][-1] != "."
-    ]
-    if width > 150 or len(ends) < max(5, 0.8 * len(uncoded)):
-        return list(titles), []
-    whole = list(titles)
-    for row in reversed(ends):
-        whole[row - 1], whole[row] = f"{whole[row - 1]} {whole[row]}", ""
-    return whole, [lines[row] for row in ends]
-
-
 def row_texts(grid: Grid, spec: Spec, keys: Sequence[str]) -> dict[str, list[Text]]:
     """The definitions, notes and synonyms of the rows, by the key of each row's node."""
     texts: dict[str, list[Text]] = {}
@@ -100,13 +71,13 @@ class UncodedRows:
         elif text:
             self._unused.append(line)
 
-    def reading(self, nodes: Nodes, texts: dict[str, list[Text]]) -> Reading:
+    def reading(self, nodes: Nodes, texts: dict[str, list[Text]], rows: Sequence[Any], above: Any) -> Reading:
         """The reading of these nodes, with the notes added to their texts."""
         for key, text in self._notes.values():
             texts.setdefault(key, []).append(Text("note", text))
         lines = line_ranges(list(self._notes))
         remarks = [f"Lines without a code, read as notes: {lines}."] if lines else []
-        return Reading(nodes, texts, unused=self._unused, remarks=remarks)
+        return Reading(nodes, texts, unused=self._unused, remarks=remarks, rows=rows, above=above)
 
 
 def read_edges(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
@@ -130,7 +101,7 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     loose = {fold(name): codes for name, codes in owners.items()}
     named = next((c.at for c in grid.columns if c.says(PARENT) and c.says(NAME)), None)
     links, unused = Links(options), []
-    rowless: dict[str, int] = {}  # parents without a row, and the line where each first appears
+    rowless: dict[str, list[int]] = {}  # parents without a row, and the lines of their children
     rows = zip(grid.read(spec.code, spec.parent, spec.length, named), plain_titles(grid, spec), strict=True)
     for (line, (code, parent, size, parent_title)), title in rows:
         if not code and parent:
@@ -146,14 +117,17 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         if found or fold(parent) in NO_PARENT:
             parent = next(iter(found or [""]))
         else:
-            rowless.setdefault(parent, line)
+            rowless.setdefault(parent, []).append(line)
             if spec.title is not None and parent_title:
                 links.titles[parent] = parent_title
         length = edge_length(parent and size, code, line=line)
         links.add(line, parent or None, code, title=title, length=length)
     if rowless and None in links.parents.values():  # the tops are marked, so these are mistakes
-        parent, line = next(iter(rowless.items()))
-        raise ValueError(f"line {line}: the parent {quote(parent)} has no row{_hint(parent, sorted(owners))}")
+        (parent, lines), count = next(iter(rowless.items())), sum(map(len, rowless.values()))
+        raise ValueError(
+            f"line {lines[0]}: the parent {quote(parent)} has no row{_hint(parent, sorted(owners))}. Rows "
+            f"without their parent: {count:,}, under {quote_all(rowless, most=5)}"
+        )
     remark = f"Parents that have no row, and are taken for top nodes: {len(rowless):,}."
     remarks = [remark] if len(rowless) > 1 else []
     return Reading(links.nodes(), row_texts(grid, spec, grid[spec.code]), unused=unused, remarks=remarks)
@@ -170,18 +144,16 @@ def _hint(parent: str, ids: list[str]) -> str:
 def level_ranks(cells: Sequence[str]) -> dict[str, int]:
     """Each level's place from the top: by its number or, for words, by where it first appears."""
     levels = list(dict.fromkeys(filter(None, cells)))
-    if all(map(str.isdecimal, levels)):
-        levels.sort(key=int)
+    numbers = {level: int(found[0]) for level in levels if (found := re.match("[0-9]+", level))}
+    if len(numbers) == len(levels):
+        return {level: sorted(set(numbers.values())).index(number) for level, number in numbers.items()}
     return {level: at for at, level in enumerate(levels)}
 
 
 def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     """A code on each row, perhaps with a title. Rows without one may head the top codes that follow them."""
     codes, titles = _codes(grid, spec), plain_titles(grid, spec)
-    titles, wrapped = joined_titles(grid.lines, codes, titles)
     parents = code_parents(codes)
-    if options.kind is None:
-        _check_digits(codes, parents, grid.lines)
     texts = [" ".join(filter(None, row)) for row in zip(grid[spec.code], titles, strict=True)]
     written = [row for row, text in enumerate(texts) if text]
     headings = [a for a, b in pairwise(written) if not codes[a] and codes[b] and not parents[codes[b]]]
@@ -196,32 +168,8 @@ def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
             links.add(line, None, heading := texts[row], title=titles[row] or texts[row])
         else:
             uncoded.add(line, texts[row], above)
-    reading = uncoded.reading(links.nodes(single_top_is_root=False), row_texts(grid, spec, codes))
-    if wrapped:
-        reading.remarks.append(f"Lines read as the rest of the title above them: {line_ranges(wrapped)}.")
-    return reading
-
-
-def _check_digits(codes: list[str], parents: Parents, lines: list[int]) -> None:
-    """Refuse codes that seem to have lost zeros or parents, and sections apart from their codes."""
-    accept = f"or set {option('kind', 'codes')} if they are right"
-    if short := first_without_zero(list(filter(None, codes))):
-        raise ValueError(
-            f"line {lines[codes.index(short)]}: the codes from {quote(short)} on seem to have lost a "
-            f"leading zero in a spreadsheet; format them as text and restore it, {accept}"
-        )
-    if lost := orphans(parents):
-        raise ValueError(
-            f"line {lines[codes.index(lost[0])]}: {len(lost):,} codes such as {quote(lost[0])} extend no "
-            f"other, though others like them do; restore any missing rows or lost zeros, {accept}"
-        )
-    lettered = [code for code in parents if code.isalpha() and not parents[code]]
-    childless = set(lettered) - set(parents.values())
-    if 2 < len(lettered) < len(parents) / 2 and 2 * len(childless) > len(lettered):
-        raise ValueError(
-            f"the sections {quote(lettered[0])} to {quote(lettered[-1])} are not each followed by their "
-            f"codes, so nothing tells what they hold; put each above its codes, {accept}"
-        )
+    nodes = links.nodes(single_top_is_root=False)
+    return uncoded.reading(nodes, row_texts(grid, spec, codes), codes, links.parents)
 
 
 def read_outline(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
@@ -231,7 +179,7 @@ def read_outline(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     levels = {row: ranks[cell] for row, cell in enumerate(cells) if cell and (codes[row] or titles[row])}
     if stray := [row for row, code in enumerate(codes) if code and row not in levels]:
         raise ValueError(f"line {grid.lines[stray[0]]}: {quote(codes[stray[0]])} has no level; give it one")
-    parents = _outline_parents(levels, codes, worded=not all(map(str.isdecimal, ranks)))
+    parents = _outline_parents(levels, codes, worded=not all(x[0].isdecimal() for x in ranks))
     if lost := [row for row in levels if levels[row] and row not in parents]:
         line, name = grid.lines[lost[0]], codes[lost[0]] or titles[lost[0]]
         raise ValueError(
@@ -250,7 +198,8 @@ def read_outline(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     for line, key, title in zip(grid.lines, keys, titles, strict=True):
         above = key or above
         uncoded.add(line, "" if key else title, above)
-    return uncoded.reading(tree.nodes(), row_texts(grid, spec, keys))
+    rows = [nodes.get(row) for row in range(len(grid))]
+    return uncoded.reading(tree.nodes(), row_texts(grid, spec, keys), rows, dict(enumerate(tree.parents)))
 
 
 def _outline_parents(levels: dict[int, int], codes: list[str], *, worded: bool) -> dict[int, int]:
@@ -264,9 +213,19 @@ def _outline_parents(levels: dict[int, int], codes: list[str], *, worded: bool) 
         by_code = {row: up for row, up in by_code.items() if levels[up] < levels[row] + worded}
     ordered = list(levels.values())
     sorted_by_level = ordered == sorted(ordered) and sum(ordered.count(x) > 1 for x in set(ordered)) > 1
-    if sorted_by_level or 2 * sum(by_order[row] == up for row, up in by_code.items()) < len(by_code):
+
+    def is_above(up: int, row: int) -> bool:
+        return row == up or (row in by_order and is_above(up, by_order[row]))
+
+    astray = {row: up for row, up in by_code.items() if not is_above(up, row)}
+    if sorted_by_level or 2 * len(astray) > len(by_code):
         return by_code
-    return by_order | {row: up for row, up in by_code.items() if levels[up] >= levels.get(by_order[row], 0)}
+    # Codes that are filled with zeros say too little to overrule the order.
+    return by_order | {
+        row: up
+        for row, up in astray.items()
+        if len(codes[up]) < len(codes[row]) or ("-" in codes[up][1:-1] and levels[up] == levels[row])
+    }
 
 
 def _by_order(levels: dict[int, int]) -> dict[int, int]:
@@ -287,7 +246,7 @@ def _codes(grid: Grid, spec: Spec) -> list[str]:
 
 def read_paths(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     """`A > B` on each row, with or without a code; or, without a `sep`, a flat list."""
-    tree, keys, unused, mark = Branches(options), [], [], spec.sep
+    tree, rows, unused, mark = Branches(options), [], [], spec.sep
     paths = grid[spec.title] if mark else plain_titles(grid, spec)
     for line, path, code in zip(grid.lines, paths, grid[spec.code], strict=True):
         node = 0
@@ -299,8 +258,12 @@ def read_paths(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
             tree.set_code(line, node, code)
         else:
             node = tree.add(line, 0, path.replace(r"\>", ">"), code=code)
-        keys.append(tree.key(node) if spec.texts else "")
-    return Reading(tree.with_cases_merged().nodes(), row_texts(grid, spec, keys), unused=unused)
+        rows.append(node)
+    texts, above = (
+        row_texts(grid, spec, [tree.key(x) for x in rows if spec.texts]),
+        dict(enumerate(tree.parents)),
+    )
+    return Reading(tree.with_cases_merged().nodes(), texts, unused=unused, rows=rows, above=above)
 
 
 def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
@@ -309,7 +272,7 @@ def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     fills_down = omits_repeats(grid[top.name if top.code is None else top.code])
     sections = {code for code in code_parents(grid[top.code]).values() if code and code.isalpha()}
     places = sorted({at for level in spec.levels for at in level if at is not None})
-    tree, uncoded, keys = Branches(options), UncodedRows(), []
+    tree, uncoded, ends = Branches(options), UncodedRows(), []
     above = {_ROOT: 0}  # the nodes of the last row, by level
     rows = zip(grid.read(*places), grid[spec.code], plain_titles(grid, spec), grid.rows, strict=True)
     for (line, cells), row_code, row_title, row in rows:
@@ -317,7 +280,7 @@ def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         title, first, last = row_title or stray, min(steps, default=0), max(steps, default=0)
         if not steps or (first == last and spec.levels[first].code is not None and not steps[first][0]):
             uncoded.add(line, max(title, *cells, key=len) or max(row, key=len), tree.key(max(above.values())))
-            keys.append("")
+            ends.append(0)
             continue
         has_gap = last - first >= len(steps) or (first and not (fills_down and len(above) > 1))
         if has_gap and not all(code and name for code, name in steps.values()):
@@ -328,10 +291,11 @@ def read_levels(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
         above = {level: node for level, node in above.items() if level < (first if fills_down else 0)}
         for level, (code, name) in steps.items():
             name = name or (title if fills_down or level == last else "")
-            above[level] = tree.add(line, above[max(above)], name, code=code)
+            above[level] = tree.add(line, above[max(above)], name, code=code, again=level < last)
         tree.set_code(line, above[last], row_code)
-        keys.append(tree.key(above[last]) if spec.texts else "")
-    return uncoded.reading(tree.with_cases_merged().nodes(), row_texts(grid, spec, keys))
+        ends.append(above[last])
+    texts = row_texts(grid, spec, [tree.key(node) for node in ends if spec.texts])
+    return uncoded.reading(tree.with_cases_merged().nodes(), texts, ends, dict(enumerate(tree.parents)))
 
 
 def _steps(cells: dict[int, str], spec: Spec) -> tuple[dict[int, tuple[str, str]], str]:
@@ -346,6 +310,20 @@ def _steps(cells: dict[int, str], spec: Spec) -> tuple[dict[int, tuple[str, str]
         name = cells.pop(name_at or 0, "") if is_own else ""
         if code or name:
             steps[level] = code, name
-    while len(steps) > 1 and set(steps[max(steps)]) <= _NOTHING:
+    while (
+        len(steps) > 1
+        and {steps[max(steps)][0].strip("0"), steps[max(steps)][1]} <= _NOTHING
+        and steps[max(steps)] != ("0", "")
+    ):
         del steps[max(steps)]
     return steps, stray
+
+
+READERS = {
+    "paths": read_paths,
+    "edges": read_edges,
+    "parents": read_parents,
+    "codes": read_codes,
+    "levels": read_levels,
+    "outline": read_outline,
+}

@@ -1,27 +1,13 @@
 """Which columns of a taxonomy are its levels, and which merely stand beside them."""
 
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies.grid import Column, Grid, place
-from hierloss._taxonomies.spec import Level, option
-from hierloss._taxonomies.words import (
-    CODE,
-    DEPTH,
-    DESCRIPTION,
-    NAME,
-    NOTE,
-    RANK,
-    bare_code,
-    is_code,
-    is_date,
-    language_words,
-    text_kind,
-    words,
-)
+from hierloss._taxonomies.spec import Level
+from hierloss._taxonomies.words import CODE, DESCRIPTION, NAME, RANK, bare_code, is_code, words
 
 
 class _Candidate(NamedTuple):
@@ -29,240 +15,175 @@ class _Candidate(NamedTuple):
 
     code: Column | None
     name: Column | None
+    cells: Sequence[str] = ()  # those of `column`, with omitted repeats put back
 
     @property
     def column(self) -> Column:
-        return next(filter(None, self))
+        return next(filter(None, self[:2]))
 
     @property
-    def headed_as_level(self) -> bool:
-        return any(c.says(RANK) or c.number is not None for c in filter(None, self))
+    def rank(self) -> frozenset[object]:
+        """What its headers say of its level, such as `Group` or 2."""
+        said = (x for c in (self.code, self.name) if c for x in (*words(c.header) & RANK, c.number))
+        return frozenset(said) - {None}
 
 
-def has_numbered_levels(grid: Grid) -> bool:
-    """Whether columns are headed `Level 1`, `Tier 2`, `cat3` and so on."""
-    return len({column.number for column in grid.columns} - {None}) > 1
+def numbered_levels(columns: list[Column], language: frozenset[str]) -> tuple[Level, ...]:
+    """Those of columns headed `Level 1`, `Tier 2`, `cat3` and so on."""
+    levels = []
+    for number in sorted({column.number for column in columns if column.number is not None}):
+        pairs = _paired([column for column in columns if column.number == number], language)
+        levels.append(max(pairs, key=lambda x: (x.name is not None, x.column.says(language))))
+    is_top = bool(levels) and (
+        levels[0].column.full
+        or not any(c.full and not c.coded for c in columns if c.at < levels[0].column.at)
+    )
+    return _places(levels) if is_top else ()
 
 
-def is_stepped(grid: Grid) -> bool:
-    """Whether the rows start in different columns, and each holds one name, or starts with a code."""
-    starts = [next(at for at, cell in enumerate(row) if cell) for row in grid.rows]
-    names = {sum(bool(cell) and not is_code(cell) for cell in row) for row in grid.rows}
-    if len(set(starts)) < 2:
-        return names == {1} and sum(not column.full and not column.coded for column in grid.columns) > 1
-    coded = sum(is_code(bare_code(row[at])) for row, at in zip(grid.rows, starts, strict=True))
-    return (names == {1} or coded > 0.9 * len(grid)) and 2 * starts.count(0) < len(grid) + 2
-
-
-def has_named_codes(grid: Grid) -> bool:
-    """Whether there is a column of codes for each of several levels, and one of names for each."""
-    chain = _chain_of_codes(grid.columns)
-    return bool(chain) and all(x.name for x in chain)
-
-
-def guess_levels(grid: Grid, options: TaxonomyOptions, taken: Collection[Column]) -> tuple[Level, ...]:
-    """The levels from the top down, among the columns that are not `taken`."""
-    if diagonal := _diagonal(grid):
-        return tuple(Level(column.at, column.at + 1) for column in diagonal)
-    columns = _in_language([c for c in grid.columns if c not in taken], options.language or "en")
-    if not columns:
-        raise ValueError(f"no column is left for the levels; leave out {option('code')} or the title")
-    settled = bool(options.columns)  # which columns are levels, and their order
-    if not settled and has_numbered_levels(grid) and any(c.number is not None for c in columns):
-        numbered = sorted((c for c in columns if c.number is not None), key=lambda c: c.number or 0)
-        settled = numbered[0].full or not any(
-            c.full and c.at < numbered[0].at and c.variety < 0.2 for c in columns
-        )
-        columns = numbered if settled else columns
-    if not options.columns:
-        columns = [column for column in columns if not _is_aside(column)] or columns
-    candidates = _paired(columns)
-    if not settled and not all(x.name for x in candidates) and (chain := _chain_of_codes(columns)):
-        named = [x.name is not None for x in chain]
-        if settled := all(named) or not (any(named[:-1]) or chain[1].column.full or is_stepped(grid)):
-            candidates = chain
-    if any(x.name for x in candidates):  # a column of each row's own code is no level
-        candidates = [x for x in candidates if x.name or x.headed_as_level or x.column.variety <= 0.9]
-    if not settled:
-        candidates = _nested_levels(candidates if options.kind else _from_the_top(candidates), grid)
-    *upper, last = candidates
-    if upper and last.code and not any(x.name for x in upper):
-        last = last._replace(name=None)  # these titles serve the rows of every level
-    return tuple(Level(place(code), place(name)) for code, name in (*upper, last))
-
-
-def _in_language(columns: list[Column], language: str) -> list[Column]:
-    """Without the translations of the columns in this language: `Name fr` beside `Name en`."""
-    said = language_words(language)
-    ours = [(words(c.header) - said, c.number) for c in columns if c.says(said)]
-
-    def is_translation(column: Column) -> bool:
-        tags = {word for word in words(column.header) if len(word) == 2} - said - CODE - NOTE - DEPTH
-        return bool(tags) and (words(column.header) - tags, column.number) in ours
-
-    return [column for column in columns if not is_translation(column)]
-
-
-def _diagonal(grid: Grid) -> list[Column]:
-    """The columns of codes, if each row's code stands at its level with its title right beside it."""
+def diagonal_levels(grid: Grid) -> tuple[Level, ...]:
+    """Those of a table in which each row's code stands at its level, with its title right beside it."""
     starts = []
     for row in grid.rows:
         at = next(at for at, cell in enumerate(row) if cell)
         if is_code(row[at]) and any(row[at + 1 : at + 2]) and not is_code(row[at + 1]):
-            starts.append(at)
-    places = sorted(set(starts))
-    overlap = any(at + 1 in places for at in places)  # one level's titles share a column with the next codes
-    return [grid.columns[at] for at in places] if overlap and len(starts) > 0.9 * len(grid) else []
+            starts.append(grid.columns[at].at)
+    overlap = any(at + 1 in starts for at in set(starts))  # a level's titles share the next codes' column
+    return tuple(Level(at, at + 1) for at in sorted(set(starts)) if overlap and len(starts) > 0.9 * len(grid))
 
 
-def _is_aside(column: Column) -> bool:
-    """Whether a column holds notes, dates or links."""
-    if all(is_date(cell) or cell.startswith("http") for cell in column.values):
-        return True
-    headed_as_level = column.says(RANK | DEPTH | CODE)
-    return column.says(NOTE) and (column.prose or not headed_as_level or bool(text_kind(column.header)))
+def given_levels(columns: list[Column], language: frozenset[str]) -> tuple[Level, ...]:
+    """These columns in their order, each of codes with any that names them."""
+    return _places(_paired(columns, language))
 
 
-def _paired(columns: list[Column]) -> list[_Candidate]:
-    """Each column of codes with a neighbour that names them. Descriptions that name none are left out."""
-    candidates, rest = [], list(columns)
-    while rest:
-        a = rest.pop(0)
-        describes = a.prose or (a.says(DESCRIPTION) and not a.says(RANK))
-        if rest and _are_names_of(rest[0], a):
-            candidates.append(_Candidate(a, rest.pop(0)))
-        elif rest and _are_names_of(a, rest[0]) and not (rest[1:] and _are_names_of(rest[1], rest[0])):
-            candidates.append(_Candidate(rest.pop(0), a))
-        elif a.coded or (_is_lettered(a) and rest and rest[0].coded and not candidates):
-            candidates.append(_Candidate(a, None))
-        elif not (candidates and describes):
-            candidates.append(_Candidate(None, a))
-    return candidates
+def likely_levels(
+    columns: list[Column], language: frozenset[str]
+) -> Iterator[tuple[tuple[Level, ...], bool]]:
+    """Choices of levels, the likeliest first, each with whether the table itself speaks for it."""
+    candidates = _filled_down(_paired(columns, language))
+    codes = [x.code for x in candidates if x.code]
+    # Numbers without names are a level only if something shows that they are codes.
+    shown = [
+        x
+        for x in candidates
+        if x.name
+        or x.rank
+        or not x.column.full
+        or _is_lettered(x.column)
+        or any(_extends(x.column, other) or _extends(other, x.column) for other in codes)
+    ]
+    chain, in_order = _longest_chain(shown, language), shown[:1]
+    places = [x.column.at for x in chain[:-1]]  # a table may have its last level anywhere
+    yield _places(chain), places in (sorted(places), sorted(places)[::-1])
+    for candidate in shown[1:]:
+        in_order += [candidate] * _is_another_level(candidate, in_order)
+    yield _places(in_order), all(x.rank or not x.column.header for x in in_order)
+    yield _places(_longest_chain(candidates, language)), False
 
 
-def _chain_of_codes(columns: list[Column]) -> list[_Candidate]:
-    """The longest run of columns whose codes extend one another, each with the column that best names it."""
-    coded = [c for c in columns if (c.coded or _is_lettered(c)) and not c.incidental]
-    chains: list[list[Column]] = []
-    for column in coded:
-        before = (chain for chain in chains if _is_below(column, chain[-1]))
-        chains.append([*max(before, key=len, default=[]), column])
-    found, free = [], [column for column in columns if column not in coded]
-    for codes in reversed(max(chains, key=len, default=[])):
-        fits = {names: _fit_as_names(names, codes) for names in free if _are_names_of(names, codes)}
-        best = max(fits, key=fits.__getitem__, default=None)
-        found.append(_Candidate(codes, best))
-        free = [column for column in free if column is not best]
-    return found[::-1] if len(found) > 1 else []
+def _places(levels: list[_Candidate]) -> tuple[Level, ...]:
+    if levels[1:] and levels[-1].code and not any(x.name for x in levels[:-1]):
+        levels = [*levels[:-1], levels[-1]._replace(name=None)]  # these titles serve the rows of every level
+    if not any(x.code and (x.name or x.code.coded) for x in levels):  # so `IT` and `HR` are names
+        levels = [_Candidate(None, x.column) for x in levels]
+    return tuple(Level(place(x.code), place(x.name)) for x in levels)
 
 
-def _is_below(lower: Column, upper: Column) -> bool:
-    """Whether the codes of `lower` divide those of `upper`, and extend them unless these are letters."""
-    if len(lower.values) <= len(upper.values) or not within(lower.cells, upper.cells):
-        return False
-    return all(up for own, up in zip(lower.cells, upper.cells, strict=True) if own) and (
-        _is_lettered(upper) or _share_prefixes(lower, upper)
-    )
+def _paired(columns: list[Column], language: frozenset[str]) -> list[_Candidate]:
+    """Each column of codes with the one that best names them, in the order of the columns."""
+    codes = [column for column in columns if column.coded or _is_lettered(column)]
+
+    def fit(pair: tuple[Column, Column]) -> tuple[float, ...]:
+        code, name = pair
+        gap = columns.index(name) - columns.index(code)
+        alike = round(len(name.values) / len(code.values), 1) >= 0.9
+        shared = len(words(code.header) & words(name.header)) + (code.number == name.number is not None)
+        return shared, name.says(language), code.says(CODE), alike, name.says(NAME), -abs(gap - 0.25)
+
+    pairs = [(code, name) for code in codes for name in columns if name not in codes and _names(name, code)]
+    named: dict[Column, Column] = {}
+    for code, name in sorted(pairs, key=fit, reverse=True):
+        if code not in named and name not in named.values():
+            named[code] = name
+    alone = [column for column in columns if column not in named.values()]
+    return [_Candidate(x, named.get(x)) if x in codes else _Candidate(None, x) for x in alone]
 
 
-def _fit_as_names(names: Column, codes: Column) -> tuple[float, ...]:
-    """How well a column suits as the names of another's codes."""
-    sizes = sorted((len(names.values), len(codes.values)))
-    shared = words(names.header) & words(codes.header)
-    return len(shared), round(sizes[0] / sizes[1], 1), names.says(language_words("en"))
-
-
-def _is_lettered(column: Column) -> bool:
-    return all(re.fullmatch("[A-Z]|[IVX]+", bare_code(cell)) for cell in column.values)
-
-
-def _are_names_of(names: Column, codes: Column) -> bool:
+def _names(names: Column, codes: Column) -> bool:
     """Whether one column holds the names of the other's codes. A few may be spelt in two ways."""
-    said, more = words(codes.header), words(names.header)
-    by_header = said and said < more and more - said <= NAME | DESCRIPTION
-    lettered = _is_lettered(codes) and (codes.header or min(map(len, names.values)) > 2)
-    by_cells = (codes.coded or lettered) and not (names.coded or names.prose)
-    if not (by_header or by_cells) or len({codes.number, names.number} - {None}) > 1:
+    if len({codes.number, names.number} - {None}) > 1 or (not codes.coded and len(min(names.values)) < 3):
         return False
     pairs = {(code, name) for code, name in zip(codes.cells, names.cells, strict=True) if code}
     given = {name for _, name in pairs}
     return "" not in given and len(pairs) <= 1.25 * len(codes.values) and 2 * len(given) > len(codes.values)
 
 
-def _from_the_top(candidates: list[_Candidate]) -> list[_Candidate]:
-    """The candidates from the fewest values to the most, if each then nests in the last; else as given."""
-    ordered = sorted(candidates, key=lambda x: len(x.column.values))
-    nests = all(
-        a.column.full and b.column.full and within(b.column.cells, a.column.cells)
-        for a, b in pairwise(ordered)
-    )
-    return ordered if nests else candidates
+def _is_lettered(column: Column) -> bool:
+    return all(re.fullmatch("[A-Z]{1,3}|[IVX]+", bare_code(cell)) for cell in column.values)
 
 
-def _nested_levels(candidates: list[_Candidate], grid: Grid) -> list[_Candidate]:
-    """The candidates that are levels: in the main, those that divide the branches of the ones before."""
-    kept: list[_Candidate] = []
-    branches = [0] * len(grid)  # of each row, by the levels so far
-    headed = sum(candidate.headed_as_level for candidate in candidates) > 1
-    for at, candidate in enumerate(candidates):
-        column, later = candidate.column, candidates[at + 1 :]
-        cells = _filled_down(column, branches)
-        nodes = {pair for pair in zip(branches, cells, strict=True) if pair[1]}
-        divides = len(nodes) > len({branch for branch, _ in nodes})
-        # Whether its values recur under several branches.
-        crosses = len(nodes) > (1.05 if candidate.code else 2) * len(column.values)
-        if candidate.headed_as_level and crosses and not divides and len(grid) > 5:
-            raise ValueError(
-                f"the column {column.header!r} does not lie within those before it; set "
-                f"{option('columns')} to the levels, from the top down"
-            )
-        if candidate.headed_as_level:
-            says_more = column.says(NAME | DESCRIPTION) and not candidate.code
-            keep = divides or not (says_more or (column.full and candidate.name is None))
-        elif not divides:  # a constant, a key or a translation; but a small tree need not branch everywhere
-            small = len(grid) < (6 if column.full else 20) and not crosses
-            keep = not candidate.code and (small or not (kept or grid.header))
-            if kept and all(candidate) and (above := kept[-1].code):
-                keep = _share_prefixes(column, above) and column.values.isdisjoint(above.values)
-        elif headed and later and not within(later[0].column.cells, cells, 1.5):
-            keep = False
-        elif candidate.name is None:  # numbers are a level only if something shows that they are codes
-            neighbours = [other.column for other in (*kept[-1:], *later[:1]) if other.code]
-            shows_codes = not column.full or any(_share_prefixes(column, other) for other in neighbours)
-            keep = shows_codes and not crosses
-        else:
-            keep = not (crosses and grid.header and later and later[-1].column.variety > 0.9)
-        if keep:
-            kept.append(candidate)
-            ids: dict[tuple[int, str], int] = {}
-            branches = [ids.setdefault(pair, len(ids)) for pair in zip(branches, cells, strict=True)]
-    return kept or candidates[-1:]
+def _extends(lower: Column, upper: Column) -> bool:
+    """Whether, on most rows, the code in one column is that in the other and more."""
+    pairs = [(x, y) for x, y in zip(lower.cells, upper.cells, strict=True) if x and y]
+    return sum(x != y and x.startswith(y.rstrip("0.")) for x, y in pairs) >= 0.8 * len(pairs) > 0
 
 
-def _filled_down(column: Column, branches: list[int]) -> Sequence[str]:
-    """The cells with omitted repeats put back, within each branch."""
-    if not omits_repeats(column.cells):
-        return column.cells
-    cells = list(column.cells)
-    for row in range(1, len(cells)):
-        if not cells[row] and branches[row] == branches[row - 1]:
-            cells[row] = cells[row - 1]
-    return cells
+def _filled_down(candidates: list[_Candidate]) -> list[_Candidate]:
+    """With each omitted repeat put back, until a column on its left starts another branch."""
+    filled, starts = [], {0}
+    for candidate in candidates:
+        cells = list(candidate.column.cells)
+        for row in range(len(cells)) if omits_repeats(cells) else ():
+            cells[row] = cells[row] or ("" if row in starts else cells[row - 1])
+        if not (candidate.code and candidate.column.variety == 1):  # as a row's own id starts none
+            starts.update(row for row in range(len(cells)) if cells[row] != cells[row - 1])
+        filled.append(candidate._replace(cells=cells))
+    return filled
+
+
+def _longest_chain(candidates: list[_Candidate], language: frozenset[str]) -> list[_Candidate]:
+    """The most candidates of which each lies within the one before. One with gaps follows its neighbour."""
+    sizes = [0]
+    for candidate in candidates:
+        sizes.append(len(candidate.column.values) if candidate.column.full else sizes[-1])
+
+    def worth(chain: list[_Candidate]) -> tuple[int, ...]:
+        signs = ((bool(x.rank), bool(x.code and x.name), x.column.says(language)) for x in chain)
+        return len(chain), *map(sum, zip(*signs, strict=True)), -min(x.column.at for x in chain)
+
+    chains: list[list[_Candidate]] = []
+    for _, lower in sorted(zip(sizes[1:], candidates, strict=True), key=lambda pair: pair[0]):
+        around = [x for x in chains if within(lower.cells, x[-1].cells, 1.05 if lower.code else 1.5)]
+        above = (x for x in sorted(around, key=worth, reverse=True) if _is_another_level(lower, x))
+        chains.append([*next(above, []), lower])
+    return max(chains, key=worth, default=[])
+
+
+def _is_another_level(lower: _Candidate, chain: list[_Candidate]) -> bool:
+    """Whether a candidate divides the chain's branches, or else is no key, note or translation of them."""
+    branches, upper = list(zip(*(x.cells for x in chain), strict=True)), chain[-1]
+    # A translation has a cell wherever its original has, and may tell a few more of them apart.
+    is_twin = sum(
+        bool(a) == bool(b) and (a != b or not a) for a, b in zip(lower.cells, upper.cells, strict=True)
+    ) > 0.99 * len(branches)
+    if len(set(zip(branches, lower.cells, strict=True))) > (1.05 if is_twin else 1) * len(set(branches)):
+        return True
+    if lower.rank and upper.rank:
+        return lower.rank != upper.rank
+    if lower.code:
+        return bool(upper.code and _extends(lower.code, upper.code))
+    is_small = len(branches) < (6 if lower.column.full else 20)  # a small tree need not branch everywhere
+    return is_small and not upper.code and not lower.column.says(NAME | DESCRIPTION)
 
 
 def omits_repeats(cells: Sequence[str]) -> bool:
     """Whether a column leaves cells empty rather than repeat the one above."""
     repeats = sum(bool(a) and a == b for a, b in pairwise(cells))
-    return not repeats or cells.count("") > 2 * repeats
+    return cells.count("") > 2 * repeats
 
 
-def within(lower: Sequence[Hashable], upper: Sequence[str], most: float = 1.05) -> bool:
+def within(lower: Sequence[Hashable], upper: Sequence[Hashable], most: float = 1.05) -> bool:
     """Whether a value of `lower` is under just one value of `upper`, or on average under `most`."""
     pairs = {pair for pair in zip(lower, upper, strict=True) if pair[0]}
     return len(pairs) <= most * len({value for value, _ in pairs})
-
-
-def _share_prefixes(a: Column, b: Column) -> bool:
-    """Whether, on most rows, the code in one column starts with the code in the other."""
-    pairs = [(x.rstrip("0"), y.rstrip("0")) for x, y in zip(a.cells, b.cells, strict=True) if x and y]
-    return sum(x.startswith(y) or y.startswith(x) for x, y in pairs) >= 0.8 * len(pairs)

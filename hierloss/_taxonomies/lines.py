@@ -48,7 +48,7 @@ def without_comments(rows: Sequence[Row]) -> list[Row]:
 
 def path_mark(texts: Sequence[str], *, unusual: bool = False) -> str | None:
     """What separates the names, if these texts are paths: `>` or, if `unusual`, another mark."""
-    sample = [text.strip() for text in texts[:: len(texts) // 2000 + 1] if text]
+    sample = [re.sub(r"<\w+://\S+>", "", text).strip() for text in texts[:: len(texts) // 2000 + 1] if text]
     paths = [text for text in sample if ">" in text]
     if 4 * len(paths) > len(sample) or {text.split(">")[0].strip() for text in paths} & set(sample):
         return ">"

@@ -1,16 +1,17 @@
 """How a taxonomy file is read, and what comes of reading it: a tree, built node by node within limits."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.nodes import Nodes, in_level_order, join_path, nodes_from_parents
 from hierloss._settings import TaxonomyOptions
-from hierloss._tables.spelling import commonest, fold, quote, quote_all
+from hierloss._tables.spelling import commonest, fold, nearest, quote, quote_all
 from hierloss._taxonomies.words import is_number
 
 INDENT = -1  # as `Spec.level`: the white space before a row's text
@@ -65,6 +66,7 @@ class Spec:
     referred: int | None = None  # the column whose values stand in `parent`
     children: tuple[int, ...] = ()  # for `edges`, the columns of further children
     texts: tuple[tuple[int, str], ...] = ()  # columns of definitions and the like, each with its kind
+    doubt: str | None = None  # why this way of reading it may not be the one that is meant
 
     def __str__(self) -> str:
         """A line on the file and, for a table, one on its columns."""
@@ -110,6 +112,26 @@ class Spec:
         """The columns that make the tree."""
         return {self.code, self.title, self.parent, self.level, *(at for pair in self.levels for at in pair)}
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that choose this reading."""
+        roles = {"code": self.code, "title": self.title, "parent": self.parent, "level": self.level}
+        if self.kind == "edges":
+            roles = {} if self.children else {"parent": self.parent}
+        columns = [at for level in self.levels for at in level if at is not None]
+        if self.level == INDENT:
+            columns, roles = [at for at in (self.code, self.title) if at is not None], {}
+        named = {role: self.option_for(at) for role, at in roles.items() if at is not None}
+        named["columns"] = list(map(self.option_for, columns))
+        given = {"kind": self.kind, "split": self.split, "sep": self.sep != ">" and self.sep, **named}
+        return {name: value for name, value in given.items() if value}
+
+    def option_for(self, at: int) -> Any:
+        """A column as an option names it: by its header if that is plain and its own, or else by number."""
+        name = self.names[at] if at < len(self.names) else ""
+        is_own = list(map(fold, self.names)).count(fold(name)) == 1
+        return name if is_own and re.fullmatch(r"[^\W\d][\w .-]{0,40}", name) else at + 1
+
     def column(self, at: int | None) -> str:
         """A column's name for a message: its header, or else its number."""
         name = self.names[at] if at is not None and at < len(self.names) else ""
@@ -132,6 +154,28 @@ class Reading:
     retired: dict[str, str] = field(default_factory=dict)  # the titles of nodes that are marked as obsolete
     unused: list[int] = field(default_factory=list)  # the lines that gave no node and no text
     remarks: list[str] = field(default_factory=list)
+    rows: Sequence[Hashable] = ()  # of a table: something that stands for each row's node, if it has one
+    above: Mapping[Any, Hashable] = field(
+        default_factory=dict
+    )  # and for each node's parent; false at the top
+    others: list[dict[str, Any]] = field(default_factory=list)  # options to try, if labels do not match it
+
+
+class Choice(NamedTuple):
+    """A reading that a refusal offers."""
+
+    options: dict[str, Any]
+    nesting: str = ""  # in words
+    doubt: str | None = None
+    by_look: bool = False  # whether it rests on the look of its codes
+
+
+class Doubt(ValueError):
+    """A refusal with the readings that could settle it. If it `is_final`, only the user may choose one."""
+
+    def __init__(self, message: str, choices: Sequence[Choice], *, is_final: bool = False) -> None:
+        super().__init__(message)
+        self.choices, self.is_final = choices, is_final
 
 
 def line_ranges(lines: Sequence[int]) -> str:
@@ -154,11 +198,6 @@ def option(name: str, *values: str) -> str:
     choices = f" to {' or '.join(values)}" if values else ""
     flag = "no-" * (values == ("false",)) + name.replace("_", "-")
     return f"{name}{choices} (--{flag}; in a run, data.taxonomy_options.{name}=)"
-
-
-def two_readings(first: str, second: str, *kinds: str) -> ValueError:
-    """The error for a file that could be read in two ways, which these `kinds` choose between."""
-    return ValueError(f"either {first}, or {second}; set {option('kind', *kinds)} for the one or the other")
 
 
 def choose_language(tags: Iterable[str | None], wanted: str | None) -> str | None:
@@ -294,8 +333,13 @@ class Branches:
         self.codes: dict[int, tuple[str, int]] = {}  # with the line that gave it
         self._ids: dict[tuple[int, str, str], int] = {}
 
-    def add(self, line: int, parent: int, name: str, *, code: str = "", length: float = 1.0) -> int:
-        """The child of `parent` with this name and code, which is new unless it was added before."""
+    def add(
+        self, line: int, parent: int, name: str, *, code: str = "", length: float = 1.0, again: bool = False
+    ) -> int:
+        """The child of `parent` with this name and code, which is new unless it was added before.
+
+        If a row only names it `again`, on the way to another, its title may be spelt a little otherwise.
+        """
         if code and parent and self.codes.get(parent, ("",))[0] == code:
             return parent  # as where a short branch repeats its last code to fill the levels
         node = self._ids.setdefault((parent, "" if code else name, code), len(self.names))
@@ -314,7 +358,12 @@ class Branches:
             self.set_code(line, node, code)
         elif code and name and self.names[node] == code:
             self.names[node] = name
-        elif code and name and fold(name).partition(" (")[0] != fold(self.names[node]).partition(" (")[0]:
+        elif (
+            code
+            and name
+            and name != self.names[node]
+            and not (nearest(name, [self.names[node]]) if again else fold(name) == fold(self.names[node]))
+        ):
             raise _two_titles(line, code, self.names[node], name)
         return node
 

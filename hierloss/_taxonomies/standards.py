@@ -28,7 +28,7 @@ from hierloss._taxonomies.xml import body
 
 _OBO_TEXTS = {"def": "definition", "comment": "note", "synonym": "synonym", "exact_synonym": "synonym"}
 _VALUE = re.compile(
-    r'"((?:[^"\\]|\\.)*)"(?: *\[| [A-Z]|$)|((?:[^\\]|\\.)*?)(?: +\{[^{}]*=[^{}]*\})?(?: +!.*)?$'
+    r'"((?:[^"\\]|\\.)*)"(?: *\[| [A-Z]|$)|((?:[^\\]|\\.)*?)(?:\s+\{[^{}]*=[^{}]*\})?(?:\s+!.*)?$'
 )
 RDF_FORMATS = {"turtle": "turtle", "rdfxml": "xml", "jsonld": "json-ld"}  # rdflib's names for them
 _BASE = "file:///taxonomy/"  # what relative IRIs are resolved against, and then lose again
@@ -93,6 +93,22 @@ class _Statements:
         found = (pair for subject in subjects for pair in self._find(subject, predicate))
         return [(str(s), str(o)) for s, o in found if isinstance(s, URIRef) and isinstance(o, URIRef)]
 
+    def superclasses(self) -> list[tuple[str, str]]:
+        """Each class with those that it is a subclass of, or that it is an intersection of."""
+        from rdflib import RDF, URIRef
+
+        found = self.pairs(f"{_RDFS}subClassOf")
+        ways = (f"{_RDFS}subClassOf", f"{_OWL}equivalentClass")
+        defined = [(x, y) for way in ways for x, y in self._find(None, way) if not isinstance(y, URIRef)]
+        defined += [(x, x) for x, _ in self._find(None, f"{_OWL}intersectionOf")]
+        for subject, definition in sorted(defined, key=lambda pair: str(pair[0])):
+            items = [x for _, x in self._find(definition, f"{_OWL}intersectionOf")]
+            for item in items:  # the list grows as it is walked
+                members = (x for _, x in self._find(item, RDF.first) if isinstance(x, URIRef))
+                found += [(str(subject), str(x)) for x in members if isinstance(subject, URIRef)]
+                items += [x for _, x in self._find(item, RDF.rest) if x not in items]
+        return found
+
     def texts(self, resource: str, *predicates: str) -> list[Tagged]:
         """The literals of these properties, or of the label resources that they point to."""
         from rdflib import Literal, URIRef
@@ -154,15 +170,13 @@ def _parents(statements: _Statements) -> dict[str, list[str]]:
     """Each SKOS concept's broader ones or, if there are no concepts, each class's superclasses."""
     typed = statements.pairs(_TYPE)
     edges, below = statements.pairs(f"{_SKOS}broader"), statements.pairs(f"{_SKOS}narrower")
-    described = {node for node, _ in typed + edges}
-    # Where concepts name their parents, a child of which nothing is said is in another file.
-    edges += [(child, parent) for parent, child in below if child in described or not edges]
+    edges += [(child, parent) for parent, child in below]
     edges = edges or statements.pairs(f"{_SKOS}broaderTransitive")
     nodes = [node for node, kind in typed if kind == f"{_SKOS}Concept"]
     outside = {node for node, kind in typed if kind == f"{_SKOS}ConceptScheme"}
     outside |= {f"{_OWL}Thing", f"{_OWL}Nothing", f"{_OWL}DeprecatedClass"}
-    if not edges and len(statements.pairs(f"{_RDFS}subClassOf")) >= len(nodes):
-        edges = statements.pairs(f"{_RDFS}subClassOf")
+    if not edges and len(classes := statements.superclasses()) >= len(nodes):
+        edges = classes
         nodes = [node for node, kind in typed if kind in (f"{_OWL}Class", f"{_RDFS}Class")]
     parents: dict[str, list[str]] = {
         x: [] for x in (*nodes, *(x for edge in edges for x in edge)) if x not in outside
@@ -174,9 +188,10 @@ def _parents(statements: _Statements) -> dict[str, list[str]]:
 
 
 def _parse(text: str, format: str) -> Any:
-    from rdflib import Graph
+    import rdflib
 
-    logger, graph = logging.getLogger("rdflib.term"), Graph()
+    logger, graph = logging.getLogger("rdflib.term"), rdflib.Graph()
+    normalized, rdflib.NORMALIZE_LITERALS = rdflib.NORMALIZE_LITERALS, False  # or the integer 011 would be 11
     was_disabled, logger.disabled = logger.disabled, True  # it warns of every odd IRI and date
     try:
         graph.parse(data=text, format=RDF_FORMATS[format], publicID=_BASE)
@@ -184,7 +199,7 @@ def _parse(text: str, format: str) -> Any:
         name = str(Spec(format=format)).removesuffix(".")
         raise ValueError(f"this is not valid {name}: {tidy(str(error))[:300]}") from None
     finally:
-        logger.disabled = was_disabled
+        logger.disabled, rdflib.NORMALIZE_LITERALS = was_disabled, normalized
     return graph.store
 
 

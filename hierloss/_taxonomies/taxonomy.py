@@ -1,25 +1,40 @@
 """A taxonomy file in any format into a tree, what it says about the nodes, and how it was read."""
 
 import re
+import shlex
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from hierloss._core.graph import LabelGraph, as_graph, with_edges
 from hierloss._core.hierarchy import Hierarchy, outline, size_of
-from hierloss._settings import TaxonomyOptions
+from hierloss._settings import TaxonomyOptions, as_list
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import File, Source
 from hierloss._tables.table import is_json
-from hierloss._taxonomies import nested_json, tabular
+from hierloss._taxonomies import evidence, nested_json, tabular
 from hierloss._taxonomies.grid import Grid
-from hierloss._taxonomies.spec import Reading, Spec, Text, checked_hierarchy
+from hierloss._taxonomies.spec import (
+    MAX_NODES,
+    Choice,
+    Doubt,
+    Reading,
+    Spec,
+    Text,
+    checked_hierarchy,
+    too_large,
+)
 from hierloss._taxonomies.standards import RDF_FORMATS, is_newick, read_newick, read_obo, read_rdf
-from hierloss._taxonomies.tabular import check_nesting
 from hierloss._taxonomies.xml import is_xml, read_claml, read_xml, top_tag
 
 _TURTLE = re.compile(r"^\s*(@prefix|@base|PREFIX|BASE)\s[^\n]*<|^<\w+:[^\s<>]*>\s+(a\s|<\w+:)", re.MULTILINE)
+# By format, a mark that each node needs, so that a file far past the limit is refused before it is parsed.
+_MARKS = {"text": r"\n", "obo": r"\[Term]", "newick": "[,(]", "turtle": r"\.\n", "json": "{", "jsonld": "{"}
+Fit = Callable[[Hierarchy], tuple[float, float]]  # the shares of some labels that are nodes, and leaves
 
 
 @dataclass(frozen=True)
@@ -60,11 +75,16 @@ class Taxonomy:
         return "\n".join([self.description, "", size_of(tree) + texts, "", *table, "", outline(tree)])
 
 
-def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool = False) -> Taxonomy:
-    """Read a taxonomy in any format. Every `ValueError` starts with the file's name."""
+def read_taxonomy(
+    file: File, options: TaxonomyOptions, *, internal_labels: bool = False, fit: Fit | None = None
+) -> Taxonomy:
+    """Read a taxonomy in any format. Every `ValueError` starts with the file's name.
+
+    `fit` says how well labelled rows match a tree, which is the best evidence for one reading over another.
+    """
     source = Source(file, options.encoding)
     try:
-        spec, reading = _read(source, options)
+        spec, reading = _settled(source, options, fit)
         tree = checked_hierarchy(reading.nodes, internal_labels=internal_labels)
     except ValueError as error:
         message = str(error)
@@ -81,6 +101,75 @@ def read_taxonomy(file: File, options: TaxonomyOptions, *, internal_labels: bool
     if others := list(dict.fromkeys(getattr(reading.nodes, "other_edges", ()))):
         reading.remarks.append(f"It is a graph. Edges beyond each node's first parent: {len(others):,}.")
     return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired, others)
+
+
+def _settled(source: Source, options: TaxonomyOptions, fit: Fit | None) -> tuple[Spec, Reading]:
+    """The reading that the labels match, or else the file's own. A doubt that remains shows its choices."""
+    try:
+        found = _read(source, options)
+    except Doubt as doubt:
+        offers = _offers(source, options, doubt)
+        fits = [fit(tree) for _, tree in offers] if fit and not doubt.is_final else []
+        matched = [at for at, (share, _) in enumerate(fits) if share > 0.9 * max(fits)[0] and share >= 0.5]
+        if (len(matched) == 1 and len(offers) > 1) or (
+            matched and offers[matched[0]][0].by_look and fits[matched[0]][1] > 0.98
+        ):
+            return _chosen(source, options, offers[matched[0]][0].options)
+        shown = [offers[at] for at in matched] or offers
+        raise ValueError("\n\n".join([str(doubt), *(_offer(*x) for x in shown[:2])])) from None
+    if not fit or (share := fit(checked_hierarchy(found[1].nodes, internal_labels=False))[0]) >= 0.5:
+        return found
+    for changes in found[1].others:
+        with suppress(ValueError):
+            other = _chosen(source, options, changes, fit)
+            if fit(checked_hierarchy(other[1].nodes, internal_labels=False))[0] > max(2 * share, 0.5):
+                return other
+    return found
+
+
+def _chosen(
+    source: Source, options: TaxonomyOptions, changes: dict[str, Any], fit: Fit | None = None
+) -> tuple[Spec, Reading]:
+    try:
+        spec, reading = _read(source, options := replace(options, **changes))
+    except Doubt:
+        spec, reading = _settled(source, options, fit)
+    reading.remarks.append(f"The labelled rows choose this reading: {_flags(changes)}")
+    return spec, reading
+
+
+def _offers(source: Source, options: TaxonomyOptions, doubt: Doubt) -> list[tuple[Choice, Hierarchy]]:
+    """Each distinct tree that the choices really give."""
+    offers: list[tuple[Choice, Hierarchy]] = []
+    for choice in doubt.choices[:6]:
+        changed = replace(options, **choice.options)
+        try:
+            tree = checked_hierarchy(_read(source, changed)[1].nodes, internal_labels=False)
+        except Doubt as further:
+            more = [] if changed == options else _offers(source, changed, further)
+            offers += [(x._replace(options=choice.options | x.options), tree) for x, tree in more]
+        except ValueError:
+            continue
+        else:
+            offers += [(choice, tree)] * all(tree != other for _, other in offers)
+    return offers
+
+
+def _offer(choice: Choice, tree: Hierarchy) -> str:
+    but = f", but {choice.doubt}" if choice.doubt else ""
+    keys = (
+        f"data.taxonomy_options.{name}={value!r}".replace("', ", "',")
+        for name, value in choice.options.items()
+    )
+    return (
+        f"It could be {choice.nesting or 'this'}{but}: {size_of(tree)}.\n{outline(tree, listed=(3, 2, 2))}\n"
+        f"  Options: {_flags(choice.options)}\n  In a run: {shlex.join(keys)}\n"
+        f"  In Python: {', '.join(f'{name}={value!r}' for name, value in choice.options.items())}"
+    )
+
+
+def _flags(options: dict[str, Any]) -> str:
+    return shlex.join(str(x) for name, value in options.items() for x in (f"--{name}", *as_list(value)))
 
 
 def _guess_format(source: Source, options: TaxonomyOptions) -> str:
@@ -105,10 +194,13 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     if spec.format == "workbook":
         return tabular.read_workbook(source, spec, options)
     if spec.format in ("parquet", "npy"):
-        table = open_table(source, (), keep=True).whole()
+        if len(table := open_table(source, (), keep=True).whole()) > MAX_NODES:
+            raise ValueError(too_large())
         rows = zip(table.lines.tolist(), table.frame.to_numpy().tolist(), strict=True)
         return tabular.read_grid(Grid.of(list(rows), table.header), spec, options)
-    spec = replace(spec, encoding=source.encoding)
+    spec, mark = replace(spec, encoding=source.encoding), _MARKS.get(spec.format, "<[^/]")
+    if sum(len(re.findall(mark, block)) for block in source.blocks()) > MAX_NODES:
+        raise ValueError(too_large())
     if spec.format == "text":
         return tabular.read_text(source, spec, options)
     if spec.format == "newick":
@@ -124,6 +216,9 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
     )
     if isinstance(found, Grid):
         return tabular.read_grid(found, spec, options)
-    if not (options.format or options.kind):
-        check_nesting(found.nodes)
+    if not (options.format or options.kind) and (doubt := evidence.beside_their_parents(found)):
+        raise Doubt(
+            "it is unclear how its nodes nest",
+            [Choice({"format": spec.format}, "nested as it is written", doubt)],
+        )
     return spec, found

@@ -49,7 +49,9 @@ def without_stem(codes: Collection[str]) -> list[str]:
 def are_row_numbers(cells: Collection[str]) -> bool:
     """Whether the cells count upwards with few gaps, so that `12` has nothing to do with `1`."""
     cells = without_stem(cells)
-    if not cells or not all(re.fullmatch("0|[1-9][0-9]{0,9}", cell) for cell in cells):
+    if not cells or not all(re.fullmatch("[0-9]{1,10}", cell) for cell in cells):
+        return False
+    if len(set(map(len, cells))) > 1 and any(cell.startswith("0") and cell != "0" for cell in cells):
         return False
     span = max(map(int, cells)) - min(map(int, cells)) + 1
     distinct = len(set(cells))
@@ -86,7 +88,8 @@ PARENT = _set(
 CHILD = _set("child children childid narrower hyponym node enfant hijo")
 EDGE = _set("source src from upper ancestor target dst to lower descendant")
 CODE = _set(
-    "id code codes key uid uri gid notation identifier codigo código codice kode kod kód koodi код schlüssel"
+    "id code codes key uid uuid uri gid notation identifier codigo código codice kode kod kód koodi код "
+    "schlüssel"
 )
 NAME = _set(
     "name names title titles label preflabel term heading caption nom libellé libelle intitulé intitulés "
