@@ -16,7 +16,7 @@ from hierloss._data.splits import Split, plain_text, row_keys
 from hierloss._data.targets import LabelCheck, LabelReader, encode_labels
 from hierloss._tables.reading import as_table
 from hierloss._tables.spelling import fold, quote, quote_all, tidy
-from hierloss._taxonomies.words import ASIDE, EXCLUSION, PARENT, words
+from hierloss._taxonomies.words import says
 
 _BREAK = re.compile(r"[\r\n;|•]+|(?<=\w\w\.)\s+(?=[A-Z])")  # between the items of a list, or sentences
 _ELSEWHERE = re.compile(  # from an item with these words on, a note is about other labels
@@ -88,8 +88,8 @@ def _describes(header: str, cells: list[str]) -> bool:
     """Whether a column can hold what each row's label covers."""
     if not any(map(_WORD.search, cells)) or len(cells) > len(set(cells)) == 1:
         return False
-    others = PARENT | EXCLUSION | ASIDE - {"index", "unnamed"}
-    return not (words(header) & others or _ELSEWHERE.search(header.replace("_", " ") + ":"))
+    is_other = says(re.sub("(?i)index|unnamed", "", header), "parent", "exclusion", "aside")
+    return not (is_other or _ELSEWHERE.search(header.replace("_", " ") + ":"))
 
 
 def described_rows(

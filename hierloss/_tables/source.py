@@ -109,11 +109,6 @@ class Source:
         except UnicodeError:
             raise self._not_text(self.encoding) from None
 
-    def blocks(self) -> Iterator[str]:
-        """The text in large pieces, for a quick look at all of it."""
-        with self._text("replace") as text:
-            yield from iter(partial(text.read, 2**22), "")
-
     @cached_property
     def head(self) -> list[str]:
         """The first lines of the text."""

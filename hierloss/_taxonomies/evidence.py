@@ -11,7 +11,7 @@ from hierloss._taxonomies.codes import Parents, code_parents, lost_zeros, many_n
 from hierloss._taxonomies.grid import Column, Grid
 from hierloss._taxonomies.levels import within
 from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option
-from hierloss._taxonomies.words import DEPTH, NAME, RANK, are_row_numbers, is_code, is_sentence
+from hierloss._taxonomies.words import are_row_numbers, is_code, is_sentence
 
 _SYNTAX = re.compile(
     r'^(</?[A-Za-z?!][^ ]*[ >]|[{}]|\[\w+\]$|@\w+ |"[^"]*" ?[:,;@]|".*"$)|(="|::=|[;{]$| [.=] ?$|\w\(\))'
@@ -70,6 +70,8 @@ def _lost_rows(reading: Reading, spec: Spec, grid: Grid) -> str | None:
             return f"the id {quote(ids[0])} on line {line} would be in no node"
     if spec.level is not None and spec.code is None and 10 * size < 9 * len(set(grid.rows)):
         return f"{len(grid):,} rows make only {size:,} nodes"
+    if spec.levels and reading.nodes.parents.count(0) > max(0.8 * len(grid), 20):
+        return "nearly every row has a top node of its own"
     is_loose = (spec.levels and not grid.header) or spec.sep not in (None, ">")
     return f"{len(grid):,} rows make {size:,} nodes" if is_loose and size > 3 * max(len(grid), 10) else None
 
@@ -78,11 +80,11 @@ def _left_out(column: Column, reading: Reading, spec: Spec, grid: Grid) -> str |
     """How a column that the reading does not use tells against it, if it does."""
     nodes, name, above = reading.nodes, spec.column(column.at), reading.above
     untitled = sum(map(eq, nodes.keys[1:], (nodes.titles or [])[1:]))
-    if column.says(NAME) and not column.coded and 2 * len(column.values) > untitled > len(nodes.keys) / 3:
+    if column.says("name") and not column.coded and 2 * len(column.values) > untitled > len(nodes.keys) / 3:
         return f"{untitled:,} codes have no title, and {name} would be left out"
     if not reading.rows or spec.parent is not None:  # stated parents need nothing else
         return None
-    if column.says(DEPTH) and len(column.values) <= 20 and spec.kind == "codes":
+    if column.says("depth") and len(column.values) <= 20 and spec.kind == "codes":
         level = dict(zip(reading.rows, column.cells, strict=True))
         if 10 * len(alike := [x for x in level if x and level[x] == level.get(above[x])]) > len(grid):
             return f"{len(alike):,} nodes such as {quote(str(alike[0]))} have the same {name} as their parent"
@@ -93,7 +95,7 @@ def _left_out(column: Column, reading: Reading, spec: Spec, grid: Grid) -> str |
     ):
         return f"{name} tells apart rows that would be one node"
     used = [at for level in spec.levels for at in level if at is not None and level.code is None]
-    is_placed = bool(used) and (min(used) < column.at < max(used) or not grid.header or column.says(RANK))
+    is_placed = bool(used) and (min(used) < column.at < max(used) or not grid.header or column.says("rank"))
     heads = _branches_with_one_value(column, reading)
     groups = {(value, above.get(node)) for node, value in heads}
     values = {value for value, _ in groups}

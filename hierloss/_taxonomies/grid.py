@@ -8,22 +8,7 @@ from itertools import zip_longest
 
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold, quote, quote_all, tidy
-from hierloss._taxonomies.words import (
-    CODE,
-    DEPTH,
-    DESCRIPTION,
-    LENGTH,
-    NAME,
-    NOTE,
-    NUMBER,
-    PARENT,
-    RANK,
-    are_codes,
-    is_date,
-    is_sentence,
-    text_kind,
-    words,
-)
+from hierloss._taxonomies.words import NOTES, Topic, are_codes, is_date, is_sentence, says, text_kind
 
 _WRAPPED = re.compile(r'="(.*)"|<(\w+://\S+)>|[<(]blank[>)]')  # digits as text, an IRI, an empty cell
 
@@ -36,9 +21,9 @@ class Column:
     header: str
     cells: Sequence[str]
 
-    def says(self, wanted: frozenset[str]) -> bool:
-        """Whether the header has any of these words."""
-        return not wanted.isdisjoint(words(self.header))
+    def says(self, *wanted: Topic) -> bool:
+        """Whether the header has a word for any of these."""
+        return says(self.header, *wanted)
 
     @cached_property
     def values(self) -> set[str]:
@@ -57,20 +42,20 @@ class Column:
     @cached_property
     def coded(self) -> bool:
         """Whether the column holds codes, by its header or by the look of its cells."""
-        named = self.says(NAME | DESCRIPTION)
-        return (self.says(CODE) and not named) or are_codes(self.cells)
+        named = self.says("name", "description")
+        return (self.says("code") and not named) or are_codes(self.cells)
 
     @cached_property
     def incidental(self) -> bool:
         """Whether a column holds counts, dates or the like, which look like codes and are none."""
         if all(map(is_date, self.values)):
             return True
-        return self.says((NOTE - NUMBER) | LENGTH) and not self.says(CODE | PARENT | RANK)
+        return self.says(*NOTES, "length") and not self.says("code", "parent", "rank")
 
     @cached_property
     def aside(self) -> bool:
         """Whether a column holds notes, dates, links or a flag, which are no part of a tree."""
-        if self.says(RANK | DEPTH | CODE) and not (self.prose or text_kind(self.header)):
+        if self.says("rank", "depth", "code") and not (self.prose or text_kind(self.header)):
             return self.incidental
         is_flag = (
             bool(self.header)
@@ -79,7 +64,11 @@ class Column:
             and max(map(len, self.values)) < 6
         )
         return (
-            self.incidental or self.says(NOTE) or self.prose or is_flag or min(self.values).startswith("http")
+            self.incidental
+            or self.says(*NOTES, "number")
+            or self.prose
+            or is_flag
+            or min(self.values).startswith("http")
         )
 
     @cached_property
@@ -91,7 +80,7 @@ class Column:
     def number(self) -> int | None:
         """The level that the header names: the 2 of `Level 2` or `cat2`."""
         numbers = [int(digits) for digits in re.findall("[0-9]+", self.header) if len(digits) < 3]
-        return numbers[-1] if numbers and self.says(DEPTH | RANK) else None
+        return numbers[-1] if numbers and self.says("depth", "rank") else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from hierloss._taxonomies.spec import (
     edge_length,
     line_ranges,
 )
-from hierloss._taxonomies.words import NAME, PARENT, are_row_numbers, bare_code, is_code, is_sentence
+from hierloss._taxonomies.words import are_row_numbers, bare_code, is_code, is_sentence
 
 _GLUED_CAPITAL = re.compile(r"(?<=[a-z]{3})[A-Z]$")
 _FOOTNOTE_SIGN = re.compile(r"(?:(?<=[^\W\d]{3})|(?<=\))) ?[*†‡¹²³⁴⁵⁶⁷⁸⁹]+$")
@@ -99,7 +99,7 @@ def read_parents(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     for _, (name, code) in grid.read(spec.referred, spec.code):
         owners.setdefault(name, set()).add(code)
     loose = {fold(name): codes for name, codes in owners.items()}
-    named = next((c.at for c in grid.columns if c.says(PARENT) and c.says(NAME)), None)
+    named = next((c.at for c in grid.columns if c.says("parent") and c.says("name")), None)
     links, unused = Links(options), []
     rowless: dict[str, list[int]] = {}  # parents without a row, and the lines of their children
     rows = zip(grid.read(spec.code, spec.parent, spec.length, named), plain_titles(grid, spec), strict=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.spec import Level
-from hierloss._taxonomies.words import CODE, DESCRIPTION, NAME, RANK, bare_code, is_code, words
+from hierloss._taxonomies.words import bare_code, is_code, is_in, says, words
 
 
 class _Candidate(NamedTuple):
@@ -24,16 +24,17 @@ class _Candidate(NamedTuple):
     @property
     def rank(self) -> frozenset[object]:
         """What its headers say of its level, such as `Group` or 2."""
-        said = (x for c in (self.code, self.name) if c for x in (*words(c.header) & RANK, c.number))
-        return frozenset(said) - {None}
+        columns = [column for column in (self.code, self.name) if column]
+        said = {word for column in columns for word in words(column.header) if says(word, "rank")}
+        return frozenset({*said, *(column.number for column in columns)}) - {None}
 
 
-def numbered_levels(columns: list[Column], language: frozenset[str]) -> tuple[Level, ...]:
+def numbered_levels(columns: list[Column], language: str) -> tuple[Level, ...]:
     """Those of columns headed `Level 1`, `Tier 2`, `cat3` and so on."""
     levels = []
     for number in sorted({column.number for column in columns if column.number is not None}):
         pairs = _paired([column for column in columns if column.number == number], language)
-        levels.append(max(pairs, key=lambda x: (x.name is not None, x.column.says(language))))
+        levels.append(max(pairs, key=lambda x: (x.name is not None, is_in(x.column.header, language))))
     is_top = bool(levels) and (
         levels[0].column.full
         or not any(c.full and not c.coded for c in columns if c.at < levels[0].column.at)
@@ -52,14 +53,12 @@ def diagonal_levels(grid: Grid) -> tuple[Level, ...]:
     return tuple(Level(at, at + 1) for at in sorted(set(starts)) if overlap and len(starts) > 0.9 * len(grid))
 
 
-def given_levels(columns: list[Column], language: frozenset[str]) -> tuple[Level, ...]:
+def given_levels(columns: list[Column], language: str) -> tuple[Level, ...]:
     """These columns in their order, each of codes with any that names them."""
     return _places(_paired(columns, language))
 
 
-def likely_levels(
-    columns: list[Column], language: frozenset[str]
-) -> Iterator[tuple[tuple[Level, ...], bool]]:
+def likely_levels(columns: list[Column], language: str) -> Iterator[tuple[tuple[Level, ...], bool]]:
     """Choices of levels, the likeliest first, each with whether the table itself speaks for it."""
     candidates = _filled_down(_paired(columns, language))
     codes = [x.code for x in candidates if x.code]
@@ -90,7 +89,7 @@ def _places(levels: list[_Candidate]) -> tuple[Level, ...]:
     return tuple(Level(place(x.code), place(x.name)) for x in levels)
 
 
-def _paired(columns: list[Column], language: frozenset[str]) -> list[_Candidate]:
+def _paired(columns: list[Column], language: str) -> list[_Candidate]:
     """Each column of codes with the one that best names them, in the order of the columns."""
     codes = [column for column in columns if column.coded or _is_lettered(column)]
 
@@ -99,7 +98,14 @@ def _paired(columns: list[Column], language: frozenset[str]) -> list[_Candidate]
         gap = columns.index(name) - columns.index(code)
         alike = round(len(name.values) / len(code.values), 1) >= 0.9
         shared = len(words(code.header) & words(name.header)) + (code.number == name.number is not None)
-        return shared, name.says(language), code.says(CODE), alike, name.says(NAME), -abs(gap - 0.25)
+        return (
+            shared,
+            is_in(name.header, language),
+            code.says("code"),
+            alike,
+            name.says("name"),
+            -abs(gap - 0.25),
+        )
 
     pairs = [(code, name) for code in codes for name in columns if name not in codes and _names(name, code)]
     named: dict[Column, Column] = {}
@@ -142,14 +148,14 @@ def _filled_down(candidates: list[_Candidate]) -> list[_Candidate]:
     return filled
 
 
-def _longest_chain(candidates: list[_Candidate], language: frozenset[str]) -> list[_Candidate]:
+def _longest_chain(candidates: list[_Candidate], language: str) -> list[_Candidate]:
     """The most candidates of which each lies within the one before. One with gaps follows its neighbour."""
     sizes = [0]
     for candidate in candidates:
         sizes.append(len(candidate.column.values) if candidate.column.full else sizes[-1])
 
     def worth(chain: list[_Candidate]) -> tuple[int, ...]:
-        signs = ((bool(x.rank), bool(x.code and x.name), x.column.says(language)) for x in chain)
+        signs = ((bool(x.rank), bool(x.code and x.name), is_in(x.column.header, language)) for x in chain)
         return len(chain), *map(sum, zip(*signs, strict=True)), -min(x.column.at for x in chain)
 
     chains: list[list[_Candidate]] = []
@@ -174,7 +180,7 @@ def _is_another_level(lower: _Candidate, chain: list[_Candidate]) -> bool:
     if lower.code:
         return bool(upper.code and _extends(lower.code, upper.code))
     is_small = len(branches) < (6 if lower.column.full else 20)  # a small tree need not branch everywhere
-    return is_small and not upper.code and not lower.column.says(NAME | DESCRIPTION)
+    return is_small and not upper.code and not lower.column.says("name", "description")
 
 
 def omits_repeats(cells: Sequence[str]) -> bool:

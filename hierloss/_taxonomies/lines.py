@@ -12,9 +12,6 @@ from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.grid import indent
 from hierloss._taxonomies.words import (
-    CODE,
-    NAME,
-    PATH,
     are_codes,
     bare_code,
     has_header_word,
@@ -22,7 +19,7 @@ from hierloss._taxonomies.words import (
     is_number,
     is_sentence,
     only_header_words,
-    words,
+    says,
 )
 
 OTHER_MARKS = ("»", "›", "::", "|", "\\", "/", ":", ".")
@@ -33,7 +30,6 @@ _BULLET = re.compile(r"^(\s*)[-*+•]\s+|:$")
 _MAX_TITLE_ROWS = 100
 _YEAR = re.compile(r"\b(19|20)\d\d\b")
 _REMARK = re.compile(r"(?i)(source|note|quelle|fuente|fonte|legend)s? ?:|copyright|[©*†¹]|\(?\d\) ")
-_LIST_HEADERS = CODE | NAME | PATH | {"category", "categories"}
 
 
 def without_comments(rows: Sequence[Row]) -> list[Row]:
@@ -187,7 +183,7 @@ def _header_of_list(lines: list[int], cells: list[str], options: TaxonomyOptions
     for index, cell in enumerate(cells[: min(5, len(cells) - 1)]):
         if (mark or ">") in cell or tops.count(cell) > 1:
             break
-        says_header = only_header_words(cell) and (mark or words(cell) & _LIST_HEADERS)
+        says_header = only_header_words(cell) if mark else _heads_a_list(cell)
         if _is_title(lines, cells, index):
             start = index + 1
         elif index == start and (says_header or (coded and not is_code(cell))):
@@ -195,10 +191,14 @@ def _header_of_list(lines: list[int], cells: list[str], options: TaxonomyOptions
     return at, start
 
 
+def _heads_a_list(cell: str) -> bool:
+    return only_header_words(cell) and (says(cell, "code", "name", "path") or "categor" in cell.lower())
+
+
 def _is_title(lines: list[int], cells: list[str], index: int) -> bool:
     """Whether a cell is the file's title: above the only gap, or above any if a year or a header marks it."""
     only_gap = lines[-1] - lines[index + 1] == len(lines) - index - 2
-    marked = _YEAR.search(cells[index]) or cells[index + 1].lower() in _LIST_HEADERS
+    marked = _YEAR.search(cells[index]) or _heads_a_list(cells[index + 1])
     return lines[index + 1] > lines[index] + 1 and bool(only_gap or marked)
 
 

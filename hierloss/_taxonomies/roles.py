@@ -13,25 +13,7 @@ from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.layouts import NO_PARENT, level_ranks
 from hierloss._taxonomies.lines import path_mark
 from hierloss._taxonomies.spec import INDENT, Level, Spec
-from hierloss._taxonomies.words import (
-    CHILD,
-    CODE,
-    DEPTH,
-    DESCRIPTION,
-    EDGE,
-    LENGTH,
-    NAME,
-    NOTE,
-    PARENT,
-    PATH,
-    RANK,
-    are_codes,
-    are_row_numbers,
-    bare_code,
-    is_number,
-    language_words,
-    words,
-)
+from hierloss._taxonomies.words import NOTES, are_codes, are_row_numbers, bare_code, is_in, is_number, topics
 
 
 class Roles:
@@ -41,7 +23,7 @@ class Roles:
         self.grid, self.base, self.options, self.columns = grid, base, options, grid.columns
         named = {role: getattr(options, role) for role in ("code", "title", "parent", "level")}
         self.given = {role: grid.find(name) for role, name in named.items() if name is not None}
-        self.language = language_words(options.language or "en")
+        self.language = options.language or "en"
 
     def proposals(self) -> Iterator[Spec]:
         """From the strongest evidence to the weakest: parents, paths, stated levels, digits, the layout."""
@@ -60,8 +42,8 @@ class Roles:
             yield from self._guesses()
 
     def _guesses(self) -> Iterator[Spec]:
-        said = {word for column in self.columns for word in words(column.header)}
-        if said & PARENT and "grandparent" not in said and self.columns[1:] and not self.options.sep:
+        is_levels = self.options.sep or "grandparent" in " ".join(self.grid.header).lower()
+        if any(column.says("parent") for column in self.columns) and self.columns[1:] and not is_levels:
             yield self._linked("parents")
         if self.path:
             column, mark = self.path  # a few titles may hold a > of their own
@@ -109,14 +91,18 @@ class Roles:
         """Two like columns, unless they are levels or a list with notes."""
         edges = {(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x and y and x != y}
         linked, spec = {x for x, _ in edges} & {y for _, y in edges}, self._linked("parents")
-        if a.says(RANK) and b.says(RANK) and 2 * len(linked) < min(len(a.values), len(b.values)):
+        if a.says("rank") and b.says("rank") and 2 * len(linked) < min(len(a.values), len(b.values)):
             return
         if not (linked or self.length):
-            if self.given or not a.full or any(c.prose or c.says(NOTE | DESCRIPTION) for c in (a, b)):
+            if (
+                self.given
+                or not a.full
+                or any(c.prose or c.says(*NOTES, "number", "description") for c in (a, b))
+            ):
                 return
-            if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says(EDGE):
+            if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says("edge"):
                 spec = replace(spec, doubt="no parent has a second child")
-        is_open = b.full and not (self.options.keep_parent or a.says(CHILD) or b.says(CHILD))
+        is_open = b.full and not (self.options.keep_parent or a.says("child") or b.says("child"))
         if is_open and _further_parents(edges) == (1, 0):
             doubt = "one node would have two parents the other way round (see keep_parent)"
             yield replace(spec, parent=b.at, title=a.at, doubt=doubt)
@@ -131,8 +117,10 @@ class Roles:
         if len(ends) == 2:
             parent, child = self._direction(*ends)
             return replace(self.base, kind="edges", parent=parent.at, title=child.at, length=length)
-        lists_children = kind == "edges" or (ends[0].says(PARENT) and not all(c.header for c in ends))
-        if lists_children and not any(c.says(NAME) or (c.says(PARENT) and c is not ends[0]) for c in ends):
+        lists_children = kind == "edges" or (ends[0].says("parent") and not all(c.header for c in ends))
+        if lists_children and not any(
+            c.says("name") or (c.says("parent") and c is not ends[0]) for c in ends
+        ):
             children = tuple(column.at for column in ends[2:])
             return replace(self.base, kind="edges", parent=ends[0].at, title=ends[1].at, children=children)
         parent, referred = self.links or (ends[1], ends[0])
@@ -140,11 +128,11 @@ class Roles:
         if (
             referred.coded and "code" not in self.given
         ):  # a key serves as the code, unless there is a code too
-            is_better = codes and codes.variety == 1 and words(codes.header) == {"code"}
-            codes = codes if is_better and "code" not in words(referred.header) else None
+            is_better = codes and codes.variety == 1 and codes.header.lower() == "code"
+            codes = codes if is_better and "code" not in referred.header.lower() else None
         by_name = codes and not referred.coded  # the parents are given by their titles
         title = referred if by_name else self._title_column(codes or referred, referred, parent, self.length)
-        if title and not (referred.coded or codes) and title.says(NOTE | DESCRIPTION):
+        if title and not (referred.coded or codes) and title.says(*NOTES, "number", "description"):
             title = None
         spec = replace(self.base, code=(codes or referred).at, title=place(self.given.get("title", title)))
         length = length if self.grid.header else None
@@ -153,12 +141,12 @@ class Roles:
     def _direction(self, a: Column, b: Column) -> tuple[Column, Column]:
         """The columns of parents and of children: as the header says, or the way round that makes a tree."""
         for up, down in ((a, b), (b, a)):
-            if up is self.given.get("parent") or (up.says(PARENT) and not down.says(PARENT)):
+            if up is self.given.get("parent") or (up.says("parent") and not down.says("parent")):
                 return up, down
         if self.options.kind:
             return (a, b) if self.options.kind == "edges" else (b, a)
-        if a.says(CHILD) != b.says(CHILD):
-            return (b, a) if a.says(CHILD) else (a, b)
+        if a.says("child") != b.says("child"):
+            return (b, a) if a.says("child") else (a, b)
         forwards, backwards = _further_parents(
             {x for x in zip(a.cells, b.cells, strict=True) if all(x) and x[0] != x[1]}
         )
@@ -186,9 +174,7 @@ class Roles:
         if diagonal := levels.diagonal_levels(self.grid):
             yield self._by_columns(diagonal)
         columns = [c for c in self.columns if c not in self.given.values() and not c.aside]
-        columns = [
-            c for c in columns if not (c.says(DEPTH) and c.number is None and len(words(c.header)) == 1)
-        ]
+        columns = [c for c in columns if c.number is not None or topics(c.header) != {"depth"}]
         if len(codes := [c for c in columns if c.coded]) == 1 and codes[0].variety > 0.9:
             columns.remove(codes[0])  # each row's own code is no level
         for found, is_shown in list(levels.likely_levels(columns, self.language))[bool(self.options.kind) :]:
@@ -216,7 +202,7 @@ class Roles:
 
     def _by_codes(self) -> Spec:
         codes = self.given.get("code") or self.nested_codes or next(iter(self._code_parents), None)
-        codes = codes or max(self.columns, key=lambda c: (c.says(CODE), c.coded))
+        codes = codes or max(self.columns, key=lambda c: (c.says("code"), c.coded))
         doubt = None if self.nested_codes else "they could be ids of which some happen to extend others"
         return replace(
             self.base, kind="codes", code=codes.at, title=place(self._title_column(codes)), doubt=doubt
@@ -247,7 +233,7 @@ class Roles:
             c: (c.variety > 0.6, "://" not in min(c.values), round(nested_share(parents), 1))
             for c, parents in self._code_parents.items()
             if self.options.kind or nest_by_design(parents)
-            if c is self.columns[0] or c.says(CODE) or not orphans(parents)
+            if c is self.columns[0] or c.says("code") or not orphans(parents)
         }
         return max(fits, key=fits.__getitem__, default=None)
 
@@ -261,11 +247,11 @@ class Roles:
         few = 1 < len(column.values) <= 20 and column.cells.count("") <= 0.1 * len(self.grid)
         if not few or column.number is not None or column is self.nested_codes or column.incidental:
             return False
-        is_titles = max(map(len, column.values)) > 30 or set() < words(column.header) <= NAME
-        if is_titles and not column.says(DEPTH):
+        is_titles = max(map(len, column.values)) > 30 or topics(column.header) == {"name"}
+        if is_titles and not column.says("depth"):
             return False
         ranks, numbers = level_ranks(column.cells), all(map(str.isdecimal, column.values))
-        if numbers and column.says(DEPTH) and words(column.header) <= DEPTH:
+        if numbers and topics(column.header) == {"depth"}:
             return True
         if self.nested_codes:
             pairs = zip(self.nested_codes.cells, column.cells, strict=True)
@@ -279,7 +265,7 @@ class Roles:
         is_outline = given[:2] == [0, 1] and min(steps) < 0 and sum(x > 1 for x in steps) <= 0.02 * len(steps)
         counts_up = column.full and numbers and max(map(int, ranks)) <= len(ranks) <= 12
         no_accident = not column.header or (len(ranks) > 2 and len(given) > 20)
-        return is_outline and (column.says(DEPTH) or (counts_up and no_accident))
+        return is_outline and (column.says("depth") or (counts_up and no_accident))
 
     @cached_property
     def path(self) -> tuple[Column, str] | None:
@@ -287,7 +273,7 @@ class Roles:
         found, sep = [], self.options.sep
         for column in [self.given["title"]] if "title" in self.given else self.columns:
             is_list = len(self.columns) < 3 and all(c.coded for c in self.columns if c is not column)
-            is_likely = column.says(PATH) or (is_list and not self.options.kind and not self.nested_codes)
+            is_likely = column.says("path") or (is_list and not self.options.kind and not self.nested_codes)
             mark = sep or path_mark(column.cells, unusual=is_likely)
             if mark and any(mark in cell for cell in column.values) and not column.prose:
                 found += [(column, mark)] * (2 * column.cells.count("") < len(column.cells))
@@ -297,7 +283,7 @@ class Roles:
     def length(self) -> Column | None:
         """The column of edge lengths: one so headed, or a third that alone holds numbers."""
         if self.grid.header:
-            return next((c for c in self.columns if c.says(LENGTH) and all(map(is_number, c.values))), None)
+            return next((c for c in self.columns if c.says("length") and all(map(is_number, c.values))), None)
         if len(self.columns) != 3 or not all(map(is_number, (last := self.columns[2]).values)):
             return None
         a, b = self.columns[:2]
@@ -312,8 +298,10 @@ class Roles:
     @cached_property
     def links(self) -> tuple[Column, Column] | None:
         """The column of parents and the one whose values it refers to."""
-        columns = [c for c in self.ends if c.says(PARENT) or not (c.says(DEPTH) or c.incidental)]
-        stated = [self.given["parent"]] if "parent" in self.given else [c for c in columns if c.says(PARENT)]
+        columns = [c for c in self.ends if c.says("parent") or not (c.says("depth") or c.incidental)]
+        stated = (
+            [self.given["parent"]] if "parent" in self.given else [c for c in columns if c.says("parent")]
+        )
         fits = {}
         for ids in (c for c in columns if c not in stated and (stated or (c.full and c.variety > 0.7))):
             for parents in stated or (column for column in columns if column is not ids):
@@ -322,7 +310,7 @@ class Roles:
                 all_but_root = found == len(named) - 1 and found >= (1 if ids.coded else 2)
                 most = found > 0.7 * len(named) or all_but_root
                 if stated or (most and self._could_be_parents(parents, ids)):
-                    says_id, alike = ids.says(CODE | CHILD), ids.coded == are_codes(parents.cells)
+                    says_id, alike = ids.says("code", "child"), ids.coded == are_codes(parents.cells)
                     fits[parents, ids] = (found, says_id, alike, not are_row_numbers(ids.values), ids.coded)
         return max(fits, key=fits.__getitem__, default=None)
 
@@ -348,14 +336,14 @@ class Roles:
             c
             for c in self.columns
             if c not in taken and c.coded and len(c.values) > 0.7 * nodes and not c.incidental
-            if c.says(CODE) or not c.says(NOTE | DEPTH | PARENT | LENGTH)
+            if c.says("code") or not c.says(*NOTES, "number", "depth", "parent", "length")
         ]
 
         def fit(c: Column) -> tuple[bool, ...]:
             return (
                 len(c.values) >= nodes,
                 not are_row_numbers(c.values),
-                c.says(CODE),
+                c.says("code"),
                 "-" not in min(c.values),
             )
 
@@ -363,15 +351,15 @@ class Roles:
 
     def _title_column(self, codes: Column | None, *taken: Column | None) -> Column | None:
         """The column that best names each row's node, which may have `codes`."""
-        others = [c for c in self.columns if c not in (codes, *taken) and not c.says(PARENT)]
+        others = [c for c in self.columns if c not in (codes, *taken) and not c.says("parent")]
         varied = [c for c in others if len(c.values) > 0.4 * len(codes.values if codes else c.cells)]
 
         def fit(c: Column) -> tuple[bool, ...]:
             complete = c.cells.count("") <= 0.1 * len(self.grid)
-            plain, says_name = not (c.says(NOTE) or c.prose), c.says(NAME)
-            return c in varied, plain or says_name, complete, c.says(self.language), says_name, plain
+            plain, says_name = not (c.says(*NOTES, "number") or c.prose), c.says("name")
+            return c in varied, plain or says_name, complete, is_in(c.header, self.language), says_name, plain
 
-        named = [c for c in others if c.says(NAME) or (not c.coded and c in varied)]
+        named = [c for c in others if c.says("name") or (not c.coded and c in varied)]
         return self.given.get("title", max(named, key=fit, default=None))
 
 

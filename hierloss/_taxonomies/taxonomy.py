@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from hierloss._settings import TaxonomyOptions, as_list
 from hierloss._tables.reading import open_table
 from hierloss._tables.source import File, Source
 from hierloss._tables.table import is_json
-from hierloss._taxonomies import evidence, nested_json, tabular
+from hierloss._taxonomies import evidence, nested, tabular
 from hierloss._taxonomies.grid import Grid
 from hierloss._taxonomies.spec import (
     MAX_NODES,
@@ -199,7 +200,11 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
         rows = zip(table.lines.tolist(), table.frame.to_numpy().tolist(), strict=True)
         return tabular.read_grid(Grid.of(list(rows), table.header), spec, options)
     spec, mark = replace(spec, encoding=source.encoding), _MARKS.get(spec.format, "<[^/]")
-    if sum(len(re.findall(mark, block)) for block in source.blocks()) > MAX_NODES:
+    lines = source.lines()
+    if (
+        sum(len(re.findall(mark, block)) for block in iter(lambda: "".join(islice(lines, 100_000)), ""))
+        > MAX_NODES
+    ):
         raise ValueError(too_large())
     if spec.format == "text":
         return tabular.read_text(source, spec, options)
@@ -211,9 +216,8 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
         return read_rdf(source, spec, options)
     if spec.format == "claml":
         return read_claml(source, spec, options)
-    found = (
-        read_xml(source, options) if spec.format == "xml" else nested_json.read_nested_json(source, options)
-    )
+    value = read_xml(source, options) if spec.format == "xml" else nested.read_value(source, options)
+    found = nested.read_nested(value, options)
     if isinstance(found, Grid):
         return tabular.read_grid(found, spec, options)
     if not (options.format or options.kind) and (doubt := evidence.beside_their_parents(found)):

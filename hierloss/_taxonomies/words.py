@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import Literal
 
 _CODE = re.compile(
     r"(?=[^0-9]*[0-9])(?!.*[a-z]{4})\S{1,40}|[A-Z]{1,5}|[0-9][0-9 .]*|\w+://\S+"
@@ -76,80 +78,79 @@ def is_sentence(text: str) -> bool:
     return len(text) > 600 or (ends and text.count(" ") >= 6)
 
 
-def _set(listed: str) -> frozenset[str]:
-    return frozenset(listed.split())
-
-
-PARENT = _set(
-    "parent parents parentid parentcode parentname pid broader super superclass supercategory superordinate "
-    "hypernym father eltern übergeordnet oberkategorie padre pai genitore père pere parente ouder forelder"
-    " förälder nadrzędny rodič родитель"
-)
-CHILD = _set("child children childid narrower hyponym node enfant hijo")
-EDGE = _set("source src from upper ancestor target dst to lower descendant")
-CODE = _set(
-    "id code codes key uid uuid uri gid notation identifier codigo código codice kode kod kód koodi код "
-    "schlüssel"
-)
-NAME = _set(
-    "name names title titles label preflabel term heading caption nom libellé libelle intitulé intitulés "
-    "titre nombre título titulo denominación nome titolo titel bezeichnung benennung naam navn namn nazwa "
-    "název название наименование"
-)
-DESCRIPTION = _set("description desc descr text descripción descrição descrizione beschreibung omschrijving")
-PATH = _set("path paths breadcrumb hierarchy taxonomy lineage")
-# DEPTH is the word for a level as such, as in `Level 2`; RANK is the name of one, such as `Division`.
-DEPTH = _set("level lvl lv l tier depth indent rank ebene niveau nivel livello nivå poziom уровень")
-RANK = _set(
-    "category categories cat subcategory subcategories subcat sector subsector section division subdivision "
-    "group subgroup class subclass family subfamily segment commodity kingdom phylum order genus species "
-    "domain subdomain area department chapter block major minor industry topic subtopic type subtype "
-    "grandparent leaf item intent kategorie unterkategorie catégorie categoría"
-)
-LENGTH = _set("length weight distance cost")
-_TEXTS = {
-    "synonym": _set("synonym synonyms alt alternative aliases keywords"),
-    "note": _set(
-        "note notes comment comments remark remarks example examples include includes included tasks"
-    ),
-    "definition": _set("definition definitions intro") | DESCRIPTION,
+Topic = Literal[
+    "parent", "child", "edge", "code", "name", "description", "path", "depth", "rank", "length",
+    "synonym", "note", "definition", "exclusion", "number", "aside",
+]  # fmt: skip
+_WORDS: dict[Topic, str] = {  # by which a header says what its column holds
+    "parent": "parent parents parentid parentcode parentname pid broader super superclass supercategory "
+    "superordinate hypernym father eltern übergeordnet oberkategorie padre pai genitore père pere parente "
+    "ouder forelder förälder nadrzędny rodič родитель",
+    "child": "child children childid narrower hyponym node enfant hijo",
+    "edge": "source src from upper ancestor target dst to lower descendant",
+    "code": "id code codes key uid uuid uri gid notation identifier codigo código codice kode kod kód koodi "
+    "код schlüssel",
+    "name": "name names title titles label preflabel term heading caption nom libellé libelle intitulé "
+    "intitulés titre nombre título titulo denominación nome titolo titel bezeichnung benennung naam navn "
+    "namn nazwa název название наименование",
+    "description": "description desc descr text descripción descrição descrizione beschreibung omschrijving",
+    "path": "path paths breadcrumb hierarchy taxonomy lineage",
+    "depth": "level lvl lv l tier depth indent rank ebene niveau nivel livello nivå poziom уровень",
+    "rank": "category categories cat subcategory subcategories subcat sector subsector section division "
+    "subdivision group subgroup class subclass family subfamily segment commodity kingdom phylum order genus "
+    "species domain subdomain area department chapter block major minor industry topic subtopic type subtype "
+    "grandparent leaf item intent kategorie unterkategorie catégorie categoría",
+    "length": "length weight distance cost",
+    "synonym": "synonym synonyms alt alternative aliases keywords inclusion",
+    "note": "note notes comment comments remark remarks example examples include includes included tasks",
+    "definition": "definition definitions intro",
+    "exclusion": "exclude excludes excluded exclusion exclusions esclusione",
+    "number": "no nr number",
+    "aside": "count url status extension date created updated valid year version seq index row sort unnamed",
 }
-EXCLUSION = _set("exclude excludes excluded exclusion exclusions esclusione")
-NUMBER = _set("no nr number")
-ASIDE = _set("count url status extension date created updated valid year version seq index row sort unnamed")
-# Whatever stands beside the tree and is no part of it. A description is left out, as it may be the title.
-NOTE = ASIDE.union(NUMBER, EXCLUSION, *_TEXTS.values()) - DESCRIPTION
-_ANY = PARENT.union(CHILD, EDGE, CODE, NAME, DESCRIPTION, PATH, DEPTH, RANK, LENGTH, NOTE)
+_TOPICS = {word: topic for topic, listed in _WORDS.items() for word in listed.split()}
+# Whatever stands beside the tree and is no part of it. A description may be the title.
+NOTES: tuple[Topic, ...] = ("aside", "exclusion", "synonym", "note", "definition")
 _LANGUAGES = {"en": {"english", "eng"}, "fr": {"french", "français"}, "de": {"german", "deutsch"}}
-_FILLER = _set("sub top main full unique product edge branch")
+_FILLER = {"sub", "top", "main", "full", "unique", "product", "edge", "branch"}
 
 
-def words(header: str) -> set[str]:
+@lru_cache(4096)
+def words(header: str) -> frozenset[str]:
     """The words of a header.
 
     >>> sorted(words("parentID_2"))
     ['id', 'parent']
     """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header)
-    return set(re.findall(r"[^\W\d_]+", spaced.lower()))
+    return frozenset(re.findall(r"[^\W\d_]+", spaced.lower()))
 
 
-def language_words(language: str) -> frozenset[str]:
-    """The words by which a header says that its column is in this language."""
-    return frozenset({language.lower(), *_LANGUAGES.get(language.lower(), ())})
+def topics(header: str) -> set[Topic | None]:
+    """What each word of a header is about; None for one that headers do not use."""
+    return {_TOPICS.get(word) for word in words(header) - _FILLER}
+
+
+def says(header: str, *wanted: Topic) -> bool:
+    return not topics(header).isdisjoint(wanted)
+
+
+def is_in(header: str, language: str) -> bool:
+    """Whether a header says that its column is in this language."""
+    return not words(header).isdisjoint({language.lower(), *_LANGUAGES.get(language.lower(), ())})
 
 
 def text_kind(header: str) -> str | None:
     """The kind of `Text` under a header, if any. Texts on exclusions or parents are about other nodes."""
-    said = words(header)
-    return next((kind for kind in _TEXTS if said & _TEXTS[kind] and not said & (EXCLUSION | PARENT)), None)
+    kind = next((x for x in ("synonym", "note", "definition", "description") if x in topics(header)), None)
+    return None if says(header, "exclusion", "parent") else kind and kind.replace("description", "definition")
 
 
 def has_header_word(cell: str) -> bool:
     """Whether any word of a cell is one that headers use."""
-    return any(word in _ANY or word.endswith("code") for word in words(cell))
+    return any(topics(cell)) or any(word.endswith("code") for word in words(cell))
 
 
 def only_header_words(cell: str) -> bool:
     """Whether all words of a cell are ones that headers use, as in `Top category`."""
-    return has_header_word(cell) and words(cell) <= _ANY | _FILLER
+    return bool(topics(cell)) and all(topics(cell))
