@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from hierloss._taxonomies.words import bare_code, without_stem
 
-Parents = dict[str, str | None]
+Parents = Mapping[str, str | None]
 Steps = dict[str, tuple[str, ...]]  # each code as the steps that lead to it
 _PART = re.compile(r"[^-._/: ]+")
 _RANGE = re.compile(r"([A-Z]?[0-9][0-9A-Z]*) ?[-–] ?([A-Z]?[0-9][0-9A-Z]*)")
@@ -71,17 +71,16 @@ def orphans(parents: Parents) -> list[str]:
     return found if len(found) >= max(5, len(parents) / 50) else []
 
 
-def lost_zeros(rows: list[tuple[int, tuple[str, ...]]]) -> list[tuple[int, str]]:
-    """The lines and codes that lost a leading zero: with it, the list would be in order."""
-    codes = [code for _, (code,) in rows]
+def lost_zeros(codes: list[str]) -> list[str]:
+    """The codes that lost a leading zero: with it, the list would be in order."""
     end = max((at for at, code in enumerate(codes) if code.startswith("0")), default=0)
     falls = [at for at, (a, b) in enumerate(pairwise(codes), 1) if a > b]
     if not end and len(falls) == 1 and all(map(str.isdigit, codes)):  # all of them did
         short, rest = ({len(code) for code in part} for part in (codes[: falls[0]], codes[falls[0] :]))
         end = falls[0] if len(short) > 1 and {length + 1 for length in short} == rest else 0
-    numbered = [(line, code) for line, (code,) in rows[: end + 1] if code[0].isdigit()]
-    restored = [code if code.startswith("0") else f"0{code}" for _, code in numbered[:-1]]
-    return [x for x in numbered[:-1] if not x[1].startswith("0")] if restored == sorted(restored) else []
+    numbered = [code for code in codes[:end] if code[0].isdigit()]
+    restored = [code if code.startswith("0") else f"0{code}" for code in numbered]
+    return [code for code in numbered if not code.startswith("0")] if restored == sorted(restored) else []
 
 
 def _sections(codes: list[str]) -> set[str]:
@@ -167,7 +166,7 @@ def _unpadded(steps: Steps) -> Steps:
     return stripped(1, min(marked, default=max(common, default=1)))
 
 
-def _by_prefix(steps: Steps) -> Parents:
+def _by_prefix(steps: Steps) -> dict[str, str | None]:
     """Each code's parent: the code with the most steps that its own steps start with."""
     owners = {own: code for code, own in sorted(steps.items())}
     return {

@@ -58,23 +58,17 @@ class Column:
         if self.says("rank", "depth", "code") and not (self.prose or text_kind(self.header)):
             return self.incidental
         is_flag = (
-            bool(self.header)
-            and len(self.values) <= 2
-            and len(self.cells) >= 20
-            and max(map(len, self.values)) < 6
+            self.header and len(self.cells) >= 20 and len(self.values) <= 2 and len(max(self.values)) < 6
         )
-        return (
-            self.incidental
-            or self.says(*NOTES, "number")
-            or self.prose
-            or is_flag
-            or min(self.values).startswith("http")
-        )
+        is_link = min(self.values).startswith("http")
+        return bool(self.incidental or self.says(*NOTES, "number") or self.prose or is_flag or is_link)
 
     @cached_property
     def prose(self) -> bool:
         """Whether most of the values are sentences."""
-        return 2 * sum(map(is_sentence, self.values)) > len(self.values)
+        return 2 * sum(is_sentence(x) or (len(x) > 150 and ">" not in x) for x in self.values) > len(
+            self.values
+        )
 
     @cached_property
     def number(self) -> int | None:

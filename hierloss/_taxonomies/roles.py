@@ -73,41 +73,39 @@ class Roles:
         first, later = self.columns[0], [cell for row in rows for cell in row[1:]]
         if self.columns[2:] and first.variety == 1 and "" not in later and first.coded == are_codes(later):
             linked = first.values.intersection(cell for row in rows for cell in row[1:] if cell != row[0])
-            if linked and (
-                len(set(later)) == len(later) or (2 * len(linked) >= len(rows) and not self.links)
-            ):
+            is_tree = len(set(later)) == len(later) or (2 * len(linked) >= len(rows) and not self.links)
+            is_plain = not (self.grid.header or self.nested_codes or self.links or self.level)
+            if linked and is_tree:
                 yield self._linked("edges")
-            elif not (self.grid.header or self.nested_codes or self.links or self.level):
-                if all(column.variety == 1 or not column.full for column in self.columns):
-                    yield replace(self._linked("edges"), doubt="each row could also be a path")
+            elif is_plain and all(column.variety == 1 or not column.full for column in self.columns):
+                yield replace(self._linked("edges"), doubt="each row could also be a path")
         if self.links:
-            count_up = (
-                all(c.header and are_row_numbers(c.values) for c in self.links) and not self.nested_codes
-            )
+            count_up = all(column.header and are_row_numbers(column.values) for column in self.links)
             doubt = f"{self.links[0].header!r} could number something else"
-            yield replace(self._linked("parents"), doubt=doubt if count_up else None)
+            yield replace(
+                self._linked("parents"), doubt=doubt if count_up and not self.nested_codes else None
+            )
 
     def _by_pairs(self, a: Column, b: Column) -> Iterator[Spec]:
-        """Two like columns, unless they are levels or a list with notes."""
-        edges = {(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x and y and x != y}
-        linked, spec = {x for x, _ in edges} & {y for _, y in edges}, self._linked("parents")
-        if a.says("rank") and b.says("rank") and 2 * len(linked) < min(len(a.values), len(b.values)):
+        """Two like columns as edges, unless they are levels or a list with notes."""
+        linked = {x for x, _ in _edges(a, b)} & {y for _, y in _edges(a, b)}
+        are_ranks = a.says("rank") and b.says("rank") and 2 * len(linked) < min(len(a.values), len(b.values))
+        has_notes = any(c.prose or c.says(*NOTES, "number", "description") for c in (a, b))
+        if are_ranks or (not (linked or self.length) and (self.given or has_notes or not a.full)):
             return
-        if not (linked or self.length):
-            if (
-                self.given
-                or not a.full
-                or any(c.prose or c.says(*NOTES, "number", "description") for c in (a, b))
-            ):
-                return
-            if len(self.grid) > 2 and min(a.variety, b.variety) > 0.9 and not a.says("edge"):
-                spec = replace(spec, doubt="no parent has a second child")
-        is_open = b.full and not (self.options.keep_parent or a.says("child") or b.says("child"))
-        if is_open and _further_parents(edges) == (1, 0):
-            doubt = "one node would have two parents the other way round (see keep_parent)"
-            yield replace(spec, parent=b.at, title=a.at, doubt=doubt)
-        else:
-            yield spec
+        spec, is_said = (
+            self._linked("parents"),
+            self.options.keep_parent or a.says("child") or b.says("child"),
+        )
+        if b.full and not is_said and _further_parents(a, b) == (1, 0):
+            spec = replace(
+                spec, parent=b.at, title=a.at, doubt="the other way round, one node has two parents"
+            )
+        elif (
+            not (linked or self.length or a.says("edge")) and min(a.variety, b.variety) > 0.9 and a.cells[2:]
+        ):
+            spec = replace(spec, doubt="no parent has a second child")
+        yield spec
 
     def _linked(self, kind: str) -> Spec:
         """An edge list, or a table with an id and a parent column."""
@@ -125,9 +123,7 @@ class Roles:
             return replace(self.base, kind="edges", parent=ends[0].at, title=ends[1].at, children=children)
         parent, referred = self.links or (ends[1], ends[0])
         codes = self._code_column(referred, parent)
-        if (
-            referred.coded and "code" not in self.given
-        ):  # a key serves as the code, unless there is a code too
+        if referred.coded and "code" not in self.given:  # a key is the code, unless there is one too
             is_better = codes and codes.variety == 1 and codes.header.lower() == "code"
             codes = codes if is_better and "code" not in referred.header.lower() else None
         by_name = codes and not referred.coded  # the parents are given by their titles
@@ -147,23 +143,18 @@ class Roles:
             return (a, b) if self.options.kind == "edges" else (b, a)
         if a.says("child") != b.says("child"):
             return (b, a) if a.says("child") else (a, b)
-        forwards, backwards = _further_parents(
-            {x for x in zip(a.cells, b.cells, strict=True) if all(x) and x[0] != x[1]}
-        )
+        forwards, backwards = _further_parents(a, b)
         marked_top = not b.full and a.variety == 1 and not a.values.isdisjoint(b.values)
         return (b, a) if marked_top or forwards > 2 * backwards + 1 else (a, b)
 
     def _by_stated_levels(self) -> Iterator[Spec]:
         """Columns that the options or the headers give as levels, or a column with each row's level."""
         columns = [c for c in self.columns if c not in self.given.values()]
-        if "level" not in self.given:
-            if self.options.columns and len(stated := levels.given_levels(columns, self.language)) > 1:
-                if self.options.kind or not (self.level or self.nested_codes):
-                    yield self._by_columns(stated)
-            elif (
-                len(stated := levels.numbered_levels([c for c in columns if not c.aside], self.language)) > 1
-            ):
-                yield self._by_columns(stated)
+        stated = levels.numbered_levels([c for c in columns if not c.aside], self.language)
+        if self.options.columns and (self.options.kind or not (self.level or self.nested_codes)):
+            stated = levels.given_levels(columns, self.language)
+        if len(stated) > 1 and "level" not in self.given:
+            yield self._by_columns(stated)
         if self.level:
             yield self._outline(self.level.at)
 
@@ -363,6 +354,11 @@ class Roles:
         return self.given.get("title", max(named, key=fit, default=None))
 
 
-def _further_parents(edges: set[tuple[str, str]]) -> tuple[int, ...]:
-    """How many edges give a node a further parent, if the parent comes first and if it comes second."""
+def _edges(a: Column, b: Column) -> set[tuple[str, str]]:
+    return {(x, y) for x, y in zip(a.cells, b.cells, strict=True) if x and y and x != y}
+
+
+def _further_parents(a: Column, b: Column) -> tuple[int, ...]:
+    """How many edges give a node a further parent, if the parent is in `a` and if it is in `b`."""
+    edges = _edges(a, b)
     return tuple(len(edges) - len({edge[end] for edge in edges}) for end in (1, 0))

@@ -15,16 +15,6 @@ from hierloss._tables.spelling import commonest, fold, nearest, quote, quote_all
 from hierloss._taxonomies.words import is_number
 
 INDENT = -1  # as `Spec.level`: the white space before a row's text
-_FORMATS = {
-    "json": "JSON",
-    "newick": "Newick",
-    "turtle": "Turtle",
-    "rdfxml": "RDF/XML",
-    "jsonld": "JSON-LD",
-    "obo": "OBO",
-    "claml": "ClaML",
-    "xml": "XML",
-}
 Tagged = tuple[str | None, str]  # a language tag, if there is one, and a text
 MAX_NODES = 5_000_000
 MAX_DEPTH = 100
@@ -71,7 +61,7 @@ class Spec:
     def __str__(self) -> str:
         """A line on the file and, for a table, one on its columns."""
         parts = [
-            _FORMATS.get(self.format, self.format),
+            self.format,
             self.encoding and f"encoding {self.encoding}",
             self.language and f"language {self.language}",
             self.sheet and f"sheet {quote(self.sheet)}",
@@ -155,9 +145,7 @@ class Reading:
     unused: list[int] = field(default_factory=list)  # the lines that gave no node and no text
     remarks: list[str] = field(default_factory=list)
     rows: Sequence[Hashable] = ()  # of a table: something that stands for each row's node, if it has one
-    above: Mapping[Any, Hashable] = field(
-        default_factory=dict
-    )  # and for each node's parent; false at the top
+    above: Mapping[Any, Any] = field(default_factory=dict)  # and for each node's parent; false at the top
     others: list[dict[str, Any]] = field(default_factory=list)  # options to try, if labels do not match it
 
 
@@ -165,7 +153,7 @@ class Choice(NamedTuple):
     """A reading that a refusal offers."""
 
     options: dict[str, Any]
-    nesting: str = ""  # in words
+    nesting: str  # in words
     doubt: str | None = None
     by_look: bool = False  # whether it rests on the look of its codes
 
@@ -237,7 +225,7 @@ def too_large() -> str:
     return f"the tree has more nodes than the limit of {MAX_NODES:,}; use a part of it"
 
 
-def checked_hierarchy(nodes: Nodes, *, internal_labels: bool) -> Hierarchy:
+def checked_hierarchy(nodes: Nodes, *, internal_labels: bool = False) -> Hierarchy:
     """The hierarchy of these nodes, refused before its tables are built if it is past a limit."""
     if len(nodes.keys) > MAX_NODES:
         raise ValueError(too_large())

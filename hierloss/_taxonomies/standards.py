@@ -196,8 +196,7 @@ def _parse(text: str, format: str) -> Any:
     try:
         graph.parse(data=text, format=RDF_FORMATS[format], publicID=_BASE)
     except Exception as error:  # rdflib's parsers raise errors of many kinds
-        name = str(Spec(format=format)).removesuffix(".")
-        raise ValueError(f"this is not valid {name}: {tidy(str(error))[:300]}") from None
+        raise ValueError(f"this is not valid {format}: {tidy(str(error))[:300]}") from None
     finally:
         logger.disabled, rdflib.NORMALIZE_LITERALS = was_disabled, normalized
     return graph.store

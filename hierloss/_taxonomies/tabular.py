@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from hierloss._core.nodes import Nodes
 from hierloss._settings import TaxonomyOptions, as_list
 from hierloss._tables import delimited
 from hierloss._tables.source import MAX_CELL, Row, Source, long_cell
@@ -38,84 +38,81 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
     sheets = read_sheets(source)
     refusal = f"its sheets are {quote_all(sheets)}; set {option('sheet')} to the one to read"
     names = [name for name in sheets if options.sheet is None or fold(name) == fold(str(options.sheet))]
-    readings, errors = {}, {}
+    if len(names) < 2:
+        if not names:
+            raise ValueError(refusal)
+        return _read_sheet(source, sheets[names[0]], replace(spec, sheet=names[0]), options)
+    found = {}
     for name in names:
-        try:
-            readings[name] = _read_sheet(source, sheets[name], replace(spec, sheet=name), options)
-        except ValueError as error:
-            errors[name] = error
-    sizes = {name: sum(any(x is not None for x in row) for _, row in sheets[name].rows) for name in names}
-    largest = max(names, key=sizes.__getitem__, default=None)
-    if largest in errors and 10 * sum(sizes[name] for name in readings) < sizes[largest]:
-        failure = errors[largest]
-        choices = [Choice({"sheet": largest})] if isinstance(failure, Doubt) else []
-        raise failure if len(names) == 1 else Doubt(f"sheet {quote(largest)}: {failure}", choices)
-    if not readings:
-        raise ValueError(refusal)
+        with suppress(ValueError):
+            found[name] = _read_sheet(source, sheets[name], replace(spec, sheet=name), options)
+    trees = {name: reading.nodes for name, (_, reading) in found.items()}
+    nested = [name for name in trees if any(trees[name].parents)]
+    if len(lists := [x for x in trees.values() if x.titles]) > 1 and not nested:  # a sheet for each level
+        pairs = (pair for nodes in lists for pair in zip(nodes.keys, nodes.titles or (), strict=True))
+        with suppress(ValueError):
+            joined = read_grid(Grid.of(list(enumerate(map(list, pairs))), []), spec, options)
+            if joined[0].kind == "codes":
+                return joined
+        raise ValueError(
+            f"its sheets {quote_all(trees)} are flat lists; if they are levels, add their parents"
+        )
+    best = max(nested or trees, key=lambda name: len(trees[name].keys), default=None)
+    known = set(trees[best].keys[1:]) if best else set()
 
-    trees = {name: reading.nodes for name, (_, reading) in readings.items()}
-    nested = {name for name, nodes in trees.items() if any(nodes.parents)}
-    best = max(trees, key=lambda name: (name in nested, len(trees[name].keys)))
-    known, keys = set(_edges(trees[best])), set(trees[best].keys[1:])
-    # Rivals are what the best tree lacks: rows of sheets that cannot be read, and edges of other trees.
-    rivals = sum(keys.isdisjoint(map(cell_text, row)) for name in errors for _, row in sheets[name].rows)
-    for name, nodes in trees.items():
-        if name in nested or best not in nested or sizes[name] > 4 * sizes[best]:
-            rivals += sum(edge not in known for edge in _edges(nodes))
-    one_per_level = best not in nested and sum(bool(nodes.titles) for nodes in trees.values()) > 1
-    two_editions = any(_is_other_edition(trees[best], trees[name]) for name in nested)
-    others = [Choice({"sheet": name}) for name in sorted(names, key=lambda x: (x != best, -sizes[x]))]
-    if 2 * rivals >= len(known) or one_per_level or two_editions:
-        raise Doubt(refusal, others)
-    readings[best][1].others += [choice.options for choice in others if choice.options["sheet"] != best]
-    return readings[best]
+    def is_rival(name: str) -> bool:
+        """Whether a sheet is another edition, or has many rows that the best tree lacks."""
+        if name in nested:
+            new = set(trees[name].keys[1:]) - known
+            return len(new) > (0 if 2 * len(trees[name].keys) > len(known) else len(known) / 10)
+        rows = [set(tidy_row(list(map(cell_text, row)))) - {""} for _, row in sheets[name].rows]
+        return sum(bool(row) and known.isdisjoint(row) for row in rows) > len(known) * (
+            4 if name in trees and nested else 0.5
+        )
 
-
-def _edges(nodes: Nodes) -> list[tuple[str, str]]:
-    return [(key, nodes.keys[up]) for key, up in zip(nodes.keys, nodes.parents, strict=True)]
-
-
-def _is_other_edition(best: Nodes, other: Nodes) -> bool:
-    """Whether another tree is at least half the size of the best, and has nodes that it lacks."""
-    return 2 * len(other.keys) >= len(best.keys) and not set(other.keys) <= set(best.keys)
+    others = sorted(set(names) - {best}, key=lambda name: (-len(sheets[name].rows), name))
+    if not best or any(map(is_rival, others)):
+        raise Doubt(
+            refusal,
+            [Choice({"sheet": name}, f"the sheet {quote(name)}") for name in filter(None, [best, *others])],
+        )
+    found[best][1].others += [{"sheet": name} for name in others]
+    return found[best]
 
 
 def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
-    """The first reading that is not ruled out; or a `Doubt`, if it or one before it has a flaw."""
+    """The first reading that is not ruled out; or a `Doubt`, if it or one before it is open to one."""
     if options.columns:
         roles = [x for x in (options.code, options.title, options.parent, options.level) if x is not None]
         grid = grid.select([*as_list(options.columns), *roles])
-    possible, ruled_out, error = list[Choice](), list[Choice](), None
+    possible, flawed = list[Choice](), list[Choice]()
+    failures, has_error = list[str](), False  # no later reading can make up for an error in the file
     for spec in Roles(grid, replace(base, names=tuple(grid.header)), options).proposals():
         if options.kind:
             return _read_by_spec(grid, spec, options)
         try:
-            spec, reading, flaw = _examined(grid, spec, options)
-        except ValueError as failure:
-            error = error or (None if possible or spec.doubt else failure)
+            evidence.check_codes(grid, spec)
+            spec, reading = _read_by_spec(grid, spec, options)
+        except ValueError as error:
+            if not (possible or spec.doubt):
+                failures, has_error = [*failures, f"{error}. It was read as {spec.nesting}"], True
             continue
-        by_look = spec.kind == "codes" and not (flaw or evidence.has_second_sign(reading))
-        doubt = spec.doubt or ("nothing but the look of the codes says so" if by_look else None)
-        if not (flaw or doubt or possible or error):
+        if loss := evidence.unaccounted(reading, spec, grid):  # so it is not even offered
+            failures.append(
+                f"read as {spec.nesting}, {loss}; mend that, or name its columns and {option('kind')}"
+            )
+            continue
+        flaw, doubt = evidence.left_out(reading, spec, grid), spec.doubt
+        if spec.kind == "codes" and not evidence.has_second_sign(reading):
+            doubt = doubt or "nothing but the look of the codes says so"
+        if not any(reading.nodes.parents) and (flawed or failures):
+            doubt = doubt or "it seems to nest"
+        if not (flaw or doubt or possible or has_error):
             return spec, reading
-        if not (error and (flaw or doubt)):
+        if not (failures and (flaw or doubt)):
             choice = Choice(spec.options, spec.nesting, flaw or doubt, spec.kind == "codes" and not flaw)
-            (ruled_out if flaw else possible).append(choice)
-    if error:
-        raise Doubt(str(error), possible, is_final=True)
-    raise Doubt("it is unclear how its nodes nest", possible + ruled_out)
-
-
-def _examined(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading, str | None]:
-    """A reading, and what rules it out. What the file's author must mend is a `ValueError`."""
-    evidence.check_codes(grid, spec)
-    spec, reading = _read_by_spec(grid, spec, options)
-    remark, flaw = (None, None) if spec.kind == "codes" else evidence.other_parents(reading, spec)
-    reading.remarks += filter(None, [remark])
-    flaw = evidence.objection(reading, spec, grid) or flaw
-    if spec.kind == "codes" and not (flaw or spec.doubt):
-        evidence.check_digits(reading, grid)
-    return spec, reading, flaw
+            (flawed if flaw else possible).append(choice)
+    raise Doubt([*failures, "it is unclear how it nests"][0], possible + flawed, is_final=has_error)
 
 
 def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
@@ -125,6 +122,7 @@ def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spe
     reading = layouts.READERS["outline" if spec.level is not None else str(spec.kind)](grid, spec, options)
     if reading.unused:
         reading.remarks.append(f"Lines that give no node: {line_ranges(reading.unused)}.")
+    reading.remarks += [] if spec.kind == "codes" else evidence.remark_on_digits(reading)
     uses = Counter(filter(None, grid[spec.code]) if spec.kind == "codes" else ())
     if repeated := [code for code in uses if uses[code] > 1]:
         reading.remarks.append(

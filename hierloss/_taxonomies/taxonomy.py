@@ -85,7 +85,7 @@ def read_taxonomy(
     """
     source = Source(file, options.encoding)
     try:
-        spec, reading = _settled(source, options, fit)
+        spec, reading = _best_matched(source, options, fit)
         tree = checked_hierarchy(reading.nodes, internal_labels=internal_labels)
     except ValueError as error:
         message = str(error)
@@ -104,67 +104,56 @@ def read_taxonomy(
     return Taxonomy(source.file, tree, spec, reading.remarks, texts, reading.retired, others)
 
 
-def _settled(source: Source, options: TaxonomyOptions, fit: Fit | None) -> tuple[Spec, Reading]:
-    """The reading that the labels match, or else the file's own. A doubt that remains shows its choices."""
-    try:
-        found = _read(source, options)
-    except Doubt as doubt:
-        offers = _offers(source, options, doubt)
-        fits = [fit(tree) for _, tree in offers] if fit and not doubt.is_final else []
-        matched = [at for at, (share, _) in enumerate(fits) if share > 0.9 * max(fits)[0] and share >= 0.5]
-        if (len(matched) == 1 and len(offers) > 1) or (
-            matched and offers[matched[0]][0].by_look and fits[matched[0]][1] > 0.98
-        ):
-            return _chosen(source, options, offers[matched[0]][0].options)
-        shown = [offers[at] for at in matched] or offers
-        raise ValueError("\n\n".join([str(doubt), *(_offer(*x) for x in shown[:2])])) from None
-    if not fit or (share := fit(checked_hierarchy(found[1].nodes, internal_labels=False))[0]) >= 0.5:
-        return found
-    for changes in found[1].others:
-        with suppress(ValueError):
-            other = _chosen(source, options, changes, fit)
-            if fit(checked_hierarchy(other[1].nodes, internal_labels=False))[0] > max(2 * share, 0.5):
-                return other
+def _best_matched(source: Source, options: TaxonomyOptions, fit: Fit | None) -> tuple[Spec, Reading]:
+    """The file's own reading; or, if most labels are not in it, one of another column or sheet that has them."""
+    found = _settled(source, options, fit)
+    if fit and (share := fit(checked_hierarchy(found[1].nodes))[0]) < 0.5:
+        for changes in found[1].others:
+            with suppress(ValueError):
+                other = _settled(source, replace(options, **changes), fit)
+                if fit(checked_hierarchy(other[1].nodes))[0] > max(2 * share, 0.5):
+                    other[1].remarks.append(f"The labelled rows choose this reading: {_flags(changes)}")
+                    return other
     return found
 
 
-def _chosen(
-    source: Source, options: TaxonomyOptions, changes: dict[str, Any], fit: Fit | None = None
-) -> tuple[Spec, Reading]:
+def _settled(source: Source, options: TaxonomyOptions, fit: Fit | None) -> tuple[Spec, Reading]:
+    """A reading that is beyond doubt, or that the labels single out; else a refusal with the choices."""
     try:
-        spec, reading = _read(source, options := replace(options, **changes))
-    except Doubt:
-        spec, reading = _settled(source, options, fit)
-    reading.remarks.append(f"The labelled rows choose this reading: {_flags(changes)}")
-    return spec, reading
+        return _read(source, options)
+    except Doubt as doubt:
+        offers = _offers(source, options, doubt)
+        fits = [fit(tree) for _, tree in offers] if fit and not doubt.is_final else []
+        matched = [at for at, (share, _) in enumerate(fits) if share >= max(0.9 * max(fits)[0], 0.5)]
+        # Labels that are all leaves are also the second sign that codes need.
+        is_sign = matched and offers[matched[0]][0].by_look and fits[matched[0]][1] > 0.98
+        if is_sign or len(matched) == 1 < len(offers):
+            return _read(source, replace(options, **offers[matched[0]][0].options))
+        shown = [offers[at] for at in matched] or offers
+        raise ValueError("\n\n".join([str(doubt), *(_offer(*x) for x in shown[:2])])) from None
 
 
 def _offers(source: Source, options: TaxonomyOptions, doubt: Doubt) -> list[tuple[Choice, Hierarchy]]:
-    """Each distinct tree that the choices really give."""
+    """Each distinct tree that the choices give, when the file is read again with their options."""
     offers: list[tuple[Choice, Hierarchy]] = []
     for choice in doubt.choices[:6]:
-        changed = replace(options, **choice.options)
         try:
-            tree = checked_hierarchy(_read(source, changed)[1].nodes, internal_labels=False)
-        except Doubt as further:
-            more = [] if changed == options else _offers(source, changed, further)
-            offers += [(x._replace(options=choice.options | x.options), tree) for x, tree in more]
-        except ValueError:
-            continue
-        else:
+            tree = checked_hierarchy(_read(source, changed := replace(options, **choice.options))[1].nodes)
             offers += [(choice, tree)] * all(tree != other for _, other in offers)
+        except ValueError as error:
+            more = _offers(source, changed, error) if isinstance(error, Doubt) and changed != options else []
+            offers += [(x._replace(options=choice.options | x.options), tree) for x, tree in more]
     return offers
 
 
 def _offer(choice: Choice, tree: Hierarchy) -> str:
-    but = f", but {choice.doubt}" if choice.doubt else ""
-    keys = (
-        f"data.taxonomy_options.{name}={value!r}".replace("', ", "',")
-        for name, value in choice.options.items()
-    )
+    written = {
+        name: f"[{','.join(map(str, x))}]" if isinstance(x, list) else x for name, x in choice.options.items()
+    }
     return (
-        f"It could be {choice.nesting or 'this'}{but}: {size_of(tree)}.\n{outline(tree, listed=(3, 2, 2))}\n"
-        f"  Options: {_flags(choice.options)}\n  In a run: {shlex.join(keys)}\n"
+        f"It could be {choice.nesting}{f', but {choice.doubt}' if choice.doubt else ''}: {size_of(tree)}.\n"
+        f"{outline(tree, listed=(3, 2, 1))}\n  Options: {_flags(choice.options)}\n"
+        f"  In a run: {shlex.join(f'data.taxonomy_options.{name}={x}' for name, x in written.items())}\n"
         f"  In Python: {', '.join(f'{name}={value!r}' for name, value in choice.options.items())}"
     )
 

@@ -140,7 +140,8 @@ def _is_field(element: Element, parent: Element) -> bool:
     is_listed = (
         len(parent) == 1 or parent[0].tag == parent[1].tag or parent[-2].tag == parent[-1].tag == element.tag
     )
-    return not (element.tag == parent.tag or (is_listed and set() < topics(element.tag) <= {"rank", "child"}))
+    kinds = {"rank", "child", *["code"] * (len(parent) > 2 and bool(element.attrib))}
+    return not (element.tag == parent.tag or (is_listed and set() < topics(element.tag) <= kinds))
 
 
 def _fields(element: Element, language: str | None) -> dict[str, Any]:
