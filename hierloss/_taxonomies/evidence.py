@@ -32,10 +32,11 @@ def check_codes(grid: Grid, spec: Spec) -> None:
 
     as_text = "in a spreadsheet; format them as text and restore them"
     refuse([x for x in codes if re.fullmatch(r"\d[.,]\d+E[-+]\d+", x)], f"have become numbers {as_text}")
+    if spec.kind == "codes" or spec.level is not None:
+        refuse(lost_zeros(codes), f"seem to have lost a leading zero {as_text}")
     if spec.kind != "codes" or spec.doubt:
         return
     parents = code_parents(codes)
-    refuse(lost_zeros(codes), f"seem to have lost a leading zero {as_text}")
     refuse(orphans(parents), "extend no other, though others like them do; restore any missing rows or zeros")
     sections = [code for code in parents if code.isalpha() and not parents[code]]
     empty = sorted(set(sections) - set(parents.values()))

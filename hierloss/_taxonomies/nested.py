@@ -106,7 +106,12 @@ def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
     if all(isinstance(below, list | None) and all(map(_is_scalar, below or ())) for _, _, below, _ in tops):
         keys = {code or name for name, code, _, _ in tops}
         edges = [(code or name, _text(child)) for name, code, below, _ in tops for child in below or ()]
-        linked = any(child != parent and child in keys for parent, child in edges)
+        are_ids = (
+            bool(edges)
+            and all(code for _, code, _, _ in tops)
+            and len({child for _, child in edges}) < len(edges)
+        )
+        linked = are_ids or any(child != parent and child in keys for parent, child in edges)
         if options.kind == "edges" or (options.kind is None and linked):  # children have entries of their own
             links = Links(options)
             for name, code, _, _ in tops:

@@ -408,7 +408,8 @@ class Branches:
 def _two_titles(line: int, code: str, first: str, second: str) -> ValueError:
     return ValueError(
         f"{_at(line)}the code {quote(code)} stands for both {quote(first)} and {quote(second)}; give each "
-        f"node a code of its own, or leave out a line with {option('skip')}"
+        f"node a code of its own{', with any zero that a spreadsheet dropped' * is_number(code)}, or leave "
+        f"out a line with {option('skip')}"
     )
 
 

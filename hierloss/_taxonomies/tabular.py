@@ -42,10 +42,12 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
         if not names:
             raise ValueError(refusal)
         return _read_sheet(source, sheets[names[0]], replace(spec, sheet=names[0]), options)
-    found = {}
+    found, failures = {}, {}
     for name in names:
-        with suppress(ValueError):
+        try:
             found[name] = _read_sheet(source, sheets[name], replace(spec, sheet=name), options)
+        except ValueError as error:
+            failures[name] = f". Sheet {quote(name)}: {error}"
     trees = {name: reading.nodes for name, (_, reading) in found.items()}
     nested = [name for name in trees if any(trees[name].parents)]
     if len(lists := [x for x in trees.values() if x.titles]) > 1 and not nested:  # a sheet for each level
@@ -70,12 +72,15 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
             4 if name in trees and nested else 0.5
         )
 
-    others = sorted(set(names) - {best}, key=lambda name: (-len(sheets[name].rows), name))
+    names.sort(key=lambda name: -len(sheets[name].rows))
+    others = [name for name in names if name != best]
     if not best or any(map(is_rival, others)):
-        raise Doubt(
-            refusal,
-            [Choice({"sheet": name}, f"the sheet {quote(name)}") for name in filter(None, [best, *others])],
-        )
+        large = (name for name in names if 10 * len(sheets[name].rows) > len(sheets[names[0]].rows))
+        choices = [
+            Choice({"sheet": name}, f"the sheet {quote(name)}")
+            for name in sorted(large, key=lambda x: x != best)
+        ]
+        raise Doubt(refusal + failures.get(names[0], ""), choices)
     found[best][1].others += [{"sheet": name} for name in others]
     return found[best]
 
@@ -94,6 +99,8 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
             evidence.check_codes(grid, spec)
             spec, reading = _read_by_spec(grid, spec, options)
         except ValueError as error:
+            if spec.parent is not None and not (possible or spec.doubt):
+                raise
             if not (possible or spec.doubt):
                 failures, has_error = [*failures, f"{error}. It was read as {spec.nesting}"], True
             continue
