@@ -141,8 +141,8 @@ def open_taxonomy(
     if len(sample) >= _FEW_LABELS and (share := fit(taxonomy.tree)[0]) < _HARDLY_ANY:
         raise ValueError(
             f"{taxonomy.file} has {'hardly any' if share else 'none'} of the {len(labels):,} labels in "
-            f"{cells[0].file}: {Matcher(taxonomy.tree).explain(sample[0])}. It may be another taxonomy, or be "
-            f"misread; `hierloss taxonomy` shows the options. This is how it was read:\n{taxonomy.summary()}"
+            f"{cells[0].file}: {Matcher(taxonomy.tree).explain(sample[0])}. It may be another taxonomy, "
+            f"or need options (see `hierloss taxonomy --help`). This is how it was read:\n{taxonomy.summary()}"
         )
     return taxonomy.graph if columns.sets else taxonomy.tree, taxonomy
 

@@ -9,6 +9,7 @@ from operator import eq
 from hierloss._tables.spelling import fold, quote
 from hierloss._taxonomies.codes import Parents, code_parents, lost_zeros, many_nest, nest_by_design, orphans
 from hierloss._taxonomies.grid import Column, Grid
+from hierloss._taxonomies.layouts import level_ranks
 from hierloss._taxonomies.levels import within
 from hierloss._taxonomies.spec import Reading, Spec, line_ranges, option
 from hierloss._taxonomies.words import are_row_numbers, is_code, is_sentence
@@ -115,7 +116,11 @@ def unaccounted(reading: Reading, spec: Spec, grid: Grid) -> str | None:
         return (
             f"{len(grid):,} rows make {len(keys) - 1:,} nodes, {nodes.parents.count(0) - 1:,} of them on top"
         )
-    tops = [code for code, (ours, _) in _differences(reading).items() if not ours] if spec.level else []
+    tops = (
+        [code for code, (ours, _) in _differences(reading).items() if not ours]
+        if spec.kind == "levels"
+        else []
+    )
     if len(tops) >= max(5, len(keys) / 50):
         return f"{quote(tops[0])} and {len(tops) - 1:,} more at the top extend other codes"
     return None
@@ -132,11 +137,12 @@ def left_out(reading: Reading, spec: Spec, grid: Grid) -> str | None:
         if not reading.rows:  # parents were stated, which need nothing else
             continue
         if spec.kind == "codes" and column.says("depth") and len(column.values) <= 20:
-            level = dict(zip(reading.rows, column.cells, strict=True))
-            if 10 * len(alike := [x for x in level if x and level[x] == level.get(reading.above[x])]) > len(
+            ranks = level_ranks(column.cells)
+            level = {x: ranks[cell] for x, cell in zip(reading.rows, column.cells, strict=True) if x and cell}
+            if 10 * len(odd := [x for x in level if level[x] <= level.get(reading.above.get(x), -1)]) > len(
                 grid
             ):
-                return f"{len(alike):,} nodes such as {alike[0]!r} have the same {name} as their parent"
+                return f"{len(odd):,} nodes such as {odd[0]!r} have no lower {name} than their parent"
         if 2 * column.cells.count("") < len(grid) and _nests_like_a_level(column, reading, spec):
             return f"{name} seems to be a level, and is left out"
     return None
@@ -188,7 +194,7 @@ def _differences(reading: Reading) -> dict[str, tuple[str, str]]:
     """For each code whose digits give another parent, the reading's and that one."""
     keys = reading.nodes.keys
     ours = {key: keys[up] if up else "" for key, up in zip(keys[1:], reading.nodes.parents[1:], strict=True)}
-    are_plain = reading.nodes.titles and all(map(is_code, ours)) and not are_row_numbers(ours)
-    digits = code_parents(ours) if are_plain else {}
+    codes = list(filter(is_code, ours)) if reading.nodes.titles else []
+    digits = {} if are_row_numbers(codes) else code_parents(codes)
     nests = many_nest(digits) and nest_by_design(digits)
     return {code: (ours[code], up) for code, up in digits.items() if nests and up and up != ours[code]}

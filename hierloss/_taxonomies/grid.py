@@ -1,6 +1,7 @@
 """The rows of a taxonomy below its header, as columns of tidy cells."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from hierloss._tables.spelling import fold, quote, quote_all, tidy
 from hierloss._taxonomies.words import NOTES, Topic, are_codes, is_date, is_sentence, says, text_kind
 
 _WRAPPED = re.compile(r'="(.*)"|<(\w+://\S+)>|[<(]blank[>)]')  # digits as text, an IRI, an empty cell
+_DASHES = re.compile(r"^[- ]*- ")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +87,24 @@ class Grid:
     lines: list[int]
     indents: list[int]
     columns: list[Column]
+    is_dashed: bool = False  # whether its titles are indented by dashes, as in `- - Horses`
 
     @classmethod
     def of(cls, rows: Sequence[Row], header: Sequence[str]) -> "Grid":
+        dashed = Counter(
+            at for _, cells in rows for at, cell in enumerate(cells) if cell.startswith(("- ", "-- "))
+        )
+        if at := [at for at in dashed if 2 * dashed[at] > len(rows) > 20][:1]:
+            rows = [
+                (
+                    line,
+                    [
+                        _DASHES.sub(lambda m: " " * m[0].count("-"), x) if [i] == at else x.strip()
+                        for i, x in enumerate(row)
+                    ],
+                )
+                for line, row in rows
+            ]
         kept = [(line, raw, cells) for line, raw in rows if any(cells := tidy_row(raw))]
         if not kept:
             raise ValueError("there are no nodes in it")
@@ -98,7 +115,7 @@ class Grid:
             if any(cells)
         ]
         indents = [sum(indent(cell) for cell in raw if cell.strip()) for _, raw, _ in kept]
-        return cls(header, [row[0] for row in kept], indents, columns)
+        return cls(header, [row[0] for row in kept], indents, columns, bool(at))
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -135,7 +152,7 @@ class Grid:
             raise ValueError("there are no nodes in these columns")
         columns = [replace(column, cells=[column.cells[row] for row in rows]) for column in columns]
         lines, indents = [self.lines[row] for row in rows], [self.indents[row] for row in rows]
-        return Grid(self.header, lines, indents, columns)
+        return Grid(self.header, lines, indents, columns, self.is_dashed)
 
 
 def tidy_row(cells: Sequence[str]) -> list[str]:

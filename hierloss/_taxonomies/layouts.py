@@ -151,7 +151,7 @@ def level_ranks(cells: Sequence[str]) -> dict[str, int]:
 
 
 def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
-    """A code on each row, perhaps with a title. Rows without one may head the top codes that follow them."""
+    """A code on each row, perhaps with a title. Top codes may have a column of sections, or headings."""
     codes, titles = _codes(grid, spec), plain_titles(grid, spec)
     parents = code_parents(codes)
     texts = [" ".join(filter(None, row)) for row in zip(grid[spec.code], titles, strict=True)]
@@ -160,16 +160,24 @@ def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     if len(headings) < 2 or any(codes[: headings[0]]) or any(is_sentence(texts[row]) for row in headings):
         headings = []
     links, uncoded, heading, above = Links(options), UncodedRows(), None, ""
-    for row, (line, code, title) in enumerate(zip(grid.lines, codes, titles, strict=True)):
-        if code:
+    for row, (line, code, title, section) in enumerate(
+        zip(grid.lines, codes, titles, grid[spec.parent], strict=True)
+    ):
+        heading = section or heading
+        if section and not code:
+            links.add(line, None, section, title=title)
+        elif code:
             title = title or links.titles.get(code, code)
             links.add(line, parents[code] or heading, above := code, title=title)
         elif row in headings:
             links.add(line, None, heading := texts[row], title=titles[row] or texts[row])
         else:
             uncoded.add(line, texts[row], above)
-    nodes = links.nodes(single_top_is_root=False)
-    return uncoded.reading(nodes, row_texts(grid, spec, codes), codes, links.parents)
+    nodes, rows = (
+        links.nodes(single_top_is_root=False),
+        [a or b for a, b in zip(codes, grid[spec.parent], strict=True)],
+    )
+    return uncoded.reading(nodes, row_texts(grid, spec, rows), rows, links.parents)
 
 
 def read_outline(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:

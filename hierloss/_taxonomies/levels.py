@@ -36,8 +36,7 @@ def numbered_levels(columns: list[Column], language: str) -> tuple[Level, ...]:
         pairs = _paired([column for column in columns if column.number == number], language)
         levels.append(max(pairs, key=lambda x: (x.name is not None, is_in(x.column.header, language))))
     is_top = bool(levels) and (
-        levels[0].column.full
-        or not any(c.full and not c.coded for c in columns if c.at < levels[0].column.at)
+        levels[0].column.full or not any(not c.coded for c in columns if c.at < levels[0].column.at)
     )
     return _places(levels) if is_top else ()
 
@@ -69,7 +68,7 @@ def likely_levels(columns: list[Column], language: str) -> Iterator[tuple[tuple[
         if x.name
         or x.rank
         or not x.column.full
-        or _is_lettered(x.column)
+        or is_lettered(x.column)
         or any(_extends(x.column, other) or _extends(other, x.column) for other in codes)
     ]
     chain, in_order = _longest_chain(shown, language), shown[:1]
@@ -91,7 +90,7 @@ def _places(levels: list[_Candidate]) -> tuple[Level, ...]:
 
 def _paired(columns: list[Column], language: str) -> list[_Candidate]:
     """Each column of codes with the one that best names them, in the order of the columns."""
-    codes = [column for column in columns if column.coded or _is_lettered(column)]
+    codes = [column for column in columns if column.coded or is_lettered(column)]
 
     def fit(pair: tuple[Column, Column]) -> tuple[float, ...]:
         code, name = pair
@@ -125,7 +124,7 @@ def _names(names: Column, codes: Column) -> bool:
     return "" not in given and len(pairs) <= 1.25 * len(codes.values) and 2 * len(given) > len(codes.values)
 
 
-def _is_lettered(column: Column) -> bool:
+def is_lettered(column: Column) -> bool:
     return all(re.fullmatch("[A-Z]{1,3}|[IVX]+", bare_code(cell)) for cell in column.values)
 
 

@@ -128,9 +128,9 @@ def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
     coded = {(code, name) for _, (name, code, _, _) in found if code}
     are_local = 4 * len({code for code, _ in coded}) < 3 * len(coded)  # they only tell siblings apart
     tree, nodes, texts = Branches(options, root=root[0]), [0], {}
-    for parent, (name, code, _, fields) in found[1:]:
-        above = tree.codes.get(nodes[parent], [""])[0]
-        nodes.append(tree.add(0, nodes[parent], name, code=above * (are_local and bool(code)) + code))
+    for up, (name, code, _, fields) in found[1:]:
+        above = tree.codes.get(nodes[up], [""])[0]
+        nodes.append(tree.add(0, nodes[up], name, code=above * (are_local and bool(code)) + code))
         said = [
             Text(kind, _text(x)) for key in fields if (kind := text_kind(key)) for x in as_list(fields[key])
         ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies import levels
@@ -155,8 +155,13 @@ class Roles:
             stated = levels.given_levels(columns, self.language)
         if len(stated) > 1 and "level" not in self.given:
             yield self._by_columns(stated)
-        if self.level:
-            yield self._outline(self.level.at)
+        if self.grid.is_dashed and "level" not in self.given:
+            yield self._outline(INDENT)
+        if level := self.level:
+            is_sure = self.given or self.nested_codes or level.says("depth") or not level.header
+            yield replace(
+                self._outline(level.at), doubt=None if is_sure else f"{level.header!r} may be no level"
+            )
 
     def _by_layout(self) -> Iterator[Spec]:
         """A column for each level, or indentation."""
@@ -195,9 +200,17 @@ class Roles:
         codes = self.given.get("code") or self.nested_codes or next(iter(self._code_parents), None)
         codes = codes or max(self.columns, key=lambda c: (c.says("code"), c.coded))
         doubt = None if self.nested_codes else "they could be ids of which some happen to extend others"
-        return replace(
-            self.base, kind="codes", code=codes.at, title=place(self._title_column(codes)), doubt=doubt
+        lettered = (
+            c for c in self.columns if c.at < codes.at and c.full and levels.is_lettered(c) and not c.aside
         )
+        sections = (
+            c for c in lettered if c.values.isdisjoint(codes.values) and levels.within(codes.cells, c.cells)
+        )
+        parent = self.given.get("parent") or next(
+            (c for c in sections if len(list(groupby(c.cells))) == len(c.values) > 2), None
+        )
+        spec = replace(self.base, kind="codes", code=codes.at, parent=place(parent), doubt=doubt)
+        return replace(spec, title=place(self._title_column(codes, parent)))
 
     def _by_paths(self) -> Spec:
         """A column of paths, or a flat list."""
@@ -350,7 +363,11 @@ class Roles:
             plain, says_name = not (c.says(*NOTES, "number") or c.prose), c.says("name")
             return c in varied, plain or says_name, complete, is_in(c.header, self.language), says_name, plain
 
-        named = [c for c in others if c.says("name") or (not c.coded and c in varied)]
+        named = [
+            c
+            for c in others
+            if (c.says("name") and c.variety > 0.2) or (c in varied and (c.says("name") or not c.coded))
+        ]
         return self.given.get("title", max(named, key=fit, default=None))
 
 

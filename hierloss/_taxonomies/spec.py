@@ -85,7 +85,9 @@ class Spec:
     def nesting(self) -> str:
         """How the nodes nest, in words for a message."""
         if self.kind == "codes":
-            return "nested by the codes' digits"
+            return "nested by the codes' digits" + f" below {self.column(self.parent)}" * (
+                self.parent is not None
+            )
         if self.kind == "paths":
             return f"paths with sep {self.sep!r}" if self.sep else "a flat list"
         if self.level is not None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from hierloss._core.nodes import Nodes
 from hierloss._settings import TaxonomyOptions, as_list
 from hierloss._tables import delimited
 from hierloss._tables.source import MAX_CELL, Row, Source, long_cell
@@ -37,7 +38,9 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
     """The sheet that was asked for, or the one with the largest tree if no other sheet rivals it."""
     sheets = read_sheets(source)
     refusal = f"its sheets are {quote_all(sheets)}; set {option('sheet')} to the one to read"
-    names = [name for name in sheets if options.sheet is None or fold(name) == fold(str(options.sheet))]
+    names = [
+        name for name in sheets if options.sheet in (None, "*") or fold(name) == fold(str(options.sheet))
+    ]
     if len(names) < 2:
         if not names:
             raise ValueError(refusal)
@@ -50,15 +53,12 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
             failures[name] = f". Sheet {quote(name)}: {error}"
     trees = {name: reading.nodes for name, (_, reading) in found.items()}
     nested = [name for name in trees if any(trees[name].parents)]
-    if len(lists := [x for x in trees.values() if x.titles]) > 1 and not nested:  # a sheet for each level
-        pairs = (pair for nodes in lists for pair in zip(nodes.keys, nodes.titles or (), strict=True))
+    lists = [name for name in trees if trees[name].titles] if not nested else []  # a sheet for each level
+    if lists[1:] or options.sheet == "*":
         with suppress(ValueError):
-            joined = read_grid(Grid.of(list(enumerate(map(list, pairs))), []), spec, options)
-            if joined[0].kind == "codes":
+            if any((joined := _joined([trees[name] for name in nested or lists], spec))[1].nodes.parents):
                 return joined
-        raise ValueError(
-            f"its sheets {quote_all(trees)} are flat lists; if they are levels, add their parents"
-        )
+        raise ValueError(f"its sheets {quote_all(trees)} do not make one tree; {refusal.partition('; ')[2]}")
     best = max(nested or trees, key=lambda name: len(trees[name].keys), default=None)
     known = set(trees[best].keys[1:]) if best else set()
 
@@ -80,9 +80,23 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
             Choice({"sheet": name}, f"the sheet {quote(name)}")
             for name in sorted(large, key=lambda x: x != best)
         ]
+        keys = [key for name in nested for key in trees[name].keys[1:]]
+        if nested[1:] and len(keys) == len(set(keys)):  # a sheet for each branch
+            choices.insert(0, Choice({"sheet": "*"}, "all the sheets together"))
         raise Doubt(refusal + failures.get(names[0], ""), choices)
     found[best][1].others += [{"sheet": name} for name in others]
     return found[best]
+
+
+def _joined(trees: list[Nodes], spec: Spec) -> tuple[Spec, Reading]:
+    """The nodes of several sheets as one table."""
+    rows = [
+        [key, (tree.titles or tree.keys)[node], tree.keys[tree.parents[node]] * bool(node)]
+        for tree in trees
+        for node, key in enumerate(tree.keys)
+    ]
+    grid = Grid.of(list(enumerate(rows)), ["code", "title", "parent"])
+    return read_grid(grid, replace(spec, sheet="*"), TaxonomyOptions())
 
 
 def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:
@@ -99,7 +113,7 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
             evidence.check_codes(grid, spec)
             spec, reading = _read_by_spec(grid, spec, options)
         except ValueError as error:
-            if spec.parent is not None and not (possible or spec.doubt):
+            if spec.kind in ("edges", "parents") and not (possible or spec.doubt):
                 raise
             if not (possible or spec.doubt):
                 failures, has_error = [*failures, f"{error}. It was read as {spec.nesting}"], True
@@ -116,10 +130,11 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
             doubt = doubt or "it seems to nest"
         if not (flaw or doubt or possible or has_error):
             return spec, reading
-        if not (failures and (flaw or doubt)):
+        if not (failures and (flaw or doubt)) and (any(reading.nodes.parents) or not flaw):
             choice = Choice(spec.options, spec.nesting, flaw or doubt, spec.kind == "codes" and not flaw)
             (flawed if flaw else possible).append(choice)
-    raise Doubt([*failures, "it is unclear how it nests"][0], possible + flawed, is_final=has_error)
+    choices = possible if failures else possible + flawed
+    raise Doubt([*failures, "it is unclear how it nests"][0], choices, is_final=has_error)
 
 
 def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -105,7 +105,7 @@ def read_taxonomy(
 
 
 def _best_matched(source: Source, options: TaxonomyOptions, fit: Fit | None) -> tuple[Spec, Reading]:
-    """The file's own reading; or, if most labels are not in it, one of another column or sheet that has them."""
+    """The file's own reading; or, if it lacks most labels, one of another column or sheet with them."""
     found = _settled(source, options, fit)
     if fit and (share := fit(checked_hierarchy(found[1].nodes))[0]) < 0.5:
         for changes in found[1].others:
@@ -189,11 +189,8 @@ def _read(source: Source, options: TaxonomyOptions) -> tuple[Spec, Reading]:
         rows = zip(table.lines.tolist(), table.frame.to_numpy().tolist(), strict=True)
         return tabular.read_grid(Grid.of(list(rows), table.header), spec, options)
     spec, mark = replace(spec, encoding=source.encoding), _MARKS.get(spec.format, "<[^/]")
-    lines = source.lines()
-    if (
-        sum(len(re.findall(mark, block)) for block in iter(lambda: "".join(islice(lines, 100_000)), ""))
-        > MAX_NODES
-    ):
+    blocks = iter(partial(lambda lines: "".join(islice(lines, 100_000)), source.lines()), "")
+    if sum(len(re.findall(mark, block)) for block in blocks) + 1 >= MAX_NODES:
         raise ValueError(too_large())
     if spec.format == "text":
         return tabular.read_text(source, spec, options)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,8 @@ def test_precision_backs_off_and_shallow_answers_are_flagged(classifier, coder):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "read"), [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel)]
+    ("suffix", "read"),
+    [("csv", partial(pd.read_csv, sep=";")), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel)],
 )
 def test_a_file_keeps_its_rows_and_columns(cli, run, classifier, tmp_path, monkeypatch, suffix, read):
     monkeypatch.setattr("hierloss._tables.reading._ROWS_AT_ONCE", 2)
@@ -94,14 +96,14 @@ def test_a_file_keeps_its_rows_and_columns(cli, run, classifier, tmp_path, monke
 
 
 def test_csv_for_a_spreadsheet(cli, run, tmp_path):
-    (file := tmp_path / "new.csv").write_text("text\n=café\n", encoding="utf-8-sig")
+    (file := tmp_path / "new.csv").write_text("text;n\n=café;1\n", encoding="utf-8")
     command = ["predict", run / "model", file, "-o", output := tmp_path / "coded.csv"]
     said = cli(*command)
     assert "before them: 1. --keep-formulas" in said and "add --bom" in said
-    assert output.read_bytes().startswith(b"text,") and "\n'=café," in output.read_text("utf-8")
+    assert output.read_bytes().startswith(b"text;") and "\n'=café;" in output.read_text("utf-8")
     said = cli(*command, "--bom", "--keep-formulas")
     assert "--bom" not in said and "formulas" not in said
-    assert output.read_text("utf-8").startswith("\ufefftext,") and "\n=café," in output.read_text("utf-8")
+    assert output.read_text("utf-8").startswith("\ufefftext;") and "\n=café;" in output.read_text("utf-8")
 
 
 def test_clashes_and_missing_columns(cli, run, tmp_path):

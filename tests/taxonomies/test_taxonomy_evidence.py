@@ -1,15 +1,19 @@
 """Tables in which a hasty guess would give another tree."""
 
 import json
+import re
+import shlex
 
 import pandas as pd
 import pytest
 
+import hierloss
+from hierloss._cli.launch import compose_settings
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies.spec import Text
 from hierloss._taxonomies.taxonomy import read_taxonomy
 from hierloss.io import read_hierarchy
-from tests.taxonomies.test_taxonomy_kinds import paths, read
+from tests.taxonomies.test_taxonomy_kinds import offers, paths, read
 
 ORPHANS = ["01", "01.1", *(f"01.1{x}" for x in range(1, 9)), *(f"0{x}.11" for x in range(2, 7))]
 BESIDE = [
@@ -29,7 +33,7 @@ def taxonomy(tmp_path, text, **options):
         ("Heart failure / Heart attack / Broken arm", "Heart failure|Heart attack|Broken arm"),
         ("Family / Work / Travel / Money", "Family|Work|Travel|Money"),
         (
-            "code,name / 03000000-1,Farming / 03100000-2,Crops / 03110000-5,Seeds",
+            "code,name,level / 03000000-1,Farming,1 / 03100000-2,Crops,2 / 03110000-5,Seeds,3",
             "Farming|Farming > Crops|Farming > Crops > Seeds",
         ),
         (
@@ -63,8 +67,24 @@ def taxonomy(tmp_path, text, **options):
         ("01.01,Horses / 0101.21,Studs / 01.02,Cattle", "Horses|Horses > Studs|Cattle"),
         ("31,Food / 311-312,Meals / 3111,Meat / 32,Cloth", "Food|Food > Meals|Food > Meals > Meat|Cloth"),
         (
-            "76-XX,Fluids / 76Xxx,Gases / 76X05,Plasma / 76Axx,Basics",
-            "Fluids|Fluids > Gases|Fluids > Gases > Plasma|Fluids > Basics",
+            "nuts0,nuts1,nuts2 / AA,AA1,AA11 / AA,AA1,AA12 / AA,AA2,AA21 / BB,BB1,BB11",
+            "AA|AA > AA1|AA > AA2|AA > AA1 > AA11|AA > AA1 > AA12|AA > AA2 > AA21|BB|BB > BB1|BB > BB1 > BB11",
+        ),
+        ("1,1,top,0 / 130,1,a,0 / 2,130,b,1 / 1200,2,c,1 / 540,1200,d,1", "a|a > b|a > b > c|a > b > c > d"),
+        ("B1,x / B1.0,y / B18,a / B18.0,b / B18.00,c", "x|x > y|a|a > b|a > b > c"),
+        ("<http://example.org/p1>\tbread / <http://example.org/p2>\tcake", "bread|cake"),
+        (
+            "A,,Farms / A,01,Crops / A,01.1,Rice / A,01.2,Oats / B,05,Coal / B,05.1,Peat / C,10,Food",
+            "Farms|Farms > Crops|Farms > Crops > Rice|Farms > Crops > Oats|B|B > Coal|B > Coal > Peat|C|C > Food",
+        ),
+        (
+            '[{"id": 1, "name": "A", "child_ids": [2]}, {"id": 2, "name": "B", "child_ids": [], "limits": ["rare"]}, '
+            '{"id": 3, "name": "C", "child_ids": []}]',
+            "A|A > B|C",
+        ),
+        (
+            '[{"name": "A", "groups": [{"name": "B"}], "classes": [{"name": "C"}]}, {"name": "D"}]',
+            "A|A > B|A > C|D",
         ),
     ],
 )
@@ -78,11 +98,77 @@ def test_a_stated_parent_beats_the_digits_and_the_difference_is_reported(tmp_pat
     assert "if nested by the codes' digits: 1, such as '21' under '2', not '1'." in found.description
 
 
-def test_titles_that_a_page_broke_are_joined(tmp_path):
-    lines = ["1,Farms", *(f"1{x},Growing of cereals of class {x} and of\n,other crops" for x in range(1, 6))]
-    found = taxonomy(tmp_path, "\n".join(lines))
-    assert found.tree.names[2] == "Growing of cereals of class 1 and of other crops"
-    assert "the rest of the title above them: 3, 5, 7, 9, 11." in found.description
+def test_a_run_of_numbers_is_a_flat_list(tmp_path):
+    assert read(tmp_path, "\n".join(f"L{x:04}" for x in range(5000))).height == 1
+
+
+def test_a_code_beside_a_key_is_the_label(tmp_path):
+    tree = read(tmp_path, "Key,Parent key,Code,Title\n7,,A,Farms\n8,7,01,Crops\n9,,B,Mines")
+    assert tree.decode(tree.encode(["01"])) == ["Farms > Crops"]
+
+
+@pytest.mark.parametrize("child", ['{"id": "c"}', '"c"'])
+def test_an_id_under_several_parents_is_a_graph(tmp_path, child):
+    text = f'[{{"id": "a", "children": [{child}]}}, {{"id": "b", "children": [{child}]}}]'
+    assert taxonomy(tmp_path, text, keep_parent="all").other_edges == [("b", "c")]
+
+
+def test_dashes_indent_titles_and_beat_a_column_of_depths(tmp_path):
+    rows = [f"{'- ' * (x % 3)}Name {'abcdefghijklmnopqrstuvwx'[x]},{x % 3 // 2 + 1}" for x in range(24)]
+    assert "Name d > Name e > Name f" in paths(read(tmp_path, "\n".join(["title,depth", *rows])))
+
+
+def test_titles_that_echo_their_parents_are_a_sign_that_codes_nest(tmp_path):
+    names = ["Farming", "Mining", "Retail", "Travel"]
+    rows = [f"{a + 1}{b}00,{name} {b or ''}" for a, name in enumerate(names) for b in range(4)]
+    assert read(tmp_path, "\n".join(rows)).height == 2
+
+
+def test_a_level_column_beats_codes_that_only_look_nested(tmp_path):
+    rows = [f"Field {'xyz'[x % 3]},Area {x},Topic {x}{y},{x + 11}0{y}" for x in range(12) for y in range(5)]
+    assert "Field y > Area 4 > Topic 40" in paths(read(tmp_path, "\n".join(["Top,Middle,Low,Code", *rows])))
+
+
+def test_labelled_rows_choose_the_reading(tmp_path):
+    def check(labels):
+        return hierloss.check(pd.DataFrame({"label": labels}), taxonomy=file)
+
+    (file := tmp_path / "t.csv").write_text("title,isco,code\nBaker,7512,K7\nCook,5120,K2\nVet,2250,K9")
+    assert check(["7512", "5120", "2250"]).empty and check(["K7", "K2"]).empty
+    with pytest.raises(ValueError, match=r"t\.csv has none of the 3 labels"):
+        check(["1", "2", "3"])
+    file.write_text("1000,a\n1100,b\n1110,c\n1200,d\n2000,e\n2100,f")
+    assert check(["1110", "1200", "2100"]).empty
+    with pytest.raises(ValueError, match="nothing but the look"):
+        check(["1000", "1100", "1110"])
+
+
+BY_AREA = ["id,name,Bereich", *(f"{x + 100},name {x},{x % 5 + 11}" for x in range(40))]
+
+
+@pytest.mark.parametrize(
+    ("lines", "heights"),
+    [
+        (["Oak", "    Acorn", "Elm", "Ash"], [2, 1]),
+        (["n,name,kind", "1,a,", "2,b,1", "3,c,1", "4,d,2", "5,e,3"], [2, 1]),
+        (["a,b", "c,d", "e,f"], [2, 1]),
+        (["a,b,c", "d,e"], [2, 3]),
+        (["My code,The title", "1000,a", "1100,b", "1110,c", "2000,d"], [3, 1]),
+        (BY_AREA, [2]),
+        (['[{"name": "A", "children": [{"name": "B"}], "leaves": [{"name": "C"}]}, {"name": "D"}]'], [2, 2]),
+        (['[{"id": 1, "name": "A", "limits": ["rare"]}, {"id": 2, "name": "B"}]'], [1, 2]),
+    ],
+)
+def test_a_refusal_shows_readings_and_its_options_give_them(cli, tmp_path, lines, heights):
+    (file := tmp_path / "t").write_text("\n".join(lines))
+    message = cli("taxonomy", file, fails=True)
+    trees = [read_hierarchy(file, **options) for options in offers(message)]
+    assert [tree.height for tree in trees] == heights
+    shown = re.findall(r": ([^:]*)\.\n(?s:.*?)  Options: (.*)\n  In a run: (.*)", message)
+    for tree, (size, flags, overrides) in zip(trees, shown, strict=True):
+        assert size in cli("taxonomy", file, *shlex.split(flags))
+        settings = compose_settings(["data=text", *shlex.split(overrides)])
+        assert read_taxonomy(file, settings.data.taxonomy_options).tree == tree
 
 
 def test_records_deep_in_json_with_titles_in_two_languages(tmp_path):
@@ -109,27 +195,24 @@ def test_definitions_notes_and_synonyms_are_kept(tmp_path):
         ([f"This is line {x} of a letter that lists nothing at all." for x in "abc"], "are sentences"),
         (["code,title", "1,a", "11,b", ",Odd", "12,c", "13,d"], "a tenth of the lines"),
         ([f"{x}  Drugs of kind   {x}{x}" for x in "abcdef"], "columns that spaces align"),
-        (["Oak", "    Acorn", "Elm", "Ash"], "either the indented names are children, or .* flat list"),
-        (["1,a", "11,b", "12,c", "1.1E+17,d"], "line 4: a spreadsheet seems to have turned a code"),
+        (["1,a", "11,b", "12,c", "1.1E+17,d"], "line 4: .* have become numbers in a spreadsheet"),
         (
             [f"{x},t{'abcdefghijklmnop'[at]}" for at, x in enumerate(ORPHANS)],
             "5 codes such as '02.11' extend no",
         ),
-        (["n,name,kind", "1,a,", "2,b,1", "3,c,1", "4,d,2", "5,e,3"], "either 'kind' is the 'n' of each"),
         (
             ["code,title,level", *(f"1{x}0,t{x},{'ab'[x > 0]}" for x in (0, 1, 2)), "111,u,b", "200,v,a"],
-            "same 'level'",
+            "no lower 'level'",
         ),
         (
             ["level,code,title", "1,1,a", "2,11,b", *(f"1,11{x},c{x}" for x in range(5)), "2,1141,d"],
             "'110' and 4 more at the top",
         ),
         (
-            ["area,Level 1,Level 2", *(f"{'NESW'[x // 4]}x,a{x},b{x}{y}" for x in range(16) for y in "yz")],
-            "'area' seems to be a level",
+            ["a,b,c,d", *(f"{x},t {x},{x % 7}7,u" for x in (11, 12, 111, 121)), ",,118,v", ",,119,w"],
+            "2 ids such as '118' on line 6 are in no node",
         ),
         ([json.dumps(BESIDE)], "4 codes stand beside one that they extend"),
-        (["a,b", "c,d", "e,f"], "either .* only child, or .* flat list; set kind to edges or paths"),
     ],
 )
 def test_an_unlikely_or_ambiguous_reading_is_refused(tmp_path, lines, message):
@@ -167,11 +250,8 @@ def test_xml_records_whose_text_is_their_code(tmp_path):
     assert sorted(tree.decode(tree.leaves)) == ["Dog", "Tree > Fir", "Tree > Oak"]
 
 
-def test_a_column_that_groups_a_flat_list_is_not_dropped_in_silence(tmp_path):
-    text = "id,name,Bereich\n" + "\n".join(f"{x + 100},name {x},{x % 5 + 11}" for x in range(40))
-    with pytest.raises(ValueError, match="'Bereich' seems to be a level"):
-        taxonomy(tmp_path, text)
-    assert taxonomy(tmp_path, text, parent="Bereich").tree.height == 2
+def test_a_column_that_groups_a_flat_list_can_be_its_parents(tmp_path):
+    assert taxonomy(tmp_path, "\n".join(BY_AREA), parent="Bereich").tree.height == 2
 
 
 @pytest.mark.parametrize(("language", "leaf"), [(None, "Tree > Oak"), ("fr", "Arbre > Chêne")])
@@ -182,7 +262,7 @@ def test_level_columns_are_read_in_the_chosen_language(tmp_path, language, leaf)
 
 
 def test_options_that_leave_no_level_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="no column is left"):
+    with pytest.raises(ValueError, match="the code 'A' stands for both"):
         taxonomy(tmp_path, "Level 1,Level 2\nA,B\nA,C\nD,E", code="Level 1", title="Level 2")
 
 

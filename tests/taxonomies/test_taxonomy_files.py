@@ -10,7 +10,7 @@ from xlsxwriter import Workbook
 
 from hierloss._taxonomies import spec
 from hierloss.io import read_hierarchy
-from tests.taxonomies.test_taxonomy_kinds import CODED, ID, TREE, codes, paths, read
+from tests.taxonomies.test_taxonomy_kinds import CODED, ID, TREE, codes, offers, paths, read
 
 DAG = "r,a\nr,b\na,c\nb,c\na,d\n"
 
@@ -81,8 +81,12 @@ def test_internal_labels(tmp_path):
         (DAG.replace(",", " "), r"'c' \(under 'a', 'b'\)"),
         ('{"r": ["a", "b"], "a": ["c"], "b": ["c"]}', r"'c' \(under 'a', 'b'\)"),
         ("id,parent,name\n1,,a\n2,,b\n3,1,c\n3,2,c", r"line 5: .* '3' \(under '1', '2'\)"),
-        ("a,c\nb,c", "'c' has two parents.*set kind to edges or parents"),
-        ("a,b,c\nd,e", "set kind to levels or edges"),
+        ("a,c\nb,c", "one node has two parents"),
+        (
+            "id,parent,name\n1,,a\n" + "".join(f"{x + 10},7,b\n" for x in range(18)),
+            "without their parent: 18",
+        ),
+        ("01,a\n011,b\n111,c\n112,d\n012,e\n11,f\n111,g", "line 3: 2 codes such as '111' .* leading zero"),
         ("r,x\na,b\nb,c\nc,a", "cycle: .*'a'"),
         ("a > b\na > > c", "line 2: a name below 'a' is empty"),
         ("l1,l2,l3\nA,B,\nA,,C", "line 3: the levels 'A', '', 'C' have a gap"),
@@ -118,6 +122,26 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message) as error:
         read(tmp_path, text)
     assert str(error.value).count(str(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("text", ["a\nb\nc\n", "(a,b,c);", "[{}, {}, {}]", "<a><b/><c/></a>"])
+def test_a_file_far_past_the_limit_is_not_parsed(tmp_path, monkeypatch, text):
+    monkeypatch.setattr("hierloss._taxonomies.taxonomy.MAX_NODES", 3)
+    with pytest.raises(ValueError, match="more nodes than the limit"):
+        read(tmp_path, text)
+
+
+def test_sheets_that_are_levels_or_branches(tmp_path):
+    levels = {
+        "One": [["01", "Farms"], ["02", "Woods"]],
+        "Two": [["011", "Hen"], ["012", "Owl"], ["021", "Fir"]],
+    }
+    expected = {"Farms", "Woods", "Farms > Hen", "Farms > Owl", "Woods > Fir"}
+    assert paths(read_hierarchy(workbook(tmp_path / "a.xlsx", **levels))) == expected
+    rows = sorted(levels["One"] + levels["Two"])
+    with pytest.raises(ValueError, match="all the sheets together") as error:
+        read_hierarchy(file := workbook(tmp_path / "b.xlsx", Farms=rows[:3], Woods=rows[3:]))
+    assert paths(read_hierarchy(file, **offers(error.value)[0])) == expected
 
 
 @pytest.mark.parametrize("text", ["a > b\na > c\na > d", "a,b\na,c\na,d\na,e"])

@@ -156,3 +156,15 @@ def test_several_parents_need_the_option(tmp_path):
     with pytest.raises(ValueError, match=r"'X:12' \(under 'X:2', 'X:1'\)"):
         read(tmp_path, text)
     assert "Plant > Cat" in paths(read(tmp_path, text, keep_parent="first"))
+
+
+def test_parents_that_are_written_in_rarer_ways(tmp_path):
+    within = "[ owl:intersectionOf (:a [ a owl:Restriction ]) ]"
+    for relation in ("owl:equivalentClass", "rdfs:subClassOf"):
+        assert "Animal > e" in paths(read(tmp_path, f"{OWL}:e a owl:Class ; {relation} {within} ."))
+    assert "Plant > e" in paths(read(tmp_path, f"{SKOS}:p skos:narrower :e ."))
+    assert (
+        "011"
+        in read(tmp_path, SKOS.replace('"11"', '"011"^^<http://www.w3.org/2001/XMLSchema#integer>')).codes
+    )
+    assert read(tmp_path, OBO.replace(" ! ", "\t! ")) == read(tmp_path, OBO)

@@ -1,6 +1,7 @@
 """One small tree, written as many publishers would write it."""
 
 import json
+import re
 
 import pytest
 
@@ -183,6 +184,11 @@ def read(tmp_path, text, **options):
     return read_hierarchy(tmp_path / "taxonomy", **options)
 
 
+def offers(error):
+    """The options of each reading that a refusal offers."""
+    return [eval(f"dict({x})") for x in re.findall(r"^  In Python: (.*)$", str(error), re.MULTILINE)]
+
+
 def paths(tree):
     return set(tree.decode(range(1, len(tree))))
 
@@ -208,7 +214,12 @@ def test_a_tree_with_codes(tmp_path, form):
 @pytest.mark.parametrize("scheme", NESTED)
 @pytest.mark.parametrize(("form", "header"), NESTED_FORMS)
 def test_codes_nested_by_prefix(tmp_path, scheme, form, header):
-    tree = read(tmp_path, rows(form, header, codes=scheme))
+    text, options = rows(form, header, codes=scheme), {}
+    if len(set(map(len, scheme.split()))) == 1 and "{level}" not in form:  # nothing else shows that they nest
+        with pytest.raises(ValueError, match="nothing but the look of the codes") as error:
+            read(tmp_path, text)
+        options = offers(error.value)[0]
+    tree = read(tmp_path, text, **options)
     assert paths(tree) == TREE
     assert codes(tree) == dict(zip(ORDER, scheme.split(), strict=True))
 

@@ -11,6 +11,7 @@ import pytest
 
 from hierloss.io import read_hierarchy
 from tests.taxonomies.test_taxonomy_files import workbook
+from tests.taxonomies.test_taxonomy_kinds import offers
 
 WORDS = [
     *["Farming", "Mining", "Retail", "Fish", "Coal", "Bread", "Tools", "Paper"],
@@ -196,14 +197,14 @@ def write_random_tree(file, layout, seed):
 
 
 @pytest.mark.parametrize("layout", TABLES + TEXTS)
-def test_the_same_tree_or_a_refusal(tmp_path, layout):
+def test_the_same_tree_or_a_refusal_that_offers_it(tmp_path, layout):
     refused = 0
     for seed in range(40):
         paths = write_random_tree(file := tmp_path / str(seed), layout, seed)
         try:
             tree = read_hierarchy(file)
-        except ValueError:
-            refused += 1
+        except ValueError as error:
+            refused += not any(set(read_hierarchy(file, **x).paths[1:]) == paths for x in offers(error))
         else:
             assert set(tree.paths[1:]) == paths, file
-    assert refused <= 4
+    assert refused <= 2
