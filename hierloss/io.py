@@ -47,8 +47,9 @@ def read_hierarchy(
             By default such a file is refused.
         internal_labels: Whether any node may be a label, or only the leaves.
         sep: What separates the names in a path.
-        columns: The only columns to read; levels from the top down.
-        sheet: The sheet of a workbook to read.
+        columns: The only columns to read; levels from the top down. With `kind="json"`, the keys that
+            hold children.
+        sheet: The sheet of a workbook to read, or `"*"` for all, where each holds a branch.
         lengths: Whether to read edge lengths, or count every edge as 1.
         format: `"text"`, `"json"`, `"xml"`, `"turtle"`, `"rdfxml"`, `"jsonld"`, `"obo"`, `"claml"` or
             `"newick"`.

@@ -260,7 +260,7 @@ def _add_taxonomy_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("how to read the taxonomy, where the guess is wrong").add_argument
     add("--format", help="text, json, xml, turtle, rdfxml, jsonld, obo, claml or newick")
     add("--language", help="that of the titles, such as fr")
-    add("--sheet", help="the sheet of a workbook")
+    add("--sheet", help="the sheet of a workbook, or * for all")
     add("--delimiter", metavar="MARK", help="the character between cells, or tab or none")
     add("--split", metavar="HOW", help="how to cut a line: code, spaces, arrows, colon, outline or none")
     add("--header", type=int, metavar="LINE", help="the line of the header, or 0 for none")

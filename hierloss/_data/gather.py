@@ -142,7 +142,7 @@ def open_taxonomy(
         raise ValueError(
             f"{taxonomy.file} has {'hardly any' if share else 'none'} of the {len(labels):,} labels in "
             f"{cells[0].file}: {Matcher(taxonomy.tree).explain(sample[0])}. It may be another taxonomy, "
-            f"or need options (see `hierloss taxonomy --help`). This is how it was read:\n{taxonomy.summary()}"
+            f"or need options (see `hierloss taxonomy --help`). It was read as:\n{taxonomy.summary()}"
         )
     return taxonomy.graph if columns.sets else taxonomy.tree, taxonomy
 

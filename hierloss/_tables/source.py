@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -128,9 +128,11 @@ class Source:
         """The name of the text's encoding."""
         if self._given_encoding:
             return self._given_encoding
-        with self._text("strict", "latin-1") as text:  # lines in ASCII tell nothing
-            lines = (line for line in iter(partial(text.readline, 2**14), "") if not line.isascii())
-            sample = "".join(islice(lines, 2000)).encode("latin-1")
+        with self._text("strict", "latin-1") as text:  # lines in ASCII tell nothing but, a few, the language
+            lines = iter(partial(text.readline, 2**14), "")
+            first = list(islice(lines, 3))
+            others = list(islice((line for line in chain(first, lines) if not line.isascii()), 2000))
+        sample = "".join([*others, *filter(str.isascii, first if others else ())]).encode("latin-1")
         guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
         if guess is None:
             raise ValueError(f"{self.file} is not text; save it as UTF-8")

@@ -68,17 +68,20 @@ def taxonomy(tmp_path, text, **options):
         ("31,Food / 311-312,Meals / 3111,Meat / 32,Cloth", "Food|Food > Meals|Food > Meals > Meat|Cloth"),
         (
             "nuts0,nuts1,nuts2 / AA,AA1,AA11 / AA,AA1,AA12 / AA,AA2,AA21 / BB,BB1,BB11",
-            "AA|AA > AA1|AA > AA2|AA > AA1 > AA11|AA > AA1 > AA12|AA > AA2 > AA21|BB|BB > BB1|BB > BB1 > BB11",
+            "AA|AA > AA1|AA > AA2|AA > AA1 > AA11|AA > AA1 > AA12|AA > AA2 > AA21|"
+            "BB|BB > BB1|BB > BB1 > BB11",
         ),
         ("1,1,top,0 / 130,1,a,0 / 2,130,b,1 / 1200,2,c,1 / 540,1200,d,1", "a|a > b|a > b > c|a > b > c > d"),
         ("B1,x / B1.0,y / B18,a / B18.0,b / B18.00,c", "x|x > y|a|a > b|a > b > c"),
         ("<http://example.org/p1>\tbread / <http://example.org/p2>\tcake", "bread|cake"),
         (
             "A,,Farms / A,01,Crops / A,01.1,Rice / A,01.2,Oats / B,05,Coal / B,05.1,Peat / C,10,Food",
-            "Farms|Farms > Crops|Farms > Crops > Rice|Farms > Crops > Oats|B|B > Coal|B > Coal > Peat|C|C > Food",
+            "Farms|Farms > Crops|Farms > Crops > Rice|Farms > Crops > Oats|"
+            "B|B > Coal|B > Coal > Peat|C|C > Food",
         ),
         (
-            '[{"id": 1, "name": "A", "child_ids": [2]}, {"id": 2, "name": "B", "child_ids": [], "limits": ["rare"]}, '
+            '[{"id": 1, "name": "A", "child_ids": [2]}, '
+            '{"id": 2, "name": "B", "child_ids": [], "limits": ["rare"]}, '
             '{"id": 3, "name": "C", "child_ids": []}]',
             "A|A > B|C",
         ),
