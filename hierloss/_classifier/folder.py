@@ -31,7 +31,7 @@ def new_folder(output: Output, manifest: dict[str, Any]) -> Iterator[Path]:
     draft = draft_of(target)
     try:
         draft.mkdir(parents=True)
-        output.origin.restrict(draft)
+        output.origin.including(target).restrict(draft)
         yield draft
         files = {file.relative_to(draft).as_posix(): _digest(file) for file in _files(draft)}
         manifest = manifest | {"card": files.pop(CARD)}  # which people may edit

@@ -312,7 +312,9 @@ def _table_output(arguments: Namespace, *rows: Path | None, others: Sequence[Any
             return bool(re.search(ending, header)) and not (table.form.other_sheets or table.find(FINAL))
         return False
 
-    origin = Origin().including(*rows).including(getattr(arguments, "model", None), *others, private=False)
+    origin = (
+        Origin().including(*rows).including(getattr(arguments, "model", None), *others, limits_readers=False)
+    )
     replaces = is_own if arguments.command in _LAST_COLUMNS else None
     return output_file(
         arguments.output, origin, TABLE_SUFFIXES, overwrite=arguments.overwrite, is_own=replaces

@@ -1,5 +1,6 @@
 """The user's files and taxonomy into one tree and one set of rows for each split that was given."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
@@ -17,7 +18,7 @@ from hierloss._data.columns import Columns, Kind, as_names
 from hierloss._data.concordance import Concordance, OneOf
 from hierloss._data.descriptions import read_descriptions, read_rulings
 from hierloss._data.inputs import Texts
-from hierloss._data.labels import Labels, Matcher, check_not_flags, members_of, path_of
+from hierloss._data.labels import Label, Labels, Matcher, check_not_flags, members_of, path_of
 from hierloss._data.rows import Rows, read_rows
 from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import LabelReader, tree_from_codes, tree_from_labels
@@ -26,10 +27,9 @@ from hierloss._tables.output import Origin
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
 
-_FEW_LABELS, _HARDLY_ANY = (
-    3,
-    0.1,
-)  # with this many labels and this share of them known, the taxonomy is at fault
+_SAMPLE = 500  # of the commonest labels, which a taxonomy's readings are matched with
+# With this many labels, and under this share of their rows in the taxonomy, it is the taxonomy that is wrong.
+_FEW_LABELS, _HARDLY_ANY = 3, 0.1
 
 
 class Gathered(NamedTuple):
@@ -127,22 +127,26 @@ def open_taxonomy(
         )
     if isinstance(given, LabelGraph | Hierarchy | None):
         return as_graph(given) if columns.sets and given is not None else given, None
-    members = (members_of(each, columns.label_sep, columns.sep)[0].distinct for each in cells)
-    labels = [x for x in dict.fromkeys(chain(*members)) if x]
-    sample = labels[:: len(labels) // 500 + 1]
+    uses = Counter[Label]()
+    for members, _ in (members_of(each, columns.label_sep, columns.sep) for each in cells):
+        uses.update(dict(zip(members.distinct, np.bincount(members.index).tolist(), strict=True)))
+    sample = {label: rows for label, rows in uses.most_common(_SAMPLE) if label}
 
     def fit(tree: Hierarchy) -> tuple[float, float]:
         matcher, leaves = Matcher(tree), set(tree.leaves.tolist())
         found = [matcher.find(x) or (columns.sets and matcher.find(path_of(x)[-1])) or [] for x in sample]
-        return fmean(map(bool, found)), fmean(not leaves.isdisjoint(nodes) for nodes in found)
+        on_leaves = [not leaves.isdisjoint(nodes) for nodes in found]
+        return fmean(map(bool, found), list(sample.values())), fmean(on_leaves)
 
     options = replace(options, keep_parent=options.keep_parent or ("all" if columns.sets else None))
     taxonomy = read_taxonomy(given, options, fit=fit if sample else None)
     if len(sample) >= _FEW_LABELS and (share := fit(taxonomy.tree)[0]) < _HARDLY_ANY:
+        matcher = Matcher(taxonomy.tree)
+        example = matcher.explain(next(label for label in sample if not matcher.find(label)))
         raise ValueError(
-            f"{taxonomy.file} has {'hardly any' if share else 'none'} of the {len(labels):,} labels in "
-            f"{cells[0].file}: {Matcher(taxonomy.tree).explain(sample[0])}. It may be another taxonomy, "
-            f"or need options (see `hierloss taxonomy --help`). It was read as:\n{taxonomy.summary()}"
+            f"{taxonomy.file} has {'hardly any' if share else 'none'} of the labels in {cells[0].file}: "
+            f"{example}. It may be another taxonomy, or need options (see `hierloss taxonomy --help`). It "
+            f"was read as:\n{taxonomy.summary()}"
         )
     return taxonomy.graph if columns.sets else taxonomy.tree, taxonomy
 

@@ -210,6 +210,9 @@ class Number(str):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Number) and str(self) == str(other)
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
 
 def read_labels(table: Table, columns: Sequence[str], sep: str | None = None) -> Labels:
     """One column holds a path, a code or a name; several hold one level each. A text with `sep` is a path."""

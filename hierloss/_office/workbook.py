@@ -24,8 +24,8 @@ from hierloss._data.columns import (
 from hierloss._tables.output import Output
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import as_number, fold
-from hierloss._tables.table import Table, cell_text
-from hierloss._tables.writers import check_fits, new_sheet, python_values
+from hierloss._tables.table import Table, cell_text, python_values
+from hierloss._tables.writers import check_fits, new_sheet
 
 WHY, REPEATS, LINES, KEY = "why flagged", "rows like this", "on lines", "key of the rows"
 AUDIT_ONLY, MANY_ROWS = "audit only", "many rows"  # why a line is there although its answer passed

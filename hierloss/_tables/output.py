@@ -1,9 +1,10 @@
 """The one way out: what an output may replace, who may read it, and that it appears whole or not at all."""
 
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from uuid import uuid4
 
@@ -20,26 +21,23 @@ class Origin:
     file_groups: frozenset[int] = frozenset()  # those that a reader must be in; none if all may read
     folder_groups: frozenset[int] = frozenset()  # the same for the folders above the files
 
-    def including(self, *sources: object, private: bool = True) -> "Origin":
-        """With those `sources` that are files or folders. Only `private` ones limit who may read."""
-        paths = [Path(x).expanduser().resolve() for x in sources if isinstance(x, str | os.PathLike)]
-        paths = [
-            x
-            for path in paths
-            if path.exists()
-            for x in (path, *path.glob("[!.]*"), *path.glob("[!.]*/**/*"))
-        ]
-        read = paths if private else []
-        above = _groups({folder for path in read for folder in path.parents})
-        return Origin((*self.files, *paths), self.file_groups | _groups(read), self.folder_groups | above)
+    def including(self, *sources: object, limits_readers: bool = True) -> "Origin":
+        """With those `sources` that are files or folders. What comes through a pipe may be anything's."""
+        given = [Path(x).expanduser() for x in sources if isinstance(x, str | os.PathLike)]
+        tops = [path.resolve() for path in given if path.exists()]
+        paths = [x for top in tops for x in (top, *top.glob("[!.]*"), *top.glob("[!.]*/**/*"))]
+        if not limits_readers:
+            return replace(self, files=(*self.files, *paths))
+        own = _groups(paths) | {_OWNER for path in given if path.is_fifo()}
+        above = _groups({folder for path in paths for folder in path.parents})
+        return Origin((*self.files, *paths), self.file_groups | own, self.folder_groups | above)
 
     def restrict(self, path: Path) -> None:
         """Take from a file or a folder each permission that would let more people read it than these."""
-        status, needed = path.stat(), self.file_groups
-        above = _groups(path.resolve().parents)
-        if not (_OWNER in above or above >= self.folder_groups):
-            needed |= self.folder_groups
-        if needed and status.st_mode & (taken := 0o007 if needed == {status.st_gid} else 0o077):
+        status, above = path.stat(), _groups(path.resolve().parents)
+        is_shielded = _OWNER in above or above >= self.folder_groups  # by its own folders, as the files were
+        if needed := self.file_groups if is_shielded else self.file_groups | self.folder_groups:
+            taken = stat.S_IRWXO if needed == {status.st_gid} else stat.S_IRWXO | stat.S_IRWXG
             with suppress(PermissionError):  # as on a file system that has no permissions
                 path.chmod(status.st_mode & ~taken)
 
@@ -48,7 +46,7 @@ def _groups(paths: Iterable[Path]) -> frozenset[int]:
     """The groups that one must be in to read these files, or to pass through these folders."""
     needed = set()
     for path in filter(Path.exists, paths):
-        status, for_others = path.stat(), 0o1 if path.is_dir() else 0o4
+        status, for_others = path.stat(), stat.S_IXOTH if path.is_dir() else stat.S_IROTH
         if not status.st_mode & for_others:
             needed.add(status.st_gid if status.st_mode & for_others << 3 else _OWNER)
     return frozenset(needed)
@@ -67,7 +65,7 @@ class Output:
             return
         inputs = {x for file in self.origin.files if file.exists() for x in (file, *file.parents)}
         if any(map(self.path.samefile, inputs)):
-            raise ValueError(f"{self.path} is the input, which is never replaced; write somewhere else")
+            raise ValueError(f"{self.path} is the input or holds it; write somewhere else")
         if not (self.path.stat().st_mode & 0o222 and os.access(self.path, os.W_OK)):
             raise PermissionError(f"{self.path} is read-only; name another, or make it writable")
         if not (overwrite or (is_own and is_own(self.path))):
@@ -88,7 +86,7 @@ class Output:
         draft = draft_of(target)
         try:
             draft.touch(target.stat().st_mode & 0o666 | 0o600 if target.exists() else 0o666)
-            self.origin.restrict(draft)
+            self.origin.including(target).restrict(draft)
             yield draft
             with draft.open("rb+") as written:
                 os.fsync(written.fileno())

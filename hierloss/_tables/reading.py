@@ -22,6 +22,7 @@ from hierloss._tables.table import (
     frame_table,
     is_json,
     joined,
+    python_values,
     read_parquet,
     read_records,
 )
@@ -225,7 +226,7 @@ def _parquet_parts(source: Source) -> Iterator[Table]:
         texts = [
             column.cast(pa.large_string()).fill_null("")
             if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type)
-            else pa.array(map(cell_text, column.to_pylist()), pa.large_string())
+            else pa.array(map(cell_text, python_values(column)), pa.large_string())
             for column in typed.columns
         ]
         lines = np.arange(rows + 1, (rows := rows + typed.num_rows) + 1)

@@ -138,15 +138,15 @@ class Source:
             raise ValueError(f"{self.file} is not text; save it as UTF-8")
         as_utf8 = sample.decode(errors="replace")
         if not guess.startswith("utf") and 2 * as_utf8.count("\ufffd") <= sum(x > "\x7f" for x in as_utf8):
-            raise self._not_text("utf-8")  # most of it is, and the guess would garble that
+            raise self._not_text("utf-8", guess)  # most of it is, and the guess would garble that
         return guess
 
-    def _not_text(self, encoding: str) -> ValueError:
+    def _not_text(self, encoding: str, other: str = "NAME") -> ValueError:
         with self._text("replace", encoding) as text:
             line = next((at for at, line in enumerate(text, 1) if "\ufffd" in line), 1)
         return ValueError(
             f"{self.file}, line {line}: this line is not text in {encoding}; correct it, save the file as "
-            "UTF-8, or name its encoding (--encoding)"
+            f"UTF-8, or name another encoding (--encoding {other}; in a run, data.encoding=)"
         )
 
     @contextmanager

@@ -208,13 +208,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
+def python_values(column: pa.ChunkedArray | list[Any]) -> list[Any]:
+    if isinstance(column, list):
+        return column
+    if column.type == pa.float32():  # 0.1, not 0.10000000149011612
+        column = column.cast(pa.string()).cast(pa.float64())
+    return column.to_pylist()
+
+
 def int_if_whole(value: object) -> object:
     """A float as an int, if it is one."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _json_value(value: object) -> object:
-    return float(value) if isinstance(value, Decimal) else str(value)
+    return float(value) if isinstance(value, Decimal) and Decimal(repr(float(value))) == value else str(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,7 +278,8 @@ class Table:
             is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             return np.asarray(column.is_valid()) & is_numeric
         values = (x.value if type(x) is Formatted and not (bare and x.shown) else x for x in column)
-        return np.array([type(x) in (int, float) for x in values], bool)
+        in_json = (type(x) is Decimal and not (bare and str(x).endswith("0")) for x in column)
+        return np.array([a or type(x) in (int, float) for a, x in zip(in_json, values, strict=True)], bool)
 
     def take(self, rows: np.ndarray) -> "Table":
         typed = self.typed and [

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from hierloss._tables.numbers import marks_of
 from hierloss._tables.output import Output
 from hierloss._tables.spelling import quote_all
-from hierloss._tables.table import Form, Formatted, Table, cell_text
+from hierloss._tables.table import Form, Formatted, Table, cell_text, python_values
 
 TABLE_SUFFIXES = (".csv", ".parquet", ".xlsx")
 _XLSX_ROWS, _XLSX_COLUMNS, _XLSX_CELL = 1_048_576, 16_384, 32_767
@@ -94,14 +94,6 @@ def _arrow(results: pd.DataFrame) -> pa.Table:
         for _, column in results.items()
     ]
     return pa.table(columns, names=list(results.columns))
-
-
-def python_values(column: pa.ChunkedArray | list[Any]) -> list[Any]:
-    if isinstance(column, list):
-        return column
-    if column.type == pa.float32():  # 0.1, not 0.10000000149011612
-        column = column.cast(pa.string()).cast(pa.float64())
-    return column.to_pylist()
 
 
 def _decimal_mark(table: Iterable[Table], delimiter: str) -> str:

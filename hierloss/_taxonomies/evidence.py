@@ -17,6 +17,7 @@ from hierloss._taxonomies.words import are_row_numbers, is_code, is_sentence
 _SYNTAX = re.compile(
     r'^(</?[A-Za-z?!][^ ]*[ >]|[{}]|\[\w+\]$|@\w+ |"[^"]*" ?[:,;@]|".*"$)|(="|::=|[;{]$| [.=] ?$|\w\(\))'
 )
+_TITLE_LINES = 40  # that may be skipped without counting as lost
 
 
 def check_codes(grid: Grid, spec: Spec) -> None:
@@ -81,52 +82,65 @@ def has_second_sign(reading: Reading) -> bool:
     return chance < 0.01 or len(_strays(reading.above)[0]) <= 0.05 * len(keys)
 
 
-def unaccounted(reading: Reading, spec: Spec, grid: Grid) -> str | None:
-    """How a reading loses rows or ids, or makes nodes of what is none, if it does."""
-    nodes, skipped = reading.nodes, spec.skip[40:]
+def why_ruled_out(reading: Reading, spec: Spec, grid: Grid) -> str | None:
+    """How a reading makes nodes of what is none, or loses rows or ids, if it does."""
+    return _odd_names(reading) or _lost_rows(reading, spec, grid) or _odd_shape(reading, spec, grid)
+
+
+def _odd_names(reading: Reading) -> str | None:
+    nodes = reading.nodes
     names, is_flat = (nodes.titles or nodes.keys)[1:2000], not any(nodes.parents)
-    if 5 * len(odd := list(filter(_SYNTAX.search, {*names, *nodes.keys[1:2000]}))) > len(names):
-        return f"its names look like the syntax of another format, as {quote(min(odd))} does"
-    if (is_flat or not nodes.titles) and 2 * len(odd := list(filter(is_sentence, names))) > len(names):
-        return f"its names are sentences, such as {quote(odd[0])}"
+    syntax = sorted(filter(_SYNTAX.search, {*names, *nodes.keys[1:2000]}))
+    if 5 * len(syntax) > len(names):
+        return f"its names look like the syntax of another format, as {quote(syntax[0])} does"
+    sentences = list(filter(is_sentence, names))
+    if (is_flat or not nodes.titles) and 2 * len(sentences) > len(names):
+        return f"its names are sentences, such as {quote(sentences[0])}"
     starts = code_parents(name.split()[0] for name in names if is_flat and " " in name)
-    if 3 * len(odd := [code for code, up in starts.items() if up and is_code(code)]) > len(names):
-        return f"its names start with codes that nest, such as {quote(odd[0])}"
+    nested = [code for code, up in starts.items() if up and is_code(code)]
+    return (
+        f"its names start with nested codes like {quote(nested[0])}" if 3 * len(nested) > len(names) else None
+    )
+
+
+def _lost_rows(reading: Reading, spec: Spec, grid: Grid) -> str | None:
+    skipped = spec.skip[_TITLE_LINES:]
     if 10 * len(lost := sorted([*reading.unused, *skipped])) >= len(grid) + len(skipped):
         return f"a tenth of the lines or more have no code or give no node: line {line_ranges(lost)}"
-    keys, empty = set(nodes.keys), [row for row, node in enumerate(reading.rows) if not node]
-    for column in (column for column in grid.columns if empty and column.coded and not column.aside):
+    keys, empty = set(reading.nodes.keys), [row for row, node in enumerate(reading.rows) if not node]
+    for column in (column for column in grid.columns if reading.rows and not column.aside):
+        is_used = column.at in spec.used
         ids = [row for row in empty if is_code(column.cells[row]) and column.cells[row] not in keys]
-        if len(ids) > (0 if column.at in spec.used else len(keys) / 20) and not are_row_numbers(
-            column.values
+        if (
+            column.coded
+            and len(ids) > (0 if is_used else len(keys) / 20)
+            and not are_row_numbers(column.values)
         ):
             first = f"{quote(column.cells[ids[0]])} on line {grid.lines[ids[0]]}"
             return f"{len(ids):,} ids such as {first} are in no node"
-    for column in (
-        c for c in grid.columns if c.at not in spec.used and reading.rows and spec.kind != "codes"
-    ):
-        if not (
-            column.aside or (column.coded and column.variety > 0.9) or within(reading.rows, column.cells, 1.1)
-        ):
+        may_differ = is_used or spec.kind == "codes" or (column.coded and column.variety > 0.9)
+        if not (may_differ or within(reading.rows, column.cells, 1.1)):
             return f"{spec.column(column.at)} tells apart rows that are one node"
-    is_loose = (spec.levels and not grid.header) or spec.sep not in (None, ">")
-    too_few = spec.level is not None and spec.code is None and 10 * len(keys) < 9 * len(set(grid.rows))
-    own_tops = spec.levels and nodes.parents.count(0) > max(0.8 * len(grid), 20)
-    if too_few or own_tops or (is_loose and len(keys) > 3 * max(len(grid), 10)):
-        return (
-            f"{len(grid):,} rows make {len(keys) - 1:,} nodes, {nodes.parents.count(0) - 1:,} of them on top"
-        )
-    tops = (
-        [code for code, (ours, _) in _differences(reading).items() if not ours]
-        if spec.kind == "levels"
-        else []
-    )
-    if len(tops) >= max(5, len(keys) / 50):
-        return f"{quote(tops[0])} and {len(tops) - 1:,} more at the top extend other codes"
     return None
 
 
-def left_out(reading: Reading, spec: Spec, grid: Grid) -> str | None:
+def _odd_shape(reading: Reading, spec: Spec, grid: Grid) -> str | None:
+    size, tops = len(reading.nodes.keys) - 1, reading.nodes.parents.count(0) - 1
+    is_loose = (spec.levels and not grid.header) or spec.sep not in (None, ">")
+    too_few = spec.level is not None and spec.code is None and 10 * size < 9 * len(set(grid.rows))
+    too_many = (is_loose and size > 3 * max(len(grid), 10)) or (
+        spec.levels and tops > max(0.8 * len(grid), 20)
+    )
+    if too_few or too_many:
+        return f"{len(grid):,} rows make {size:,} nodes, {tops:,} of them at the top"
+    if spec.kind == "levels":
+        loose = [code for code, (ours, _) in _differences(reading).items() if not ours]
+        if len(loose) >= max(5, size / 50):
+            return f"{quote(loose[0])} and {len(loose) - 1:,} more at the top extend other codes"
+    return None
+
+
+def unused_column(reading: Reading, spec: Spec, grid: Grid) -> str | None:
     """How a column that the reading does not use tells against it, if one does."""
     nodes = reading.nodes
     untitled = sum(map(eq, nodes.keys[1:], (nodes.titles or [])[1:]))
@@ -139,9 +153,8 @@ def left_out(reading: Reading, spec: Spec, grid: Grid) -> str | None:
         if spec.kind == "codes" and column.says("depth") and len(column.values) <= 20:
             ranks = level_ranks(column.cells)
             level = {x: ranks[cell] for x, cell in zip(reading.rows, column.cells, strict=True) if x and cell}
-            if 10 * len(odd := [x for x in level if level[x] <= level.get(reading.above.get(x), -1)]) > len(
-                grid
-            ):
+            odd = [code for code in level if level[code] <= level.get(reading.above.get(code), -1)]
+            if 10 * len(odd) > len(grid):
                 return f"{len(odd):,} nodes such as {odd[0]!r} have no lower {name} than their parent"
         if 2 * column.cells.count("") < len(grid) and _nests_like_a_level(column, reading, spec):
             return f"{name} seems to be a level, and is left out"
@@ -172,11 +185,12 @@ def _nests_like_a_level(column: Column, reading: Reading, spec: Spec) -> bool:
 
 
 def remark_on_digits(reading: Reading) -> list[str]:
+    if not (differing := _differences(reading)):
+        return []
+    code, (ours, theirs) = next(iter(differing.items()))
     return [
         f"Nodes that would have another parent if nested by the codes' digits: {len(differing):,}, such as "
         f"{quote(code)} under {quote(theirs)}, not {quote(ours) if ours else 'at the top'}."
-        for differing in [_differences(reading)]
-        for code, (ours, theirs) in list(differing.items())[:1]
     ]
 
 

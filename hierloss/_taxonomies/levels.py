@@ -75,7 +75,8 @@ def likely_levels(columns: list[Column], language: str) -> Iterator[tuple[tuple[
     places = [x.column.at for x in chain[:-1]]  # a table may have its last level anywhere
     yield _places(chain), places in (sorted(places), sorted(places)[::-1])
     for candidate in shown[1:]:
-        in_order += [candidate] * _is_another_level(candidate, in_order)
+        if _is_another_level(candidate, in_order):
+            in_order.append(candidate)
     yield _places(in_order), all(x.rank or not x.column.header for x in in_order)
     yield _places(_longest_chain(candidates, language)), False
 

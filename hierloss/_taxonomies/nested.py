@@ -15,7 +15,7 @@ from hierloss._taxonomies.spec import Branches, Choice, Doubt, Links, Reading, T
 from hierloss._taxonomies.words import NOTES, Topic, is_code, only_header_words, says, text_kind, words
 
 BELOW = "\0"  # the key under which a record's children are gathered
-_CHILDREN = re.compile(r"(?i)^sub|child|nodes|items|narrower|kids")
+_CHILDREN = re.compile(r"(?i)^sub(?!j)|child|(\b|_)(nodes|items|narrower|kids|leaves|members)")
 _METADATA = {"version", "meta", "metadata", "schema", "license", "comment", "attributes", "tags"}
 _Entry = tuple[str, str, Any, dict[str, Any]]  # a node's name, code, children and fields
 
@@ -59,9 +59,8 @@ def _unwrapped(value: Any) -> Any:
     for item in held:  # the list grows as it is walked
         held += item.values() if isinstance(item, dict) else ()
     lists = [item for item in held if isinstance(item, list) and any(isinstance(x, dict) for x in item)]
-    if len(lists) == 1 and (
-        _names_parents(lists[0]) or len(_objects(lists[0])) == len(lists[0]) > max(20, len(held))
-    ):
+    is_alone = sum(isinstance(item, list) for item in held) == 1
+    if len(lists) == 1 and (_names_parents(lists[0]) or (is_alone and len(lists[0]) > max(20, len(held)))):
         return lists[0]
     if isinstance(value, dict) and "nodes" in value and (edges := value.get("links") or value.get("edges")):
         return edges
@@ -73,7 +72,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _keys_of_children(records: list[dict[str, Any]], options: TaxonomyOptions) -> list[str]:
-    """A key holds children if its name says so, or if it holds records or names them."""
+    """A key holds children if its name says so, or if its records have that key too."""
     if options.kind == "json" and options.columns:
         return as_list(options.columns)
     held: dict[str, list[Any]] = {}
@@ -81,21 +80,25 @@ def _keys_of_children(records: list[dict[str, Any]], options: TaxonomyOptions) -
         is_aside = says(key, *NOTES, "path", "parent") or words(key) & _METADATA
         if _CHILDREN.search(key) or (isinstance(value, list) and not is_aside):
             held.setdefault(key, []).extend(as_list(value))
-    named = list(filter(_CHILDREN.search, held))
     nested = [key for key in held if any(isinstance(x, dict) for x in held[key])]
-    ids = {name for record in records for name in role_of(record, options)}
-    listed = [key for key in held if held[key] and key not in nested]
-    linked = [key for key in listed if ids.issuperset(map(_text, held[key]))]
-    keys = [*nested, *(key for key in named if key not in nested + linked)] if nested else named or linked
-    if options.kind or (_names_parents(records) and not nested):
-        return keys
-    if named and set(keys) - set(named):
-        choices = [Choice({"kind": "json", "columns": x}, f"nested by {quote_all(x)}") for x in (keys, named)]
-        raise Doubt(f"the children of a node could be in {quote_all(keys)}", choices)
-    if listed and not keys:
-        choices = [Choice({"kind": "json", "columns": listed[:1]}, f"nested by {listed[0]!r}")]
-        raise Doubt(f"{listed[0]!r} names no record", [Choice({"kind": "paths"}, "a flat list"), *choices])
-    return keys
+    ids = {name for record in records for name in code_and_name(record, options)}
+
+    def is_sure(key: str) -> bool:
+        if key not in nested:  # beside nested records, a list of their ids only repeats them
+            return bool(_CHILDREN.search(key)) and not (nested and ids.issuperset(map(_text, held[key])))
+        is_recursive = any(key in item for item in held[key] if isinstance(item, dict))
+        return is_recursive or bool(_CHILDREN.search(key)) or says(f"{key} {re.sub('e?s$', '', key)}", "rank")
+
+    keys = list(filter(is_sure, held))
+    unsure = [key for key in nested or ([] if keys else held) if held[key] and key not in keys]
+    if unsure and not (options.kind or _names_parents(records)):
+        without = Choice({"kind": "json", "columns": keys}, f"nested by {quote_all(keys)}")
+        choices = [
+            Choice({"kind": "json", "columns": keys + unsure}, f"nested by {quote_all(keys + unsure)}")
+        ]
+        choices.append(without if keys else Choice({"kind": "paths"}, "a flat list"))
+        raise Doubt(f"it is unclear whether {quote_all(unsure)} holds children", choices)
+    return keys + unsure if options.kind == "json" else keys
 
 
 def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
@@ -106,11 +109,7 @@ def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
     if all(isinstance(below, list | None) and all(map(_is_scalar, below or ())) for _, _, below, _ in tops):
         keys = {code or name for name, code, _, _ in tops}
         edges = [(code or name, _text(child)) for name, code, below, _ in tops for child in below or ()]
-        are_ids = (
-            bool(edges)
-            and all(code for _, code, _, _ in tops)
-            and len({child for _, child in edges}) < len(edges)
-        )
+        are_ids = all(code for _, code, _, _ in tops) and len({child for _, child in edges}) < len(edges)
         linked = are_ids or any(child != parent and child in keys for parent, child in edges)
         if options.kind == "edges" or (options.kind is None and linked):  # children have entries of their own
             links = Links(options)
@@ -129,16 +128,14 @@ def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
     are_local = 4 * len({code for code, _ in coded}) < 3 * len(coded)  # they only tell siblings apart
     tree, nodes, texts = Branches(options, root=root[0]), [0], {}
     for up, (name, code, _, fields) in found[1:]:
-        above = tree.codes.get(nodes[up], [""])[0]
-        nodes.append(tree.add(0, nodes[up], name, code=above * (are_local and bool(code)) + code))
-        said = [
-            Text(kind, _text(x)) for key in fields if (kind := text_kind(key)) for x in as_list(fields[key])
-        ]
-        if said := [text for text in said if text.text not in ("", name)]:
-            texts[tree.key(nodes[-1])] = said
-    return Reading(
-        tree.nodes(), texts, remarks=["Codes repeat, so each is joined to its parent's."] * are_local
-    )
+        if are_local and code:
+            code = tree.codes.get(nodes[up], [""])[0] + code
+        nodes.append(node := tree.add(0, nodes[up], name, code=code))
+        said = [(kind, _text(x)) for key in fields if (kind := text_kind(key)) for x in as_list(fields[key])]
+        if said:
+            texts[tree.key(node)] = [Text(kind, text) for kind, text in said if text not in ("", name)]
+    remarks = ["Codes repeat, so each is joined to its parent's."] if are_local else []
+    return Reading(tree.nodes(), texts, remarks=remarks)
 
 
 def _as_grid(value: Any) -> Grid | None:
@@ -172,7 +169,7 @@ def _entries(value: Any, options: TaxonomyOptions) -> Iterator[_Entry]:
         for item in value:
             yield from [(_text(item), "", None, {})] if _is_scalar(item) else _entries(item, options)
     elif isinstance(value, dict) and BELOW in value:
-        code, name = role_of(value, options)
+        code, name = code_and_name(value, options)
         yield from (
             [(name or code, code, value[BELOW], value)] if name or code else _entries(value[BELOW], options)
         )
@@ -188,7 +185,7 @@ def _entries(value: Any, options: TaxonomyOptions) -> Iterator[_Entry]:
                 yield key, "", None if _is_scalar(item) else item, {}
 
 
-def role_of(record: dict[str, Any], options: TaxonomyOptions) -> tuple[str, str]:
+def code_and_name(record: dict[str, Any], options: TaxonomyOptions) -> tuple[str, str]:
     """A record's code and its name, either of which may be empty."""
     code, name, description = (_field(record, topic) for topic in ("code", "name", "description"))
     if not code and description and is_code(name):  # as in <name>A00</name><desc>Cholera</desc>

@@ -173,7 +173,8 @@ class Roles:
         columns = [c for c in columns if c.number is not None or topics(c.header) != {"depth"}]
         if len(codes := [c for c in columns if c.coded]) == 1 and codes[0].variety > 0.9:
             columns.remove(codes[0])  # each row's own code is no level
-        for found, is_shown in list(levels.likely_levels(columns, self.language))[bool(self.options.kind) :]:
+        likely = list(levels.likely_levels(columns, self.language))
+        for found, is_shown in likely[1:] if self.options.kind else likely:  # that kind means left to right
             if len(found) > 1:
                 doubt = "nothing shows that all these columns are levels"
                 yield replace(self._by_columns(found), doubt=None if is_shown else doubt)
@@ -279,8 +280,9 @@ class Roles:
             is_list = len(self.columns) < 3 and all(c.coded for c in self.columns if c is not column)
             is_likely = column.says("path") or (is_list and not self.options.kind and not self.nested_codes)
             mark = sep or path_mark(column.cells, unusual=is_likely)
-            if mark and any(mark in cell for cell in column.values) and not column.prose:
-                found += [(column, mark)] * (2 * column.cells.count("") < len(column.cells))
+            is_filled = 2 * column.cells.count("") < len(column.cells)
+            if mark and is_filled and any(mark in cell for cell in column.values) and not column.prose:
+                found.append((column, mark))
         return max(found, key=lambda pair: (pair[1] == ">", not pair[0].coded), default=None)
 
     @cached_property

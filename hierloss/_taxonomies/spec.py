@@ -85,9 +85,8 @@ class Spec:
     def nesting(self) -> str:
         """How the nodes nest, in words for a message."""
         if self.kind == "codes":
-            return "nested by the codes' digits" + f" below {self.column(self.parent)}" * (
-                self.parent is not None
-            )
+            below = "" if self.parent is None else f" below {self.column(self.parent)}"
+            return f"nested by the codes' digits{below}"
         if self.kind == "paths":
             return f"paths with sep {self.sep!r}" if self.sep else "a flat list"
         if self.level is not None:
@@ -261,8 +260,6 @@ class Links:
         self._conflicts: dict[str, tuple[int, list[str | None]]] = {}
 
     def add(self, line: int, parent: str | None, child: str, *, title: str = "", length: float = 1.0) -> None:
-        if len(self.parents) >= MAX_NODES:
-            raise ValueError(too_large())
         if title and self.titles.setdefault(child, title) != title:
             raise _two_titles(line, child, self.titles[child], title)
         known = self.parents.get(child)

@@ -52,6 +52,7 @@ _SKOS_CONTEXT = {
     **{term: {"@type": "@id"} for term in ("broader", "narrower", "skos:broader", "skos:narrower")},
     **{term: {"@container": "@language"} for term in ("prefLabel", "altLabel", "definition", "scopeNote")},
 }
+_TRUE = {(None, "true"), (None, "1")}
 _QUOTED_OR_COMMENT = re.compile(r"'[^']*'|\[[^\]]*\]")
 
 
@@ -140,7 +141,7 @@ def read_rdf(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple[Spec
     titles = {
         node: [*in_language(labels[node], language, or_any=True), _last_part(node)][0] for node in parents
     }
-    deprecated = {node for node in parents if (None, "true") in statements.texts(node, f"{_OWL}deprecated")}
+    deprecated = {node for node in parents if _TRUE & set(statements.texts(node, f"{_OWL}deprecated"))}
     deprecated -= {parent for node in parents.keys() - deprecated for parent in parents[node]}
 
     notations = {

@@ -53,12 +53,17 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
             failures[name] = f". Sheet {quote(name)}: {error}"
     trees = {name: reading.nodes for name, (_, reading) in found.items()}
     nested = [name for name in trees if any(trees[name].parents)]
-    lists = [name for name in trees if trees[name].titles] if not nested else []  # a sheet for each level
-    if lists[1:] or options.sheet == "*":
+    names.sort(key=lambda name: -len(sheets[name].rows))
+    large = [name for name in names if 10 * len(sheets[name].rows) > len(sheets[names[0]].rows)]
+    refusal += "".join([failures[name] for name in large if name in failures][:1])
+    parts = [name for name in trees if trees[name].titles or name in nested]
+    if options.sheet == "*" or (parts[1:] and not nested):  # flat lists may be a sheet for each level
         with suppress(ValueError):
-            if any((joined := _joined([trees[name] for name in nested or lists], spec))[1].nodes.parents):
+            joined = _joined([trees[name] for name in parts], spec)
+            if any(joined[1].nodes.parents) and set(large) <= set(parts):
+                joined[1].texts = {key: x for name in parts for key, x in found[name][1].texts.items()}
                 return joined
-        raise ValueError(f"its sheets {quote_all(trees)} do not make one tree; {refusal.partition('; ')[2]}")
+        raise ValueError(f"together its sheets make no tree; {refusal}")
     best = max(nested or trees, key=lambda name: len(trees[name].keys), default=None)
     known = set(trees[best].keys[1:]) if best else set()
 
@@ -68,22 +73,18 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
             new = set(trees[name].keys[1:]) - known
             return len(new) > (0 if 2 * len(trees[name].keys) > len(known) else len(known) / 10)
         rows = [set(tidy_row(list(map(cell_text, row)))) - {""} for _, row in sheets[name].rows]
-        return sum(bool(row) and known.isdisjoint(row) for row in rows) > len(known) * (
-            4 if name in trees and nested else 0.5
-        )
+        most = 4 * len(known) if name in trees and nested else len(known) / 2  # a flat list may be an index
+        return sum(bool(row) and known.isdisjoint(row) for row in rows) > most
 
-    names.sort(key=lambda name: -len(sheets[name].rows))
     others = [name for name in names if name != best]
     if not best or any(map(is_rival, others)):
-        large = (name for name in names if 10 * len(sheets[name].rows) > len(sheets[names[0]].rows))
         choices = [
-            Choice({"sheet": name}, f"the sheet {quote(name)}")
-            for name in sorted(large, key=lambda x: x != best)
+            Choice({"sheet": x}, f"the sheet {quote(x)}") for x in sorted(large, key=lambda x: x != best)
         ]
         keys = [key for name in nested for key in trees[name].keys[1:]]
         if nested[1:] and len(keys) == len(set(keys)):  # a sheet for each branch
             choices.insert(0, Choice({"sheet": "*"}, "all the sheets together"))
-        raise Doubt(refusal + failures.get(names[0], ""), choices)
+        raise Doubt(refusal, choices)
     found[best][1].others += [{"sheet": name} for name in others]
     return found[best]
 
@@ -91,7 +92,7 @@ def read_workbook(source: Source, spec: Spec, options: TaxonomyOptions) -> tuple
 def _joined(trees: list[Nodes], spec: Spec) -> tuple[Spec, Reading]:
     """The nodes of several sheets as one table."""
     rows = [
-        [key, (tree.titles or tree.keys)[node], tree.keys[tree.parents[node]] * bool(node)]
+        [key, (tree.titles or tree.keys)[node], tree.keys[tree.parents[node]] if node else ""]
         for tree in trees
         for node, key in enumerate(tree.keys)
     ]
@@ -104,8 +105,11 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
     if options.columns:
         roles = [x for x in (options.code, options.title, options.parent, options.level) if x is not None]
         grid = grid.select([*as_list(options.columns), *roles])
-    possible, flawed = list[Choice](), list[Choice]()
-    failures, has_error = list[str](), False  # no later reading can make up for an error in the file
+    doubtful, flawed = (
+        list[Choice](),
+        list[Choice](),
+    )  # the readings to offer; a flawed one leaves a column out
+    failures, is_faulty = list[str](), False  # why others are not, and whether the file itself is at fault
     for spec in Roles(grid, replace(base, names=tuple(grid.header)), options).proposals():
         if options.kind:
             return _read_by_spec(grid, spec, options)
@@ -113,28 +117,36 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
             evidence.check_codes(grid, spec)
             spec, reading = _read_by_spec(grid, spec, options)
         except ValueError as error:
-            if spec.kind in ("edges", "parents") and not (possible or spec.doubt):
+            if doubtful or spec.doubt:  # a weak guess may well fail
+                continue
+            if spec.kind in ("edges", "parents"):
                 raise
-            if not (possible or spec.doubt):
-                failures, has_error = [*failures, f"{error}. It was read as {spec.nesting}"], True
+            failures.append(f"{error}. It was read as {spec.nesting}")
+            is_faulty = True
             continue
-        if loss := evidence.unaccounted(reading, spec, grid):  # so it is not even offered
+        if loss := evidence.why_ruled_out(reading, spec, grid):
             failures.append(
-                f"read as {spec.nesting}, {loss}; mend that, or name its columns and {option('kind')}"
+                f"read as {spec.nesting}, {loss}; mend that, or set the columns and {option('kind')}"
             )
             continue
-        flaw, doubt = evidence.left_out(reading, spec, grid), spec.doubt
+        flaw, doubt, is_flat = (
+            evidence.unused_column(reading, spec, grid),
+            spec.doubt,
+            not any(reading.nodes.parents),
+        )
         if spec.kind == "codes" and not evidence.has_second_sign(reading):
             doubt = doubt or "nothing but the look of the codes says so"
-        if not any(reading.nodes.parents) and (flawed or failures):
+        if is_flat and (flawed or failures):
             doubt = doubt or "it seems to nest"
-        if not (flaw or doubt or possible or has_error):
+        if not (flaw or doubt or doubtful or is_faulty):
             return spec, reading
-        if not (failures and (flaw or doubt)) and (any(reading.nodes.parents) or not flaw):
-            choice = Choice(spec.options, spec.nesting, flaw or doubt, spec.kind == "codes" and not flaw)
-            (flawed if flaw else possible).append(choice)
-    choices = possible if failures else possible + flawed
-    raise Doubt([*failures, "it is unclear how it nests"][0], choices, is_final=has_error)
+        if flaw and not is_flat:
+            flawed.append(Choice(spec.options, spec.nesting, flaw))
+        elif not (flaw or (doubt and failures)):
+            doubtful.append(Choice(spec.options, spec.nesting, doubt, by_look=spec.kind == "codes"))
+    if failures:
+        raise Doubt(failures[0], doubtful, is_final=is_faulty)
+    raise Doubt("it is unclear how it nests", doubtful + flawed)
 
 
 def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:

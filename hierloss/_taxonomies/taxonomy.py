@@ -139,7 +139,8 @@ def _offers(source: Source, options: TaxonomyOptions, doubt: Doubt) -> list[tupl
     for choice in doubt.choices[:6]:
         try:
             tree = checked_hierarchy(_read(source, changed := replace(options, **choice.options))[1].nodes)
-            offers += [(choice, tree)] * all(tree != other for _, other in offers)
+            if all(tree != other for _, other in offers):
+                offers.append((choice, tree))
         except ValueError as error:
             more = _offers(source, changed, error) if isinstance(error, Doubt) and changed != options else []
             offers += [(x._replace(options=choice.options | x.options), tree) for x, tree in more]

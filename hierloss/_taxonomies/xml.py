@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 from hierloss._settings import TaxonomyOptions
 from hierloss._tables.source import Source
 from hierloss._tables.spelling import tidy
-from hierloss._taxonomies.nested import BELOW, role_of
+from hierloss._taxonomies.nested import BELOW, code_and_name
 from hierloss._taxonomies.spec import Links, Reading, Spec, Tagged, Text, choose_language, in_language, option
 from hierloss._taxonomies.words import NOTES, says, text_kind, topics
 
@@ -109,16 +109,13 @@ def read_xml(source: Source, options: TaxonomyOptions) -> list[dict[str, Any]]:
     written = (element for element in top.iter() if _language(element) or tidy(element.text or ""))
     language = choose_language((_language(x) or _language(top) for x in written), options.language)
     is_bare = not any(element.attrib or tidy(element.text or "") for element in top.iter())
-    tables = []
 
     def records(element: Element) -> list[dict[str, Any]]:
         """Its own, or those within it if it has no code and no name."""
         inner = [x for x in element if not (says(x.tag, *NOTES, "parent") or x.tag.lower() in _NO_NODES)]
         below = [record for x in inner if is_bare or not _is_field(x, element) for record in records(x)]
         record = {"name": element.tag} if is_bare else _fields(element, language)
-        if len(below) > 1 and not any(x[BELOW] for x in below):
-            tables.append(below)
-        return [record | {BELOW: below}] if any(role_of(record, options)) else below
+        return [record | {BELOW: below}] if any(code_and_name(record, options)) else below
 
     try:
         found = records(top)
@@ -128,7 +125,8 @@ def read_xml(source: Source, options: TaxonomyOptions) -> list[dict[str, Any]]:
         raise ValueError(
             f"no elements in it have a code or a name; set {option('title')} to what names a node"
         )
-    return tables[0] if len(tables) == 1 and len(tables[0]) > 20 else found
+    rows = found[0][BELOW] if len(found) == 1 else found  # a table may lie within a named element
+    return rows if len(rows) > 20 and not any(row[BELOW] for row in rows) else found
 
 
 def _is_field(element: Element, parent: Element) -> bool:
@@ -140,14 +138,14 @@ def _is_field(element: Element, parent: Element) -> bool:
     is_listed = (
         len(parent) == 1 or parent[0].tag == parent[1].tag or parent[-2].tag == parent[-1].tag == element.tag
     )
-    kinds = {"rank", "child", *["code"] * (len(parent) > 2 and bool(element.attrib))}
+    kinds = {"rank", "child", "code"} if len(parent) > 2 and element.attrib else {"rank", "child"}
     return not (element.tag == parent.tag or (is_listed and set() < topics(element.tag) <= kinds))
 
 
 def _fields(element: Element, language: str | None) -> dict[str, Any]:
     """An element's attributes, its own text, and the text of each child that is a value."""
     values: dict[str, list[Tagged]] = {}
-    for child in element if len(element) < 200 else ():
+    for child in element:
         if says(child.tag, "parent"):  # whose value may be a reference within it
             keys = (value for inner in child.iter() for value in inner.attrib.values())
             values.setdefault(child.tag, []).append((None, tidy("".join(child.itertext())) or next(keys, "")))

@@ -108,7 +108,7 @@ def test_calibrate_takes_its_audit_sample_and_training_takes_all(workbook, offic
 def test_it_survives_deleted_columns_and_notices_deleted_lines(cli, workbook, office, coder, month):
     fill(workbook, lambda line: month.label[int(line.id)])
     lines, command = read(workbook), ["predict", office / "run/model", office / "archive.csv", "-o", workbook]
-    assert "coders' work" in cli(*command, fails=True)
+    assert "no earlier output" in cli(*command, fails=True)
     assert "problem: 2 of" in cli("check", workbook, "--taxonomy", office / "codes.csv")  # the empty texts
     with pytest.warns(UserWarning):
         expected = coder.evaluate(workbook)

@@ -138,8 +138,9 @@ def test_labelled_rows_choose_the_reading(tmp_path):
 
     (file := tmp_path / "t.csv").write_text("title,isco,code\nBaker,7512,K7\nCook,5120,K2\nVet,2250,K9")
     assert check(["7512", "5120", "2250"]).empty and check(["K7", "K2"]).empty
-    with pytest.raises(ValueError, match=r"t\.csv has none of the 3 labels"):
+    with pytest.raises(ValueError, match=r"t\.csv has none of the labels"):
         check(["1", "2", "3"])
+    assert len(check(["7512"] * 100 + list("abcdefghijklmnopqrstuvwxyz"))) == 26
     file.write_text("1000,a\n1100,b\n1110,c\n1200,d\n2000,e\n2100,f")
     assert check(["1110", "1200", "2100"]).empty
     with pytest.raises(ValueError, match="nothing but the look"):
@@ -158,8 +159,8 @@ BY_AREA = ["id,name,Bereich", *(f"{x + 100},name {x},{x % 5 + 11}" for x in rang
         (["a,b,c", "d,e"], [2, 3]),
         (["My code,The title", "1000,a", "1100,b", "1110,c", "2000,d"], [3, 1]),
         (BY_AREA, [2]),
-        (['[{"name": "A", "children": [{"name": "B"}], "leaves": [{"name": "C"}]}, {"name": "D"}]'], [2, 2]),
-        (['[{"id": 1, "name": "A", "limits": ["rare"]}, {"id": 2, "name": "B"}]'], [1, 2]),
+        (['[{"name": "A", "children": [{"name": "B"}], "links": [{"name": "C"}]}, {"name": "D"}]'], [2, 2]),
+        (['[{"id": 1, "name": "A", "limits": ["rare"]}, {"id": 2, "name": "B"}]'], [2, 1]),
     ],
 )
 def test_a_refusal_shows_readings_and_its_options_give_them(cli, tmp_path, lines, heights):
@@ -212,8 +213,8 @@ def test_definitions_notes_and_synonyms_are_kept(tmp_path):
             "'110' and 4 more at the top",
         ),
         (
-            ["a,b,c,d", *(f"{x},t {x},{x % 7}7,u" for x in (11, 12, 111, 121)), ",,118,v", ",,119,w"],
-            "2 ids such as '118' on line 6 are in no node",
+            ["code,title,more", "1,Farms,", *(f"1{x},Crops {x},{x}7" for x in range(9)), ",,118"],
+            "1 ids such as '118' on line 12 are in no node",
         ),
         ([json.dumps(BESIDE)], "4 codes stand beside one that they extend"),
     ],
@@ -272,3 +273,16 @@ def test_options_that_leave_no_level_are_refused(tmp_path):
 def test_a_code_on_two_lines_is_reported(tmp_path):
     text = "code,title\n10,Food\n10.2,Fish\n10.2,Fish\n10.3,Fruit"
     assert "such as '10.2'" in taxonomy(tmp_path, text).description
+
+
+def test_one_long_branch_is_not_taken_for_the_whole_file(tmp_path):
+    names = [f"Food {a}{b}" for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
+    items = "".join(f'<item name="{name}"/>' for name in names)
+    xml = f'<all><group><name>Food</name>{items}</group><group name="Drink"><item name="tea"/></group></all>'
+    for text in (xml, json.dumps({"Food": [{"name": name} for name in names], "Drink": ["tea"]})):
+        assert paths(read(tmp_path, text)) == {
+            "Food",
+            "Drink",
+            "Drink > tea",
+            *(f"Food > {x}" for x in names),
+        }

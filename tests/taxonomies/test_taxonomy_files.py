@@ -142,6 +142,9 @@ def test_sheets_that_are_levels_or_branches(tmp_path):
     with pytest.raises(ValueError, match="all the sheets together") as error:
         read_hierarchy(file := workbook(tmp_path / "b.xlsx", Farms=rows[:3], Woods=rows[3:]))
     assert paths(read_hierarchy(file, **offers(error.value)[0])) == expected
+    workbook(file, Farms=rows[:3], Woods=rows[3:], Mines=[["03", "Mines"], ["031", "Coal"], ["031", "Salt"]])
+    with pytest.raises(ValueError, match=r"make no tree.*Sheet 'Mines': line 3"):
+        read_hierarchy(file, sheet="*")
 
 
 @pytest.mark.parametrize("text", ["a > b\na > c\na > d", "a,b\na,c\na,d\na,e"])
