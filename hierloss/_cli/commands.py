@@ -9,7 +9,9 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,12 +34,16 @@ from hierloss._tables.spelling import fold, printable
 from hierloss._tables.table import Table
 from hierloss._tables.writers import TABLE_SUFFIXES, write_table
 
-# The last columns of what each command writes, after any prefix. A column beyond them is somebody's work.
-_LAST_COLUMNS = {
-    "predict": r"prediction\n(\1level\n)?\1confidence\n\1review\n"
-    r"(\1(code|reason|top\d+(_code|_confidence)?)\n)*",
-    "check": r"line\n\1problem\n\1reason\n(\1suggestion\n\1probability\n)?",
+# The last columns of what each command writes, after any prefix, and what the cells of its `key` hold.
+# A column beyond them is somebody's work.
+_EARLIER = {
+    "predict": (
+        r"prediction\n(\1level\n)?\1confidence\n(?P<key>\1review)\n(\1(code|reason|top\d+\w*)\n)*",
+        "true|false",
+    ),
+    "check": (r"line\n(?P<key>\1problem)\n\1reason\n(\1suggestion\n\1probability\n)?", ".*(label|text).*"),
 }
+
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -304,21 +310,23 @@ def _table_output(arguments: Namespace, *rows: Path | None, others: Sequence[Any
     """`-o`, checked. It comes from these files of `rows`, and the `others` are inputs too."""
     _form(arguments)
 
-    def is_own(file: Path) -> bool:
-        with suppress(ValueError, OSError):
-            table = open_table(Source(file), ["prediction", "problem"]).empty
-            header = "".join(f"{fold(name)}\n" for name in table.header)
-            ending = f"(?m)^(.*){_LAST_COLUMNS[arguments.command]}\\Z"
-            return bool(re.search(ending, header)) and not (table.form.other_sheets or table.find(FINAL))
-        return False
-
     origin = (
         Origin().including(*rows).including(getattr(arguments, "model", None), *others, limits_readers=False)
     )
-    replaces = is_own if arguments.command in _LAST_COLUMNS else None
+    replaces = partial(_is_earlier, *_EARLIER[arguments.command]) if arguments.command in _EARLIER else None
     return output_file(
         arguments.output, origin, TABLE_SUFFIXES, overwrite=arguments.overwrite, is_own=replaces
     )
+
+
+def _is_earlier(ending: str, cells: str, file: Path) -> bool:
+    """Whether a file is one that a command wrote; see `_EARLIER`."""
+    with suppress(ValueError, OSError):
+        *_, table = islice(open_table(Source(file), ["prediction", "problem"]), 2)
+        found = re.search(f"(?m)^(.*){ending}\\Z", "".join(f"{fold(name)}\n" for name in table.header))
+        if found and not (table.form.other_sheets or table.find(FINAL)):
+            return all(re.fullmatch(cells, fold(cell)) for cell in table.texts([found["key"]]))
+    return False
 
 
 def _form(arguments: Namespace) -> dict[str, str]:

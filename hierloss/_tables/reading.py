@@ -125,9 +125,10 @@ def open_table(
     notes = []
     if not source.encoding.startswith("utf"):
         sample = next((line.strip() for line in source.lines() if not line.isascii()), "")
+        start = max(next((at for at, x in enumerate(sample) if not x.isascii()), 0) - 30, 0)
         notes.append(
-            f"Text read as {source.encoding}, as in {quote(sample[:80])}; if that is garbled, name its "
-            "encoding (--encoding; in a run, data.encoding=)."
+            f"Text read as {source.encoding}, as in {quote(sample[start : start + 80])}; if that is "
+            "garbled, name its encoding (--encoding; in a run, data.encoding=)."
         )
     if is_json(source):
         header = list(dict.fromkeys(key for _, record in read_records(source) for key in record))

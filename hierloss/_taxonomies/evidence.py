@@ -134,9 +134,12 @@ def _odd_shape(reading: Reading, spec: Spec, grid: Grid) -> str | None:
     if too_few or too_many:
         return f"{len(grid):,} rows make {size:,} nodes, {tops:,} of them at the top"
     if spec.kind == "levels":
-        loose = [code for code, (ours, _) in _differences(reading).items() if not ours]
+        differing = _differences(reading)
+        loose = [code for code, (ours, _) in differing.items() if not ours]
         if len(loose) >= max(5, size / 50):
             return f"{quote(loose[0])} and {len(loose) - 1:,} more at the top extend other codes"
+        if spec.levels and 4 * sum(len(code) > len(up) for code, (_, up) in differing.items()) > size:
+            return "many codes stand apart from those that they extend"
     return None
 
 
@@ -211,4 +214,7 @@ def _differences(reading: Reading) -> dict[str, tuple[str, str]]:
     codes = list(filter(is_code, ours)) if reading.nodes.titles else []
     digits = {} if are_row_numbers(codes) else code_parents(codes)
     nests = many_nest(digits) and nest_by_design(digits)
-    return {code: (ours[code], up) for code, up in digits.items() if nests and up and up != ours[code]}
+    extending = {
+        x: up for x, up in digits.items() if nests and up and x.startswith(up.rstrip("0")) and not x.isalpha()
+    }
+    return {code: (ours[code], up) for code, up in extending.items() if up != ours[code]}

@@ -160,23 +160,21 @@ def read_codes(grid: Grid, spec: Spec, options: TaxonomyOptions) -> Reading:
     if len(headings) < 2 or any(codes[: headings[0]]) or any(is_sentence(texts[row]) for row in headings):
         headings = []
     links, uncoded, heading, above = Links(options), UncodedRows(), None, ""
-    for row, (line, code, title, section) in enumerate(
-        zip(grid.lines, codes, titles, grid[spec.parent], strict=True)
-    ):
-        heading = section or heading
+    for row, (line, (section, section_title)) in enumerate(grid.read(spec.parent, spec.referred)):
+        code, title, heading = codes[row], titles[row], section or heading
+        if section and section not in links.parents:
+            links.add(line, None, section, title=section_title or ("" if code else title))
         if section and not code:
-            links.add(line, None, section, title=title)
-        elif code:
+            continue
+        if code:
             title = title or links.titles.get(code, code)
             links.add(line, parents[code] or heading, above := code, title=title)
         elif row in headings:
             links.add(line, None, heading := texts[row], title=titles[row] or texts[row])
         else:
             uncoded.add(line, texts[row], above)
-    nodes, rows = (
-        links.nodes(single_top_is_root=False),
-        [a or b for a, b in zip(codes, grid[spec.parent], strict=True)],
-    )
+    nodes = links.nodes(single_top_is_root=False)
+    rows = [code or section for code, section in zip(codes, grid[spec.parent], strict=True)]
     return uncoded.reading(nodes, row_texts(grid, spec, rows), rows, links.parents)
 
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
+from hierloss._taxonomies.codes import code_parents
 from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.spec import Level
 from hierloss._taxonomies.words import bare_code, is_code, is_in, says, words
@@ -57,6 +58,23 @@ def given_levels(columns: list[Column], language: str) -> tuple[Level, ...]:
     return _places(_paired(columns, language))
 
 
+def sections(
+    columns: list[Column], codes: Column, language: str, given: Column | None
+) -> tuple[Column | None, ...]:
+    """The column that gathers the top ones of nested codes, and that of its names, if there are any."""
+    parents = code_parents(codes.cells)
+    tops = [code for code in parents if not parents[code]]
+    for code, name, cells in _filled_down(_paired(columns, language)):
+        column, section = code or name, dict(zip(map(bare_code, codes.cells), cells, strict=True))
+        values = {section[top] for top in tops}
+        are_whole = all(section[x] == section[up] for x, up in parents.items() if up) and "" not in values
+        gathers = len(values) < len(tops) and len(list(groupby(cells))) == len(values)
+        is_section = are_whole and len(values) > 1 and (gathers or (code and _is_lettered(code)))
+        if column is given or (is_section and not given):
+            return column, code and name
+    return given, None
+
+
 def likely_levels(columns: list[Column], language: str) -> Iterator[tuple[tuple[Level, ...], bool]]:
     """Choices of levels, the likeliest first, each with whether the table itself speaks for it."""
     candidates = _filled_down(_paired(columns, language))
@@ -68,7 +86,7 @@ def likely_levels(columns: list[Column], language: str) -> Iterator[tuple[tuple[
         if x.name
         or x.rank
         or not x.column.full
-        or is_lettered(x.column)
+        or _is_lettered(x.column)
         or any(_extends(x.column, other) or _extends(other, x.column) for other in codes)
     ]
     chain, in_order = _longest_chain(shown, language), shown[:1]
@@ -91,7 +109,7 @@ def _places(levels: list[_Candidate]) -> tuple[Level, ...]:
 
 def _paired(columns: list[Column], language: str) -> list[_Candidate]:
     """Each column of codes with the one that best names them, in the order of the columns."""
-    codes = [column for column in columns if column.coded or is_lettered(column)]
+    codes = [column for column in columns if column.coded or _is_lettered(column)]
 
     def fit(pair: tuple[Column, Column]) -> tuple[float, ...]:
         code, name = pair
@@ -125,7 +143,7 @@ def _names(names: Column, codes: Column) -> bool:
     return "" not in given and len(pairs) <= 1.25 * len(codes.values) and 2 * len(given) > len(codes.values)
 
 
-def is_lettered(column: Column) -> bool:
+def _is_lettered(column: Column) -> bool:
     return all(re.fullmatch("[A-Z]{1,3}|[IVX]+", bare_code(cell)) for cell in column.values)
 
 

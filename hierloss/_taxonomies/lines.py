@@ -11,6 +11,7 @@ from hierloss._tables.delimited import WHOLE_LINE, filled, find_separator
 from hierloss._tables.source import Row
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.grid import indent
+from hierloss._taxonomies.spec import Choice, Doubt
 from hierloss._taxonomies.words import (
     are_codes,
     bare_code,
@@ -282,6 +283,15 @@ def _header_of_names(lines: list[int], cells: list[list[str]]) -> tuple[int | No
         one_tree = len(starts - rest - {""}) == 1 or len(rest - starts - {""}) == 1
         if (one_tree and starts & rest) or any(map(has_header_word, first)):
             return titles, titles + 1
+        if (
+            filled(first) > 2
+            and len(body) > 4
+            and len(set(first)) == len(first)
+            and not any(map(is_code, first))
+        ):
+            line = lines[titles]
+            choices = [Choice({"header": line}, "below a header"), Choice({"header": 0}, "without a header")]
+            raise Doubt(f"line {line} shares no cell with another, so it may be the header", choices)
     columns = zip(first, zip_longest(*body, fillvalue=""), strict=False)
     if filled(first) > 1 and len(body) > 1 and any(are_codes(x) and not is_code(top) for top, x in columns):
         return titles, titles + 1

@@ -135,7 +135,8 @@ def read_nested(value: Any, options: TaxonomyOptions) -> Reading | Grid:
         if said:
             texts[tree.key(node)] = [Text(kind, text) for kind, text in said if text not in ("", name)]
     remarks = ["Codes repeat, so each is joined to its parent's."] if are_local else []
-    return Reading(tree.nodes(), texts, remarks=remarks)
+    others = [{"code": key} for key in found[-1][1][3] if key != BELOW and options.code is None]
+    return Reading(tree.nodes(), texts, remarks=remarks, others=others)
 
 
 def _as_grid(value: Any) -> Grid | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies import levels
@@ -13,7 +13,16 @@ from hierloss._taxonomies.grid import Column, Grid, place
 from hierloss._taxonomies.layouts import NO_PARENT, level_ranks
 from hierloss._taxonomies.lines import path_mark
 from hierloss._taxonomies.spec import INDENT, Level, Spec
-from hierloss._taxonomies.words import NOTES, are_codes, are_row_numbers, bare_code, is_in, is_number, topics
+from hierloss._taxonomies.words import (
+    NOTES,
+    are_codes,
+    are_row_numbers,
+    bare_code,
+    is_code,
+    is_in,
+    is_number,
+    topics,
+)
 
 
 class Roles:
@@ -35,7 +44,7 @@ class Roles:
             yield from self._by_layout()
             yield self._by_columns(levels.given_levels(self.columns, self.language))
         elif kind in ("paths", "codes"):
-            yield self._by_paths() if kind == "paths" else self._by_codes()
+            yield from [self._by_paths()] if kind == "paths" else self._by_codes()
         elif kind:
             raise ValueError(f"this is a table, so its kind cannot be {kind!r}")
         else:
@@ -56,12 +65,12 @@ class Roles:
             yield from self._by_links()
         yield from self._by_stated_levels()
         if self.nested_codes and not is_stepped:
-            yield self._by_codes()
+            yield from self._by_codes()
         yield from self._by_layout()
         if is_stepped:
             yield from self._by_links()
         if self._code_parents:
-            yield self._by_codes()
+            yield from self._by_codes()
         yield self._by_paths()
 
     def _by_links(self) -> Iterator[Spec]:
@@ -197,21 +206,21 @@ class Roles:
         title = title or (None if codes else self.columns[-1])
         return replace(self.base, kind="levels", level=level, code=place(codes), title=place(title))
 
-    def _by_codes(self) -> Spec:
+    def _by_codes(self) -> Iterator[Spec]:
         codes = self.given.get("code") or self.nested_codes or next(iter(self._code_parents), None)
         codes = codes or max(self.columns, key=lambda c: (c.says("code"), c.coded))
         doubt = None if self.nested_codes else "they could be ids of which some happen to extend others"
-        lettered = (
-            c for c in self.columns if c.at < codes.at and c.full and levels.is_lettered(c) and not c.aside
+        title, given = self._title_column(codes), self.given.get("parent")
+        others = [c for c in self.columns if c not in (codes, title) and not (c.aside or c is self.level)]
+        spec = replace(self.base, kind="codes", code=codes.at, title=place(title), doubt=doubt)
+        parent, names = levels.sections(
+            others if given or not self.options.kind else [], codes, self.language, given
         )
-        sections = (
-            c for c in lettered if c.values.isdisjoint(codes.values) and levels.within(codes.cells, c.cells)
-        )
-        parent = self.given.get("parent") or next(
-            (c for c in sections if len(list(groupby(c.cells))) == len(c.values) > 2), None
-        )
-        spec = replace(self.base, kind="codes", code=codes.at, parent=place(parent), doubt=doubt)
-        return replace(spec, title=place(self._title_column(codes, parent)))
+        if parent:
+            is_sure = given or names or parent.says("rank") or all(map(is_code, parent.values))
+            doubt = doubt or (None if is_sure else f"{spec.column(parent.at)} may be no level")
+            yield replace(spec, parent=parent.at, referred=place(names), doubt=doubt)
+        yield spec
 
     def _by_paths(self) -> Spec:
         """A column of paths, or a flat list."""
@@ -255,7 +264,7 @@ class Roles:
         is_titles = max(map(len, column.values)) > 30 or topics(column.header) == {"name"}
         if is_titles and not column.says("depth"):
             return False
-        ranks, numbers = level_ranks(column.cells), all(map(str.isdecimal, column.values))
+        ranks, numbers = level_ranks(column.cells), all(x.isdecimal() and len(x) < 3 for x in column.values)
         if numbers and topics(column.header) == {"depth"}:
             return True
         if self.nested_codes:
@@ -329,7 +338,8 @@ class Roles:
         if is_flag or 3 * len(above) <= len(self.grid):
             return False
         is_deep = len(above.keys() & above.values()) ** 2 >= len(self.grid) / 4  # many parents have one too
-        if self.nested_codes is None or (is_deep and len(parents.values) > len(self.grid) ** 0.5):
+        may_overrule = is_deep and (not parents.header or parents.says("rank"))  # unlike `Old code`
+        if self.nested_codes is None or (may_overrule and len(parents.values) > len(self.grid) ** 0.5):
             return parents is not self.level
         digits = self._code_parents[self.nested_codes]
         code_of = dict(zip(ids.cells, map(bare_code, self.nested_codes.cells), strict=True))
@@ -363,7 +373,8 @@ class Roles:
         def fit(c: Column) -> tuple[bool, ...]:
             complete = c.cells.count("") <= 0.1 * len(self.grid)
             plain, says_name = not (c.says(*NOTES, "number") or c.prose), c.says("name")
-            return c in varied, plain or says_name, complete, is_in(c.header, self.language), says_name, plain
+            by_header = is_in(c.header, self.language), says_name, plain
+            return c in varied, plain or says_name, complete, *by_header, c.variety > 0.5
 
         named = [
             c

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from hierloss._core.hierarchy import Hierarchy
@@ -53,7 +53,7 @@ class Spec:
     levels: tuple[Level, ...] = ()  # from the top down
     sep: str | None = None  # between the names of a path; None for a flat list
     length: int | None = None
-    referred: int | None = None  # the column whose values stand in `parent`
+    referred: int | None = None  # the column whose values stand in `parent`; for `codes`, its titles
     children: tuple[int, ...] = ()  # for `edges`, the columns of further children
     texts: tuple[tuple[int, str], ...] = ()  # columns of definitions and the like, each with its kind
     doubt: str | None = None  # why this way of reading it may not be the one that is meant
@@ -101,7 +101,7 @@ class Spec:
     @property
     def used(self) -> set[int | None]:
         """The columns that make the tree."""
-        return {self.code, self.title, self.parent, self.level, *(at for pair in self.levels for at in pair)}
+        return {self.code, self.title, self.parent, self.referred, self.level, *chain(*self.levels)}
 
     @property
     def options(self) -> dict[str, Any]:

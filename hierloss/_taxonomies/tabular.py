@@ -105,10 +105,8 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
     if options.columns:
         roles = [x for x in (options.code, options.title, options.parent, options.level) if x is not None]
         grid = grid.select([*as_list(options.columns), *roles])
-    doubtful, flawed = (
-        list[Choice](),
-        list[Choice](),
-    )  # the readings to offer; a flawed one leaves a column out
+    # The readings to offer. A flawed one leaves out a column that looks like a level.
+    doubtful, flawed = list[Choice](), list[Choice]()
     failures, is_faulty = list[str](), False  # why others are not, and whether the file itself is at fault
     for spec in Roles(grid, replace(base, names=tuple(grid.header)), options).proposals():
         if options.kind:
@@ -119,34 +117,35 @@ def read_grid(grid: Grid, base: Spec, options: TaxonomyOptions) -> tuple[Spec, R
         except ValueError as error:
             if doubtful or spec.doubt:  # a weak guess may well fail
                 continue
+            failure = f"{error}. It was read as {spec.nesting}"
             if spec.kind in ("edges", "parents"):
-                raise
-            failures.append(f"{error}. It was read as {spec.nesting}")
+                raise ValueError(failure) from None
+            failures.append(failure)
             is_faulty = True
             continue
         if loss := evidence.why_ruled_out(reading, spec, grid):
-            failures.append(
-                f"read as {spec.nesting}, {loss}; mend that, or set the columns and {option('kind')}"
-            )
+            if not spec.doubt:
+                failures.append(f"read as {spec.nesting}, {loss}; mend that, or set {option('kind')}")
             continue
-        flaw, doubt, is_flat = (
-            evidence.unused_column(reading, spec, grid),
-            spec.doubt,
-            not any(reading.nodes.parents),
-        )
+        flaw, doubt = evidence.unused_column(reading, spec, grid), spec.doubt
+        is_flat = not any(reading.nodes.parents)
         if spec.kind == "codes" and not evidence.has_second_sign(reading):
             doubt = doubt or "nothing but the look of the codes says so"
         if is_flat and (flawed or failures):
             doubt = doubt or "it seems to nest"
         if not (flaw or doubt or doubtful or is_faulty):
             return spec, reading
-        if flaw and not is_flat:
+        is_coded_list = is_flat and spec.code is not None and len(grid.columns) < 4
+        if flaw and is_coded_list and doubtful:  # the likeliest, if what is left out is no level
+            doubtful.insert(1, Choice(spec.options, spec.nesting, flaw))
+        elif flaw and not is_flat:
             flawed.append(Choice(spec.options, spec.nesting, flaw))
         elif not (flaw or (doubt and failures)):
             doubtful.append(Choice(spec.options, spec.nesting, doubt, by_look=spec.kind == "codes"))
     if failures:
         raise Doubt(failures[0], doubtful, is_final=is_faulty)
-    raise Doubt("it is unclear how it nests", doubtful + flawed)
+    advice = "" if doubtful or flawed else f"; keep one row for each node, or set {option('kind')}"
+    raise Doubt(f"it is unclear how it nests{advice}", doubtful + flawed)
 
 
 def _read_by_spec(grid: Grid, spec: Spec, options: TaxonomyOptions) -> tuple[Spec, Reading]:

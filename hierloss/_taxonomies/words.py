@@ -99,7 +99,8 @@ _WORDS: dict[Topic, str] = {  # by which a header says what its column holds
     "rank": "category categories cat subcategory subcategories subcat sector subsector section division "
     "subdivision group subgroup class subclass family subfamily segment commodity kingdom phylum order genus "
     "species domain subdomain area department chapter block major minor industry topic subtopic type subtype "
-    "grandparent leaf item intent kategorie unterkategorie catégorie categoría",
+    "grandparent leaf item intent kategorie unterkategorie abschnitt abteilung bereich gruppe "
+    "klasse catégorie groupe classe categoría sección división grupo clase",
     "length": "length weight distance cost",
     "synonym": "synonym synonyms alt alternative aliases keywords inclusion",
     "note": "note notes comment comments remark remarks example examples include includes included tasks",

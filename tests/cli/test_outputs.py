@@ -115,7 +115,7 @@ def test_a_file_replaces_only_its_own_kind_unless_told(write, quick_export, name
 
     sheet = pd.read_excel("review.xlsx", dtype=str, engine="calamine")
     coded = pd.read_csv("coded.csv", dtype=str)
-    for stranger in (sheet, coded.assign(checked="yes"), coded[["text"]]):
+    for stranger in (sheet, coded.assign(checked="yes"), coded.assign(review="done"), coded[["text"]]):
         stranger.to_excel(out) if suffix == ".xlsx" else stranger.to_csv(out)
         write(writer, out, fails="overwrite")
     write(writer, out, overwrite=True)

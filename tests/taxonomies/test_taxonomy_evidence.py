@@ -72,6 +72,10 @@ def taxonomy(tmp_path, text, **options):
             "BB|BB > BB1|BB > BB1 > BB11",
         ),
         ("1,1,top,0 / 130,1,a,0 / 2,130,b,1 / 1200,2,c,1 / 540,1200,d,1", "a|a > b|a > b > c|a > b > c > d"),
+        (
+            "Code,Old code,Title / 1,,a / 11,12,b / 12,13,c / 13,,d / 2,,e / 21,22,f / 22,,g",
+            "a|a > b|a > c|a > d|e|e > f|e > g",
+        ),
         ("B1,x / B1.0,y / B18,a / B18.0,b / B18.00,c", "x|x > y|a|a > b|a > b > c"),
         ("<http://example.org/p1>\tbread / <http://example.org/p2>\tcake", "bread|cake"),
         (
@@ -147,7 +151,7 @@ def test_labelled_rows_choose_the_reading(tmp_path):
         check(["1000", "1100", "1110"])
 
 
-BY_AREA = ["id,name,Bereich", *(f"{x + 100},name {x},{x % 5 + 11}" for x in range(40))]
+BY_AREA = ["id,name,Zweig", *(f"{x + 100},name {x},{x % 5 + 11}" for x in range(40))]
 
 
 @pytest.mark.parametrize(
@@ -156,9 +160,10 @@ BY_AREA = ["id,name,Bereich", *(f"{x + 100},name {x},{x % 5 + 11}" for x in rang
         (["Oak", "    Acorn", "Elm", "Ash"], [2, 1]),
         (["n,name,kind", "1,a,", "2,b,1", "3,c,1", "4,d,2", "5,e,3"], [2, 1]),
         (["a,b", "c,d", "e,f"], [2, 1]),
+        (["Zweig,Feld,Artikel", "A,B,C", "A,B,D", "A,E,F", "G,H,I", "G,H,J"], [3, 3]),
         (["a,b,c", "d,e"], [2, 3]),
         (["My code,The title", "1000,a", "1100,b", "1110,c", "2000,d"], [3, 1]),
-        (BY_AREA, [2]),
+        (BY_AREA, [2, 1]),
         (['[{"name": "A", "children": [{"name": "B"}], "links": [{"name": "C"}]}, {"name": "D"}]'], [2, 2]),
         (['[{"id": 1, "name": "A", "limits": ["rare"]}, {"id": 2, "name": "B"}]'], [2, 1]),
     ],
@@ -213,7 +218,7 @@ def test_definitions_notes_and_synonyms_are_kept(tmp_path):
             "'110' and 4 more at the top",
         ),
         (
-            ["code,title,more", "1,Farms,", *(f"1{x},Crops {x},{x}7" for x in range(9)), ",,118"],
+            ["code,title,more", "01,Farms,7", *(f"01{x},Crops {x},7" for x in range(9)), ",,118"],
             "1 ids such as '118' on line 12 are in no node",
         ),
         ([json.dumps(BESIDE)], "4 codes stand beside one that they extend"),
@@ -255,7 +260,7 @@ def test_xml_records_whose_text_is_their_code(tmp_path):
 
 
 def test_a_column_that_groups_a_flat_list_can_be_its_parents(tmp_path):
-    assert taxonomy(tmp_path, "\n".join(BY_AREA), parent="Bereich").tree.height == 2
+    assert taxonomy(tmp_path, "\n".join(BY_AREA), parent="Zweig").tree.height == 2
 
 
 @pytest.mark.parametrize(("language", "leaf"), [(None, "Tree > Oak"), ("fr", "Arbre > Chêne")])
@@ -286,3 +291,16 @@ def test_one_long_branch_is_not_taken_for_the_whole_file(tmp_path):
             "Drink > tea",
             *(f"Food > {x}" for x in names),
         }
+
+
+@pytest.mark.parametrize(
+    "columns", ["Section,Code,Title", "Code,Title,Sector name", "Code,Title,Section,Sector name"]
+)
+@pytest.mark.parametrize("repeated", [True, False])
+def test_nested_codes_keep_their_column_of_sections(tmp_path, columns, repeated):
+    table = pd.DataFrame({"Code": ["01", "011", "012", "02", "05", "051", "06"], "Title": list("abcdefg")})
+    table = table.assign(Section=list("AAAABBB"), **{"Sector name": ["Farms"] * 4 + ["Mines"] * 3})
+    if not repeated:
+        table.loc[table.Section.duplicated(), ["Section", "Sector name"]] = ""
+    tree = read(tmp_path, table[columns.split(",")].to_csv(index=False))
+    assert tree.decode(tree.encode(["051"])) == [f"{'Mines' if 'name' in columns else 'B'} > e > f"]

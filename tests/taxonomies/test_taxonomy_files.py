@@ -143,7 +143,7 @@ def test_sheets_that_are_levels_or_branches(tmp_path):
         read_hierarchy(file := workbook(tmp_path / "b.xlsx", Farms=rows[:3], Woods=rows[3:]))
     assert paths(read_hierarchy(file, **offers(error.value)[0])) == expected
     workbook(file, Farms=rows[:3], Woods=rows[3:], Mines=[["03", "Mines"], ["031", "Coal"], ["031", "Salt"]])
-    with pytest.raises(ValueError, match=r"make no tree.*Sheet 'Mines': line 3"):
+    with pytest.raises(ValueError, match=r"make no tree.*Sheet 'Mines'"):
         read_hierarchy(file, sheet="*")
 
 
