@@ -115,10 +115,10 @@ def test_records(predict, tmp_path, suffix):
 def test_answers_that_do_not_fit_the_encoding_and_other_forms(cli, tmp_path, quick_fit):
     rows = pd.DataFrame({"text": [f"{word} {n}" for word in ("dog", "oak") for n in range(30)]})
     quick_fit(rows.assign(label=["Пёс"] * 30 + ["Дуб"] * 30), taxonomy=None, folds=0).save(tmp_path / "model")
-    (tmp_path / "in.csv").write_bytes("text;n\ncafé dog à côté;1\n".encode("cp1252"))
+    (tmp_path / "in.csv").write_bytes("text;n\ndog du café, à côté de la gare;1\n".encode("cp1252"))
     command = ["predict", tmp_path / "model", tmp_path / "in.csv", "-o", out := tmp_path / "out.csv"]
     assert "It is in UTF-8, as cp1252 has no 'П'" in cli(*command)
-    assert out.read_text("utf-8-sig").splitlines()[1].startswith("café dog à côté;1;Пёс;1;")
+    assert out.read_text("utf-8-sig").splitlines()[1].startswith("dog du café, à côté de la gare;1;Пёс;1;")
     cli(*command, "--output-delimiter", "tab", "--output-encoding", "utf-16", "--output-decimal", ".")
     assert pd.read_csv(out, sep="\t", encoding="utf-16").confidence[0] > 0.5
 
