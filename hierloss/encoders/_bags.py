@@ -11,6 +11,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hierloss._core.tensors import is_eager_cpu
 from hierloss._data.inputs import Texts
 from hierloss.encoders._encoder import Encoder, Prepared
 
@@ -54,7 +55,33 @@ class BagEncoder(Encoder):
         if isinstance(bags, Tensor):
             return bags @ self.vectors * self._gain
         weights = self.dropout(bags.weights) * self._gain
-        return F.embedding_bag(bags.items, self.vectors, bags.starts, mode="sum", per_sample_weights=weights)
+        add_up = _BagSums.apply if self.training and is_eager_cpu(self.vectors) else _sums
+        return add_up(self.vectors, bags.items, weights, bags.starts)
+
+
+def _sums(vectors: Tensor, items: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
+    return F.embedding_bag(items, vectors, starts, mode="sum", per_sample_weights=weights)
+
+
+class _BagSums(torch.autograd.Function):
+    """`_sums` with a gradient that the CPU makes much sooner: each item's bag of the rows that hold it."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, items: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
+        kept = weights.nonzero()[:, 0]  # dropout leaves many at zero
+        ctx.size, rows = len(vectors), torch.searchsorted(starts, kept, right=True) - 1
+        ctx.save_for_backward(items := items[kept], weights := weights[kept], rows)
+        return _sums(vectors.detach(), items, weights, torch.searchsorted(kept, starts))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        items, weights, rows = ctx.saved_tensors
+        items, order = items.sort(stable=True)
+        used, uses = items.unique_consecutive(return_counts=True)
+        sums = _sums(grad.contiguous(), rows[order], weights[order], uses.cumsum(0) - uses)
+        # NumPy takes pages that are zero already, where torch would clear them again.
+        zeros = torch.from_numpy(np.zeros((ctx.size, grad.shape[1] * grad.itemsize), np.uint8))
+        return zeros.view(grad.dtype).index_copy_(0, used, sums), None, None, None
 
 
 def in_bags(weights: sparse.csr_array) -> Prepared:

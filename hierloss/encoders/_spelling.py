@@ -3,7 +3,7 @@
 import random
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -51,10 +51,12 @@ class Spelling(BagEncoder):
 
     def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
         self.folding.copy_(torch.tensor(_folding()))
-        counts = _counted(self._hashed(inputs), len(inputs), _BUCKETS)
-        hashes, uses = map(torch.from_numpy, np.unique(counts.indices, return_counts=True))
+        texts_with = np.zeros(_BUCKETS, np.int64)
+        for _, batch in self._hashed(inputs):
+            np.add.at(texts_with, _counted(batch, _BUCKETS).indices, 1)
+        hashes, uses = map(torch.from_numpy, (texts_with.nonzero()[0], texts_with[texts_with > 0]))
         commonest = uses.argsort(descending=True, stable=True)[:_MOST_GRAMS]
-        known, idf = hashes[commonest].long(), 1 + ((1 + len(inputs)) / (1 + uses[commonest])).log()
+        known, idf = hashes[commonest], 1 + ((1 + len(inputs)) / (1 + uses[commonest])).log()
         self.idf = F.pad(idf * torch.where(known % 2 == 1, _WORD_WEIGHT, 1), (1, 0))
         self.slots.zero_()[known] = torch.arange(1, len(self.idf), dtype=torch.int16)
         self.resize(len(self.idf))
@@ -85,19 +87,20 @@ class Spelling(BagEncoder):
 
     def _read(self, texts: Sequence[str]) -> tuple[sparse.csr_array, Tensor]:
         """`weigh` and `unknown_shares`, for which the texts are hashed once."""
-        shares = torch.empty(len(texts), 2)
+        shares, places = torch.empty(len(texts), 2), np.empty(len(texts), np.int64)
+        parts, done = [sparse.csr_array((0, len(self.idf)), dtype=np.float32)], 0
+        for rows, hashes in self._hashed(texts):
+            slots = self.slots[hashes]
+            shares[rows] = _unknown_shares(hashes, slots)
+            parts.append(self._weighed(slots))
+            places[rows.numpy()] = np.arange(done, done := done + len(rows))
+        return sparse.vstack(parts, format="csr")[places], shares
 
-        def looked_up() -> Iterator[tuple[Tensor, Tensor]]:
-            for rows, hashes in self._hashed(texts):
-                slots = self.slots[hashes]
-                shares[rows] = _unknown_shares(hashes, slots)
-                yield rows, slots
-
-        weights = _counted(looked_up(), len(texts), len(self.idf))
+    def _weighed(self, slots: Tensor) -> sparse.csr_array:
+        weights = _counted(slots, len(self.idf))
         weights.data = (1 + np.log(weights.data)) * self.idf.numpy()[weights.indices]
-        lengths = np.sqrt(weights.power(2).sum(1))
-        weights.data /= lengths.repeat(np.diff(weights.indptr))
-        return weights, shares
+        weights.data /= np.sqrt(weights.power(2).sum(1)).repeat(np.diff(weights.indptr))
+        return weights
 
     def weigh_characters(self, characters: Tensor) -> Tensor:
         """`weigh` of code points `[rows, characters]`, padded with 0, in steps that ONNX has."""
@@ -116,16 +119,13 @@ class Spelling(BagEncoder):
             yield torch.from_numpy(rows), _buckets(characters, self.folding)
 
 
-def _counted(batches: Iterable[tuple[Tensor, Tensor]], texts: int, width: int) -> sparse.csr_array:
-    """`[texts, width]`: how often each text has each item. A batch is row numbers and their items, or 0s."""
-    found = [np.zeros((2, 0), np.int64)]
-    for rows, items in batches:
-        found.append(np.stack(np.unique((rows[:, None] * width + items)[items > 0], return_counts=True)))
-    pairs, counts = np.concatenate(found, 1)
-    order = pairs.argsort(kind="stable")
-    pairs, counts = pairs[order], counts[order]
-    starts = np.searchsorted(pairs, np.arange(texts + 1) * width)
-    return sparse.csr_array((counts.astype("f4"), pairs % width, starts), shape=(texts, width))
+def _counted(items: Tensor, width: int) -> sparse.csr_array:
+    """`[rows, width]`: how often each row of `items` has each item but 0."""
+    ordered = np.sort(items.int().numpy())
+    starts = np.r_[0, np.count_nonzero(ordered, axis=1).cumsum()].astype(np.int32)
+    counts = sparse.csr_array((np.ones(starts[-1], "f4"), ordered[ordered > 0], starts), (len(items), width))
+    counts.sum_duplicates()
+    return counts
 
 
 def _unknown_shares(hashes: Tensor, slots: Tensor) -> Tensor:

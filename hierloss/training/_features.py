@@ -125,6 +125,11 @@ class _FoldStore(FeatureStore):
         super().__init__(whole.corpus.with_rows(**{name: train.take(each) for name, each in rows.items()}))
         self._whole, self._rows = whole, rows
 
+    @cached_property
+    def mistyped(self) -> dict[int, str]:
+        copies = self._whole.mistyped
+        return {at: copies[row] for at, row in enumerate(self._rows["train"].tolist()) if row in copies}
+
     def _raw(self, body: Encoder, split: str, *, shared: bool) -> Tensor:
         if not body.frozen:
             return super()._raw(body, split, shared=shared)

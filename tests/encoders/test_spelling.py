@@ -39,6 +39,27 @@ def test_the_weights_are_those_of_scikit_learn():
     np.testing.assert_allclose(found @ found.T, expected @ expected.T, atol=1e-5)
 
 
+def test_rows_keep_their_order_when_hashed_in_batches_by_length():
+    spelling, rows = fitted(TEXTS), np.random.default_rng(0).integers(len(TEXTS), size=700)
+    alone = np.vstack([spelling.weigh([text]).toarray() for text in TEXTS])
+    np.testing.assert_array_equal(spelling.weigh([TEXTS[row] for row in rows]).toarray(), alone[rows])
+
+
+@pytest.mark.parametrize("texts", [["", *TEXTS, "zzz", "", "owl", ""], ["", "zzz"]])
+@pytest.mark.parametrize("dropout", [0, 0.6, 1])
+def test_training_has_the_sums_and_gradient_of_a_dense_product(texts, dropout):
+    spelling, weights = fitted(TEXTS), fitted(TEXTS).weigh(texts)
+    spelling.dropout.p = dropout
+    torch.nn.init.normal_(spelling.vectors)
+    torch.manual_seed(0)
+    found = spelling(spelling.prepare(texts))
+    torch.manual_seed(0)
+    weights.data = spelling.dropout(torch.from_numpy(weights.data)).numpy()
+    expected, slopes = spelling(torch.from_numpy(weights.toarray())), torch.randn(len(texts), 4)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, spelling.vectors, slopes) for x in (found, expected)))
+
+
 @given(st.lists(st.text(st.characters() | st.sampled_from("oak wl"), max_size=12), min_size=1, max_size=4))
 def test_the_form_for_onnx_gives_the_same_weights(texts):
     spelling = fitted([*TEXTS, texts[0]])
