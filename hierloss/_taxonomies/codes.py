@@ -132,7 +132,11 @@ def _steps(codes: list[str]) -> Steps:
     counting = sum({(*above, "9"), (*above, "10")} <= known for above in tens)
     uneven = 1 in widths or any(width + 1 in widths for width in widths)  # so that 10 is not within 1
     zero_led = any(len(x[-1]) > 1 and x[-1][0] == "0" and (*x[:-1], "0") in known for x in known if x[1:])
-    as_numbers = not zero_led and (counting > 0.8 * len(tens) > 0 or (uneven and len(tens) < 3))
+    # 1.11 and 1.12 are within 1.1 if the numbers do not count up to them.
+    uncounted = {above for above in tens if known.isdisjoint([(*above, "9"), (*above, "10")])}
+    extending = sum(x[:-1] in uncounted and len(x[-1]) == 2 and (*x[:-1], x[-1][0]) in known for x in known)
+    few_tens = uneven and len(tens) < 3 and extending < 2
+    as_numbers = not zero_led and (counting > 0.8 * len(tens) > 0 or few_tens)
 
     def steps(split: tuple[str, ...]) -> Sequence[str]:
         first = re.findall(r"[0-9]+|.", split[0]) if uneven or as_numbers else split[0]

@@ -76,6 +76,11 @@ def taxonomy(tmp_path, text, **options):
             "Code,Old code,Title / 1,,a / 11,12,b / 12,13,c / 13,,d / 2,,e / 21,22,f / 22,,g",
             "a|a > b|a > c|a > d|e|e > f|e > g",
         ),
+        (
+            "1,a / 1.1,b / 1.11,c / 1.12,d / 1.2,e / 1.21,f / 2,g",
+            "a|a > b|a > b > c|a > b > d|a > e|a > e > f|g",
+        ),
+        ("1,a / 1.1,b / 1.9,c / 1.11,d / 1.12,e / 2,f", "a|a > b|a > c|a > d|a > e|f"),
         ("B1,x / B1.0,y / B18,a / B18.0,b / B18.00,c", "x|x > y|a|a > b|a > b > c"),
         ("<http://example.org/p1>\tbread / <http://example.org/p2>\tcake", "bread|cake"),
         (
