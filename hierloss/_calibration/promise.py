@@ -199,12 +199,8 @@ class Promises:
                 "Even the surest answers are not right that often, so auditing more rows is unlikely to "
                 "help; ask for less, allow shallower answers, or train with more rows"
             )
-        best = most_that_passes(self.cuts, precision)
-        return Refusal(
-            f"a precision of {precision:g} cannot be promised at {self._level:.0%} confidence: "
-            + (f"the most is {best:g}. " if best else "none can. ")
-            + f"The promise rests on {self._rows.sum():,} rows. {advice}"
-        )
+        verdict = _out_of_reach(self.cuts, precision, self._level)
+        return Refusal(f"{verdict}. The promise rests on {self._rows.sum():,} rows. {advice}")
 
     def _mixed_cut(self, precision: float) -> float:
         """Copies always agree, and would hide the texts that do not. So each of those must be sure itself."""
@@ -255,6 +251,12 @@ def last_to_pass(guide: Counts, held_out: Counts, precision: float, confidence_l
     return None if last is None else float(CUTS[last])
 
 
+def _out_of_reach(cut: Callable[[float], object], precision: float, confidence_level: float) -> str:
+    best = most_that_passes(cut, precision)
+    instead = f"the most is {best:g}" if best else "none can"
+    return f"a precision of {precision:g} cannot be promised at {confidence_level:.0%} confidence: {instead}"
+
+
 def most_that_passes(cut: Callable[[float], object], precision: float) -> float | None:
     """A lower precision that has a cut, while the next thousandth has none."""
     steps = range(1, math.ceil(precision * 1000))
@@ -295,11 +297,9 @@ def promised_cut(
         return last_to_pass(_clustered(guide), _clustered(held_out), precision, confidence_level)
 
     if (found := cut(precision)) is None:
-        best = most_that_passes(cut, precision)
         raise Refusal(
-            f"a precision of {precision:g} cannot be promised at {confidence_level:.0%} confidence: "
-            + (f"the most is {best:g}" if best else "none can")
-            + "; ask for less, train with more rows, or give `hierloss calibrate` a larger audit"
+            f"{_out_of_reach(cut, precision, confidence_level)}; ask for less, train with more rows, or give "
+            "`hierloss calibrate` a larger audit"
         )
     if test is not None and test.numel():
         counts = _clustered(test[:, int((found <= CUTS).sum()) - 1])

@@ -123,10 +123,10 @@ def review(
 
     reasons = list(map(Reason, answers.reason.tolist()))
     inputs = [*(rows.names or ()), *model.columns.others, *[within] * isinstance(within, str)]
-    keys, of_rows = keys_of(rows.table, inputs), keys_of(rows.table, _named(rows.table))
-    spelt = Counter(
-        key for key, _ in set(zip(keys, _exact(rows.table, inputs), strict=True))
-    )  # as 011 and 11
+    keys, named = keys_of(rows.table, inputs), _named(rows.table)
+    of_rows, fingerprint = keys_of(rows.table, named), fingerprint_of(keys)
+    # One key may be spelt in several ways, as 011 and 11.
+    spelt = Counter(key for key, _ in set(zip(keys, _exact(rows.table, inputs), strict=True)))
     is_alone = [
         reason >= Reason.NON_ANSWER or spelt[key] > 1 or not isinstance(within, str | None)
         for reason, key in zip(reasons, keys, strict=True)
@@ -166,10 +166,8 @@ def review(
     # By Good and Turing's rule, a new text that came twice stands for texts that will come again.
     learnt = sum(len(x) for x in groups if len(x) > 1 and not evidence[x[0]])
     known = [bool(rows) for rows, reason in zip(evidence, reasons, strict=True) if reason != Reason.RULING]
-    sheet[MONTH], sheet[OUTLOOK] = (
-        f"k{fingerprint_of(keys):x}",
-        round(100 * (sum(known) + learnt) / max(len(known), 1)),
-    )
+    sheet[MONTH] = f"k{fingerprint:x}"
+    sheet[OUTLOOK] = round(100 * (sum(known) + learnt) / max(len(known), 1))
     if not model.columns.sets:
         sheet[PASSED] = [
             f"{'archive' if reasons[row] == Reason.ARCHIVE else 'model'}: {path}"
@@ -182,7 +180,7 @@ def review(
         key: str(x) for key, x in zip(keys, reasons, strict=True) if x in (Reason.ARCHIVE, Reason.RULING)
     }
     labels = model.tree.to_dict(), model.columns.sets, model.columns.label_sep, model.columns.partial_labels
-    ledger = Ledger(*labels, _named(rows.table), inputs, fingerprint_of(keys), recalled)
+    ledger = Ledger(*labels, named, inputs, fingerprint, recalled)
     leading = inputs if model.columns.kind == "text" or seen else [within] * isinstance(within, str)
     write_workbook(output, rows.table.take(first), leading, sheet, ledger, seen)
     return sheet

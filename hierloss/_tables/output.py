@@ -41,6 +41,12 @@ class Origin:
             with suppress(PermissionError):  # as on a file system that has no permissions
                 path.chmod(status.st_mode & ~taken)
 
+    def make_folder(self, folder: Path) -> None:
+        """A new one is restricted; one that is there stays as it is."""
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            self.restrict(folder)
+
 
 def _groups(paths: Iterable[Path]) -> frozenset[int]:
     """The groups that one must be in to read these files, or to pass through these folders."""

@@ -121,6 +121,7 @@ def _write_csv(draft: Path, parts: _Parts, form: Form, *, keep_formulas: bool) -
         return ['"' + cell.replace('"', '""') + '"' if needs_quotes(cell) else cell for cell in cells]
 
     # Whether the answers fit the encoding is known only at the end.
+    is_ascii = True
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=draft.parent) as text:
         for at, (part, results) in enumerate(parts):
             header = (
@@ -128,15 +129,11 @@ def _write_csv(draft: Path, parts: _Parts, form: Form, *, keep_formulas: bool) -
             )
             own = [written(column, part.are_numbers(at)) for at, column in enumerate(part.cells.columns)]
             added = [written(x, [pa.types.is_floating(x.type)] * len(x)) for x in results.columns]
-            text.writelines(
-                form.delimiter.join(row) + form.line_end for row in (*header, *zip(*own, *added, strict=True))
-            )
+            rows = (*header, *zip(*own, *added, strict=True))
+            text.write(block := "".join(form.delimiter.join(row) + form.line_end for row in rows))
+            is_ascii &= block.isascii()
         notes = []
-        if (
-            form.encoding == "utf-8"
-            and (form.sheet or form.delimiter == ";")
-            and _encode(text, draft, "ascii")
-        ):
+        if form.encoding == "utf-8" and (form.sheet or form.delimiter == ";") and not is_ascii:
             notes.append("Excel garbles the accents in such a CSV file; for Excel, add --bom or write .xlsx.")
         if lacking := _encode(text, draft, form.encoding):
             _encode(text, draft, "utf-8-sig")

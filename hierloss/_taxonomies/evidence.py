@@ -199,18 +199,21 @@ def remark_on_digits(reading: Reading) -> list[str]:
 
 def beside_their_parents(reading: Reading) -> str | None:
     """The objection to nested JSON or XML in which many codes stand beside those that they extend."""
-    keys, differing = reading.nodes.keys, _differences(reading)
-    above = {key: keys[up] if up else "" for key, up in zip(keys, reading.nodes.parents, strict=True)}
+    keys, above, differing = reading.nodes.keys, _parents_by_key(reading), _differences(reading)
     beside = [code for code, (ours, theirs) in differing.items() if above[theirs] == ours]
     return (
         f"{len(beside):,} codes stand beside one that they extend" if 4 * len(beside) >= len(keys) else None
     )
 
 
+def _parents_by_key(reading: Reading) -> dict[str, str]:
+    keys = reading.nodes.keys
+    return {key: keys[up] if up else "" for key, up in zip(keys[1:], reading.nodes.parents[1:], strict=True)}
+
+
 def _differences(reading: Reading) -> dict[str, tuple[str, str]]:
     """For each code whose digits give another parent, the reading's and that one."""
-    keys = reading.nodes.keys
-    ours = {key: keys[up] if up else "" for key, up in zip(keys[1:], reading.nodes.parents[1:], strict=True)}
+    ours = _parents_by_key(reading)
     codes = list(filter(is_code, ours)) if reading.nodes.titles else []
     digits = {} if are_row_numbers(codes) else code_parents(codes)
     nests = many_nest(digits) and nest_by_design(digits)

@@ -94,17 +94,9 @@ class Grid:
         dashed = Counter(
             at for _, cells in rows for at, cell in enumerate(cells) if cell.startswith(("- ", "-- "))
         )
-        if at := [at for at in dashed if 2 * dashed[at] > len(rows) > 20][:1]:
-            rows = [
-                (
-                    line,
-                    [
-                        _DASHES.sub(lambda m: " " * m[0].count("-"), x) if [i] == at else x.strip()
-                        for i, x in enumerate(row)
-                    ],
-                )
-                for line, row in rows
-            ]
+        titles = next((at for at in dashed if 2 * dashed[at] > len(rows) > 20), None)
+        if titles is not None:
+            rows = [(line, _dashes_as_indent(cells, titles)) for line, cells in rows]
         kept = [(line, raw, cells) for line, raw in rows if any(cells := tidy_row(raw))]
         if not kept:
             raise ValueError("there are no nodes in it")
@@ -115,7 +107,7 @@ class Grid:
             if any(cells)
         ]
         indents = [sum(indent(cell) for cell in raw if cell.strip()) for _, raw, _ in kept]
-        return cls(header, [row[0] for row in kept], indents, columns, bool(at))
+        return cls(header, [row[0] for row in kept], indents, columns, titles is not None)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -153,6 +145,14 @@ class Grid:
         columns = [replace(column, cells=[column.cells[row] for row in rows]) for column in columns]
         lines, indents = [self.lines[row] for row in rows], [self.indents[row] for row in rows]
         return Grid(self.header, lines, indents, columns, self.is_dashed)
+
+
+def _dashes_as_indent(cells: Sequence[str], titles: int) -> list[str]:
+    """The row with a space for each dash before its title, and no other indent."""
+    return [
+        _DASHES.sub(lambda dashes: " " * dashes[0].count("-"), cell) if at == titles else cell.strip()
+        for at, cell in enumerate(cells)
+    ]
 
 
 def tidy_row(cells: Sequence[str]) -> list[str]:

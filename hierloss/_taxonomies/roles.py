@@ -9,7 +9,7 @@ from itertools import pairwise
 from hierloss._settings import TaxonomyOptions
 from hierloss._taxonomies import levels
 from hierloss._taxonomies.codes import Parents, code_parents, many_nest, nest_by_design, nested_share, orphans
-from hierloss._taxonomies.grid import Column, Grid, place
+from hierloss._taxonomies.grid import Column, Grid, place, tidy_row
 from hierloss._taxonomies.layouts import NO_PARENT, level_ranks
 from hierloss._taxonomies.lines import path_mark
 from hierloss._taxonomies.spec import INDENT, Level, Spec
@@ -78,7 +78,7 @@ class Roles:
         if len(self.ends) == 2 and self.ends[0].coded == self.ends[1].coded and not self.level:
             yield from self._by_pairs(*self.ends)
             return
-        rows = ["\0".join(row).rstrip("\0").split("\0") for row in self.grid.rows]  # without empty ends
+        rows = list(map(tidy_row, self.grid.rows))
         first, later = self.columns[0], [cell for row in rows for cell in row[1:]]
         if self.columns[2:] and first.variety == 1 and "" not in later and first.coded == are_codes(later):
             linked = first.values.intersection(cell for row in rows for cell in row[1:] if cell != row[0])
@@ -97,7 +97,8 @@ class Roles:
 
     def _by_pairs(self, a: Column, b: Column) -> Iterator[Spec]:
         """Two like columns as edges, unless they are levels or a list with notes."""
-        linked = {x for x, _ in _edges(a, b)} & {y for _, y in _edges(a, b)}
+        edges = _edges(a, b)
+        linked = {x for x, _ in edges} & {y for _, y in edges}
         are_ranks = a.says("rank") and b.says("rank") and 2 * len(linked) < min(len(a.values), len(b.values))
         has_notes = any(c.prose or c.says(*NOTES, "number", "description") for c in (a, b))
         if are_ranks or (not (linked or self.length) and (self.given or has_notes or not a.full)):

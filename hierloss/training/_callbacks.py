@@ -137,9 +137,7 @@ class Checkpoints(TorchCheckpointIO):
     ) -> None:
         content = io.BytesIO()
         torch.save(checkpoint, content)
-        if not (folder := Path(path).parent).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            self._origin.restrict(folder)
+        self._origin.make_folder(Path(path).parent)
         with Output(Path(path), self._origin).draft() as draft:
             draft.write_bytes(content.getbuffer())
 

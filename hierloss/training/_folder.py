@@ -118,9 +118,7 @@ class RunFolder:
             replace_folder(finished / "model", self.path / "model")
         for name in _FILES:
             if (finished / name).exists():
-                if not (parent := (self.path / name).parent).exists():
-                    parent.mkdir()
-                    self.origin.restrict(parent)
+                self.origin.make_folder((self.path / name).parent)
                 (finished / name).replace(self.path / name)
         shutil.rmtree(finished)
 
