@@ -5,7 +5,9 @@ one. Hydra takes these classes as its structured configs and `hierloss.fit` fill
 both mean the same. Nothing heavy is imported here.
 """
 
+import glob
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -15,7 +17,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 SETTINGS_HEADING = "# The settings of a hierloss run"  # how a run's config.yaml starts
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-VAL_FRACTION = 0.1
+SPLIT_OFF, _MOST_SPLIT_OFF = 0.1, 20_000  # the share of the rows that validate, or test, and their most
 AUDIT_ROWS = 300  # in a review workbook
 REQUEST_ROWS, REQUEST_BYTES = 1000, 2_000_000  # the most that the server takes at once
 REQUEST_SECONDS = 10  # that it waits for a request's body
@@ -27,6 +29,14 @@ def as_list(things: Any) -> list[Any]:
     if things is None:
         return []
     return list(things) if isinstance(things, list) else [things]
+
+
+def shards(source: Any) -> list[Any]:
+    """The files that a pattern such as `shards/*.parquet` stands for, in order; or else the source."""
+    is_path = isinstance(source, str | os.PathLike)
+    if not is_path or os.path.exists(name := os.path.expanduser(source)):  # noqa: PTH110, PTH111  (never raise)
+        return [source]
+    return sorted(glob.glob(name, recursive=True)) or [source]  # noqa: PTH207  (it may be absolute)
 
 
 def _tuple_as_list(value: Any) -> Any:
@@ -123,21 +133,26 @@ class DataSettings:
 
     kind: str
     val_fraction: float | None = None  # the share of the training rows that stands in for a missing `val`
-    test_fraction: float = 0.1  # and for a missing `test`
+    test_fraction: float | None = None  # and for a missing `test`
     split_seed: int = 0
     folds: int | None = None  # for out-of-fold validation; 0 for none
     batch_size: int | None = None  # per process
+    num_workers: int = 0  # processes that prepare the training batches
 
     def __post_init__(self) -> None:
         _at_least(0.0, "data.", self, "val_fraction", "test_fraction")
-        _at_least(0, "data.", self, "split_seed", "folds")
+        _at_least(0, "data.", self, "split_seed", "folds", "num_workers")
+        if self.num_workers and not hasattr(os, "fork"):
+            raise ValueError("data.num_workers needs a system that can fork a process, which Windows cannot")
         if self.folds == 1:
             raise ValueError("data.folds is 1; give 2 or more, or 0 to split validation rows off instead")
         _at_least(1, "data.", self, "batch_size")
 
-    @property
-    def val_share(self) -> float:
-        return VAL_FRACTION if self.val_fraction is None else self.val_fraction
+    def shares(self, rows: int) -> tuple[float, float]:
+        """Of so many training rows, those that stand in for a missing `val` and for a missing `test`."""
+        usual = min(SPLIT_OFF, float(f"{_MOST_SPLIT_OFF / max(rows, 1):.1g}"))
+        val, test = (usual if x is None else x for x in (self.val_fraction, self.test_fraction))
+        return val, test
 
     @property
     def files(self) -> list[Any]:
@@ -145,7 +160,8 @@ class DataSettings:
         splits = [f"{split}{part}" for split in ("train", "val", "test") for part in ("", "_labels")]
         keys = [*splits, "taxonomy", "concordance", "descriptions", "rulings"]
         given = [x for key in keys for x in as_list(getattr(self, key, None))]
-        return [x for each in given for x in (each if isinstance(each, tuple) else [each])]
+        parts = [x for each in given for x in (each if isinstance(each, tuple) else [each])]
+        return [file for part in parts for file in shards(part)]
 
     @property
     def has_sets(self) -> bool:
@@ -256,6 +272,7 @@ class SpellingSettings(EncoderSettings):
     kind: str = "spelling"
     spelling: int | None = None  # the width of their features; beside a Hugging Face model, 0 for none
     typos: float | None = None  # the share of the training rows that an epoch sees mistyped
+    names: bool | None = None  # whether a text's likeness to each label's titles is evidence
 
 
 @dataclass
@@ -315,6 +332,7 @@ class MethodSettings:
 
     def __post_init__(self) -> None:
         _at_least(0.0, "method.", self, "lr", "weight_decay", "label_smoothing")
+        _at_least(0, "method.", self, "shortlist")
 
 
 @dataclass
@@ -332,6 +350,7 @@ class CascadeSettings(HeadedSettings):
 
     margin: float | None = None
     cross_entropy: float | None = None  # its share of the loss; 0 leaves the hinge alone
+    shortlist: int | None = None  # the labels that a batch trains against, beside its own; 0 for all
 
 
 @dataclass
@@ -541,7 +560,7 @@ def changed(group: str, defaults: T, options: Any, also: tuple[str, ...] = ()) -
     for name, value in dict(options or {}).items():
         if name not in known:
             raise ValueError(f"{group} has no option {name!r}; it has {', '.join([*also, *known])}")
-        if isinstance(getattr(defaults, name), bool) or (name == "freeze" and value is not None):
+        if isinstance(getattr(defaults, name), bool) or (name in ("freeze", "names") and value is not None):
             _one_of(name, value, True, False)
     return replace(defaults, **options or {})  # type: ignore[type-var]
 

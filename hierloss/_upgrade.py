@@ -1,5 +1,6 @@
 """What earlier releases saved, turned into today's format as it is opened. No other module knows of it.
 
+Format 4 has no names and no shortlist, and its runs split a tenth off however many rows there were.
 Format 3 has no model card, and its config.yaml holds defaults where today's holds the plan's choices. Its
 models of sets have no limits of familiar rows, and do not know how often a node is a label. Its archive
 ignores a row's numbers, and its evidence may count each group of repeats once. Format 2 has no
@@ -9,10 +10,13 @@ The commands read a model's manifest before they load torch, so this module does
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import yaml
 
 from hierloss._settings import (
     METHOD_RATES,
@@ -32,11 +36,11 @@ if TYPE_CHECKING:
     from hierloss._data.gather import Gathered
     from hierloss._data.splits import Split
 
-FORMAT = 4  # of model folders, checkpoints and a run's config.yaml alike
+FORMAT = 5  # of model folders, checkpoints and a run's config.yaml alike
 
 _TEXT_ENCODER_1 = {"max_length": 256, "pooling": "mean", "spelling": 0, "typos": 0.0}
 _DEFAULTS_3: dict[str, dict[str, Any]] = {  # by group, or by kind of encoder
-    "data": {"val_fraction": 0.1, "text": "text", "label": "label"},
+    "data": {"val_fraction": 0.1, "test_fraction": 0.1, "text": "text", "label": "label"},
     "method": {"margin": 2.0, "cross_entropy": 0.5},
     "spelling": {"spelling": 256, "typos": 0.3},
     "text": {"spelling": 256, "typos": 0.3, "name": TEXT_MODEL, "freeze": False, "pooling": "auto"}
@@ -117,7 +121,13 @@ def given_settings(text: str, saved: dict[str, Any], now: dict[str, Any]) -> dic
     Before format 4 a default looked like a value that was given. It counts as one only if it is given `now`.
     """
     if "plan" in saved:
-        return as_given(saved)
+        given = as_given(saved)
+        if _is_before_5(text) and (given["data"]["test_fraction"], now["data"]["test_fraction"]) == (
+            0.1,
+            None,
+        ):
+            given["data"]["test_fraction"] = None
+        return given
     given = {"optimizer": OPTIMIZERS["adamw"], "scheduler": SCHEDULERS["auto"]} | saved
     rates = METHOD_RATES.get(saved["method"].get("name"), ())
     defaults = {
@@ -140,17 +150,31 @@ def _is_format_1(config: str) -> bool:
     return config.startswith(f"{SETTINGS_HEADING}.\n")
 
 
+def _is_before_5(config: str) -> bool:
+    return bool(re.match(rf"{SETTINGS_HEADING}(, format [234])?\.", config))
+
+
+def _unset_to(settings: Any, **values: Any) -> Any:
+    return replace(settings, **{key: x for key, x in values.items() if getattr(settings, key, 0) is None})
+
+
 def upgraded_run(config: str, settings: Settings) -> tuple[Settings, Callable[..., "Corpus"]]:
     """The settings and the `split_corpus` with which to resume the run whose config.yaml has this text."""
     from hierloss._data.corpus import split_corpus
 
+    if _is_before_5(config):
+        saved = yaml.safe_load(config)
+        data = _unset_to(settings.data, test_fraction=0.1)
+        if "plan" in saved:
+            data = _unset_to(data, **{key: saved["data"][key] for key in ("folds", "val_fraction")})
+        encoder, method = _unset_to(settings.encoder, names=False), _unset_to(settings.method, shortlist=0)
+        settings = replace(settings, data=data, encoder=encoder, method=method)
     if not _is_format_1(config):
         is_old = config.startswith(f"{SETTINGS_HEADING}, format 2.")  # as format 3's runs say too
         if is_old and settings.trainer_arguments.get("callbacks") and settings.data.folds is None:
             settings = replace(settings, data=replace(settings.data, folds=0))  # callbacks ruled them out
         return settings, split_corpus
-    unset = {key: x for key, x in _TEXT_ENCODER_1.items() if getattr(settings.encoder, key, 0) is None}
-    encoder = replace(settings.encoder, **unset)  # type: ignore[arg-type]
+    encoder = _unset_to(settings.encoder, **_TEXT_ENCODER_1)
     return replace(settings, encoder=encoder, data=replace(settings.data, folds=0)), _corpus_of_format_1
 
 
@@ -177,7 +201,7 @@ def _split_by_position(
     train, splits, generator = given["train"], dict(given), torch.Generator().manual_seed(data.split_seed)
     order = torch.randperm(len(seen), generator=generator)
     fresh = order[~seen[order]]
-    shares = {"val": data.val_share, "test": data.test_fraction}
+    shares = dict(zip(("val", "test"), data.shares(0), strict=True))
     wanted = {name: share * len(seen) for name, share in shares.items() if name not in given}
     supply = min(1, len(fresh) / max(sum(wanted.values()), 1))
     for name, size in wanted.items():

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.rows import given_labels
 from hierloss._data.targets import encode_labels, tree_from_labels
-from hierloss._settings import VAL_FRACTION
+from hierloss._settings import SPLIT_OFF
 from hierloss._tables.table import cell_text
 from hierloss.training._fit import fit
 
@@ -68,7 +68,7 @@ class HierarchicalClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         weight_decay: float | None = None,
         batch_size: int | None = None,
-        val_fraction: float = VAL_FRACTION,
+        val_fraction: float = SPLIT_OFF,
         options: dict[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:

@@ -89,7 +89,7 @@ class DataSet:
         encoder = build_body(make_plan(self.settings("cascade"), self.data.corpus), self.data)
         self.data.fit_whitening(encoder.to("cuda" if torch.cuda.is_available() else "cpu"))
         for split in [*self.data.corpus.splits, *["mistyped"] * self.is_text]:
-            self.data.features(encoder, split)
+            self.data.of_body(encoder, split)
         return encoder
 
     def _own(self, system: str, seeds: int) -> Iterator[Figures]:
@@ -102,7 +102,7 @@ class DataSet:
             model, found = results.model, {"seconds": time.process_time() - start}
             for name in {"test", "typos"} & self.data.corpus.splits.keys():
                 cases = self.data.cases(model.encoder, name)
-                p = torch.cat([beliefs.p.cpu() for beliefs in model.decider.beliefs(cases)])
+                p = torch.cat([beliefs.chances.p.cpu() for beliefs in model.decider.beliefs(cases)])
                 figures = figures_of(
                     model.tree, cases.target, model.decider.answer(cases, AnswerOptions()).nodes, p
                 )
@@ -116,7 +116,7 @@ class DataSet:
             texts, target, *_ = joined([splits[name] for name in names])
             if rival.needs_text:
                 return Rows(None, list(texts), target)
-            return Rows(torch.cat([self.data.features(self.frozen_encoder, x) for x in names]), None, target)
+            return Rows(torch.cat([self.data.of_body(self.frozen_encoder, x) for x in names]), None, target)
 
         train, val = rows("train"), rows("tuning", "held_out")
         scored = {"val": val} | {name: rows(name) for name in ("test", "typos") if name in splits}

@@ -1,6 +1,6 @@
 """The one calibrator, for hierloss's methods and for any other model's logits, and its checks of those."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from hierloss._calibration.promise import Chains, Evidence, Promises, Refusal, Rule, acceptable_nodes
 from hierloss._calibration.temperature import fit_logit_scale
-from hierloss._core.decoder import majority_node, subtree_probabilities
+from hierloss._core.chances import Chances
+from hierloss._core.decoder import majority_node
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.targets import Classes, checked_classes, checked_target
 from hierloss._core.tensors import (
@@ -23,7 +24,6 @@ from hierloss._core.tensors import (
 )
 from hierloss._core.tree_module import Constant, TreeModule
 
-Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
 SAMPLES = ("guide", "held_out", "test", "audit")  # the names in a state of the evidence for `Promises`
 _ENOUGH_VALUES = 16  # fewer logits may sum to about 1 by chance, so then the sums must be exact
 _GAIN_RATIO, _Z_SCORE = 4, 3.5  # how far the rows that exchanges mend must outnumber those that they spoil
@@ -87,10 +87,10 @@ class Calibrator(TreeModule):
         size = max(16, 2**24 // len(self.tree))
         halves = [[(rows[x].detach(), nodes[x]) for x in half.split(size)] for half in order.chunk(2)]
         self.logit_scale.fill_(fit_logit_scale(self._classes.cpu, lambda logits: logits, halves[0]))
-        tables, tuning = self._tables(rows.device), ((*self.masses(x), target) for x, target in halves[0])
-        self.fit_confidence((p, mass, majority_node(mass, tables), target) for p, mass, target in tuning)
+        tuning = ((self.chances(x), target) for x, target in halves[0])
+        self.fit_confidence((chances, chances.majority(), target) for chances, target in tuning)
         self.evidence = [
-            concatenated([self.observe(*self.masses(x), target) for x, target in half]) for half in halves
+            concatenated([self.observe(self.chances(x), target) for x, target in half]) for half in halves
         ]
         return self
 
@@ -113,18 +113,17 @@ class Calibrator(TreeModule):
         with a chance of `confidence_level`; a `ValueError` says if the rows cannot back that. `min_level`
         and `leaves_only` turn shallower answers into the root, so that the promise is about the others.
         """
-        rule, (p, mass) = self.rule(precision, confidence_level, min_level, leaves_only), self.masses(logits)
+        rule, chances = self.rule(precision, confidence_level, min_level, leaves_only), self.chances(logits)
         check_not_probabilities(logits)
-        if rule.cut is None:
-            nodes = majority_node(mass, self._tables(p.device))
-        else:
-            nodes = self.chains(p, mass).answer(rule.cut, self.tree.root)
+        nodes = (
+            chances.majority() if rule.cut is None else chains_of(chances).answer(rule.cut, self.tree.root)
+        )
         acceptable = to_device(rule.acceptable, nodes.device)[nodes]
         return torch.where(acceptable, nodes, self.tree.root).view(logits.shape[:-1])
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """`[..., len(tree)]`: the probability that the truth is in each node's subtree."""
-        _, mass = self.masses(logits)
+        mass = self.chances(logits).masses()
         check_not_probabilities(logits)
         return mass.view(*logits.shape[:-1], len(self.tree))
 
@@ -135,46 +134,32 @@ class Calibrator(TreeModule):
         stated = self.platt_scaled(self.probabilities(logits).gather(-1, nodes[..., None])[..., 0])
         return stated.masked_fill(nodes == self.tree.root, 1)
 
-    def masses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The probability of each class, `[rows, classes]`, and of each node's subtree, `[rows, n]`."""
+    def chances(self, logits: Tensor) -> Chances:
         p = (self._rows(logits) * to_device(self.logit_scale, logits.device)).softmax(1)
-        return p, self.summed(p)
-
-    def summed(self, p: Tensor) -> Tensor:
-        """The probabilities of the classes as those of the subtrees."""
-        return subtree_probabilities(p, self._classes.on(p.device), self._tables(p.device))
+        return Chances(self._tables(p.device), self._classes.on(p.device)[None], p)
 
     def platt_scaled(self, probability: Tensor) -> Tensor:
         """The chance that an answer with this subtree probability is correct."""
         slope, intercept = to_device(self.platt, probability.device)
         return torch.sigmoid(slope * _log_odds(probability) + intercept)
 
-    def chains(self, p: Tensor, mass: Tensor) -> Chains:
-        """Each row's possible answers: the path to the likeliest class under its deepest node above ½."""
-        tables, classes = self._tables(p.device), self._classes.on(p.device)
-        node = majority_node(mass, tables)
-        below = tables.ancestors[classes].T[tables.levels[node]] == node[:, None]
-        nodes = tables.ancestors[classes[torch.where(below, p, -1).argmax(1)], 1:]
-        return Chains(nodes, mass.gather(1, nodes))
-
-    def fit_confidence(self, batches: Iterable[tuple[Tensor, Tensor, Tensor, Tensor]]) -> None:
-        """Fit the Platt scaling to batches of `masses`, the model's own answers and the target."""
+    def fit_confidence(self, batches: Iterable[tuple[Chances, Tensor, Tensor]]) -> None:
+        """Fit the Platt scaling to batches of chances, the model's own answers and the target."""
         stated, correct = [], []
-        for p, mass, own, target in batches:
+        for chances, own, target in batches:
             # Beside the model's answer, a class: the likeliest few need the low probabilities right too.
-            answers = torch.cat([own[:, None], self.chains(p, mass).nodes[:, -1:]], 1)
+            answers = torch.cat([own[:, None], chains_of(chances).nodes[:, -1:]], 1)
             given = answers != self.tree.root
-            stated.append(mass.gather(1, answers)[given])
+            stated.append(chances.mass(answers)[given])
             correct.append(is_correct(self.tree, answers, target[:, None])[given])
         self.platt.copy_(fit_platt(_log_odds(torch.cat(stated)).cpu(), torch.cat(correct).cpu()))
 
-    def observe(self, p: Tensor, mass: Tensor, target: Tensor) -> Evidence:
-        """The possible answers to labelled rows, given their `masses`, and which of them are correct."""
-        chains = self.chains(p, mass)
+    def observe(self, chances: Chances, target: Tensor) -> Evidence:
+        """The possible answers to labelled rows, and which of them are correct."""
+        chains = chains_of(chances)
         correct = is_correct(self.tree, chains.nodes, target[:, None])
-        return Evidence(
-            *chains, correct, torch.full_like(p[:, 0], torch.inf), torch.ones_like(target), target < 0
-        )
+        unknown = torch.full_like(chances.p[:, 0], torch.inf)
+        return Evidence(*chains, correct, unknown, torch.ones_like(target), target < 0)
 
     def rule(
         self,
@@ -226,6 +211,13 @@ class Calibrator(TreeModule):
                 state.setdefault(mixed, ones == 0)
             self.evidence = [Evidence(*(state.pop(name).cpu() for name in half)) for half in found]
         super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def chains_of(chances: Chances) -> Chains:
+    """Each row's possible answers: the path to the likeliest class under its deepest node above ½."""
+    place = torch.where(chances.under(chances.majority()), chances.p, -1).argmax(1, keepdim=True)
+    nodes = chances.tables.ancestors[chances.classes_at(place)[:, 0], 1:]
+    return Chains(nodes, chances.mass(nodes))
 
 
 def is_correct(tree: Hierarchy, answers: Tensor, target: Tensor) -> Tensor:

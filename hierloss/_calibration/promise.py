@@ -26,7 +26,6 @@ from torch.nn import functional as F
 
 from hierloss._core.decoder import deepest
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.tables import highest_children
 from hierloss._settings import AnswerOptions, check_min_level
 
 CUTS = torch.cat([torch.linspace(12, -4, 321).sigmoid(), torch.zeros(1)])  # from strict to loose
@@ -267,17 +266,13 @@ def most_that_passes(cut: Callable[[float], object], precision: float) -> float 
 _SET_CUTS = CUTS[CUTS > 0.5]  # a lower one would add nodes that are more likely wrong than right
 
 
-def listed(p: Tensor, edges: Tensor, cut: float) -> Tensor:
-    """The mask of the nodes that reach `cut` while none of their children does. `p` is `[rows, n - 1]`."""
-    return (p >= cut) & (highest_children(p, edges) < cut)
-
-
-def tally_sets(p: Tensor, truth: Tensor, edges: Tensor, cluster: Tensor | None = None) -> Tensor:
+def tally_sets(p: Tensor, below: Tensor, truth: Tensor, cluster: Tensor | None = None) -> Tensor:
     """`[5, cuts]`: the sums of k, w, k², w² and kw over rows that list k nodes, of which w are wrong.
 
+    A node is listed at the cuts that its `p` reaches and the highest of its children's, `below`, does not.
     The rows of a `cluster`, which is as in `Evidence`, count as one row with all their nodes.
     """
-    first, last = (torch.searchsorted(-_SET_CUTS, -x.contiguous()) for x in (p, highest_children(p, edges)))
+    first, last = (torch.searchsorted(-_SET_CUTS, -x.contiguous()) for x in (p, below))
 
     def counts(nodes: Tensor) -> Tensor:
         changes = torch.zeros(len(p), len(_SET_CUTS) + 1, dtype=torch.long)

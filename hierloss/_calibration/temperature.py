@@ -1,4 +1,7 @@
-"""Temperature scaling, of one model's logits or of several models' together."""
+"""Temperature scaling, of one model's logits or of several models' together.
+
+scipy is imported where it is used, so that training with a method loads torch alone.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,61 +11,117 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hierloss._core.shortlist import Shortlist
+
+Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
 _MOST_LOGITS = 2**25  # that are held at once; one number is fitted as well on a part of the rows
+_USUAL_WEIGHT = 4.0  # of a cosine beside logits, as a standard deviation
 
 
 @torch.no_grad()
-def fit_logit_scale(
-    classes: Tensor, logits_of: Callable[[Tensor], Tensor], batches: Sequence[tuple[Tensor, ...]]
-) -> float:
+def fit_logit_scale(classes: Tensor, logits_of: Callable[[Tensor], Tensor], batches: Batches) -> float:
     """The factor on `logits_of(inputs)` with the least cross-entropy on `(inputs, target)` batches.
 
-    `classes` is the node of each logit; a row whose target is none of them does not count. The targets are
-    smoothed by one row's worth, which keeps the factor finite where every row is right.
+    `classes` is the node of each logit; a row whose target is none of them does not count.
     """
-    from scipy.optimize import minimize_scalar  # here, so that training with a method loads torch alone
+    parts = _listed(classes, lambda inputs: Shortlist.whole(logits_of(inputs)), batches, len(classes))
+    return _best_scale(*parts)
 
+
+@torch.no_grad()
+def fit_method_scale(method: Any, batches: Batches) -> float:
+    """The same for a method's `shortlist`."""
+    return _best_scale(*_listed(method.tree.labels, method.shortlist, batches, method.listed))
+
+
+@torch.no_grad()
+def fit_rest(method: Any, batches: Batches) -> float:
+    """What to add to the `rest` of a method's shortlists, so that it is as likely as they are to miss."""
+    from scipy.optimize import brentq
+
+    logits, places = _listed(method.tree.labels, method.shortlist, batches, method.listed)
+    is_listed = places < logits.shape[1] - 1
+    scale = _best_scale(logits[is_listed, :-1], places[is_listed]) if is_listed.any() else 1.0
+    odds = (scale * logits[:, -1] - (scale * logits[:, :-1]).logsumexp(1)).double().cpu()
+    missed = (int((~is_listed).sum()) + 0.5) / (len(odds) + 1)
+    ends = -float(odds.max()) - 40, -float(odds.min()) + 40
+    return brentq(lambda shift: float((odds + shift).sigmoid().mean()) - missed, *ends) / scale
+
+
+def _listed(
+    classes: Tensor, shortlist: Callable[[Tensor], Shortlist], batches: Batches, width: int
+) -> tuple[Tensor, Tensor]:
+    """The logits of the rows whose target is a class, or of a part of them, and the place of that class."""
     known = (torch.isin(target.cpu(), classes) for _, target in batches)
     counted = [(inputs[mask], target[mask]) for (inputs, target), mask in zip(batches, known, strict=True)]
     if not (rows := sum(len(target) for _, target in counted)):
         raise ValueError("there are no rows to fit a temperature on: no target is one of the classes")
-    step = math.ceil(rows * len(classes) / _MOST_LOGITS)
-    logits = torch.cat([logits_of(inputs[::step]).float() for inputs, _ in counted])
-    nodes, order = classes.sort()
-    target = torch.cat([target[::step] for _, target in counted]).long().cpu()
-    columns = order[torch.searchsorted(nodes, target)].to(logits.device)
+    step, (nodes, order) = math.ceil(rows * width / _MOST_LOGITS), classes.sort()
+    logits, places = [], []
+    for inputs, target in counted:
+        logits.append((listed := shortlist(inputs[::step])).with_rest)
+        columns = order[torch.searchsorted(nodes, target[::step].long().cpu().contiguous())]
+        places.append(listed.places(columns.to(listed.logits.device)))
+    return torch.cat(logits), torch.cat(places)
+
+
+def _best_scale(logits: Tensor, places: Tensor) -> float:
+    """The targets are smoothed by one row's worth, which keeps the factor finite where every row is right."""
+    from scipy.optimize import minimize_scalar
+
     if not (spread := float(logits.std(1, correction=0).mean())) > 0:
         return 1.0
+    logits = (logits - logits.amax(1, keepdim=True)) / spread
+    truth = float(logits.gather(1, places[:, None]).mean().lerp(logits.mean(), 1 / (len(places) + 2)))
 
     def loss(log_scale: float) -> float:
-        scaled = logits * (math.exp(log_scale) / spread)
-        return float(F.cross_entropy(scaled, columns, label_smoothing=1 / (len(columns) + 2)))
+        scale = math.exp(log_scale)
+        return float((logits * scale).clamp_min_(-80).exp_().sum(1).log().mean()) - scale * truth
 
     return math.exp(minimize_scalar(loss, bounds=(-7, 7), options={"xatol": 1e-3}).x) / spread
 
 
-def fit_logit_weights(labels: Tensor, logits: Tensor, target: Tensor) -> Tensor:
-    """A weight for each model, so that the sum of logits `[models, rows, labels]` has least cross-entropy.
+def fit_logit_weights(logits: Tensor, truth: Tensor, cosines: int = 0) -> Tensor:
+    """A weight for each model, so that the sum of logits `[models, rows, labels]` fits the truth best.
 
-    It runs on the CPU. Where the rows are few, the weights are drawn toward each other.
+    `truth` is each row's place among the labels, for a softmax, or a mask `[rows, labels]`, for log-odds.
+    The last few models may be `cosines`, whose weights have either sign. Where the rows are few, those are
+    drawn toward 0, and the others toward each other. It runs on the CPU.
     """
     from scipy.optimize import minimize
 
-    known = torch.isin(target, labels)
-    logits, columns = logits[:, known], torch.searchsorted(labels, target[known].long())
-    if not (spread := float(logits.std(2, correction=0).mean())) > 0:
-        return torch.ones(len(logits))
-    logits, rows = (logits - logits.mean(2, keepdim=True)) / spread, len(columns)
-    truths = logits[:, torch.arange(rows), columns].sum(1) * (1 - 1 / (rows + 2))  # smoothed, as above
+    models, rows, is_softmax = len(logits) - cosines, len(truth), truth.ndim == 1
+    spread = float(logits[:models].std(2, correction=0).mean()) if is_softmax and rows else models
+    if not (rows and spread > 0):
+        return F.pad(torch.ones(models), (0, cosines))
+    units = torch.tensor([1 / spread] * models + [_USUAL_WEIGHT] * cosines)
+    logits = logits * units[:, None, None]
+    if is_softmax:
+        logits -= logits.mean(2, keepdim=True)
+        truths = logits[:, torch.arange(rows), truth].sum(1) * (1 - 1 / (rows + 2))  # smoothed, as above
+    else:
+        logits = F.pad(logits, (0, 0, 0, 0, 0, 1), value=1)  # an intercept, which is not given back
+        truths = logits[:, truth].sum(1)
+
+    def factors_of(values: Any) -> Tensor:
+        return torch.cat([torch.tensor(values[:models]).exp(), torch.tensor(values[models:])]).float()
 
     def loss_and_slope(values: Any) -> tuple[float, Any]:
-        logs = torch.from_numpy(values).float()
-        factors, apart = logs.exp(), logs - logs.mean()
+        factors, apart = factors_of(values), torch.tensor(values)
+        apart[:models] -= apart[:models].mean()
+        apart[models + cosines :] = 0
         pooled = torch.tensordot(factors, logits, 1)
-        loss = pooled.logsumexp(1).sum() - factors @ truths + apart.square().sum()
-        slope = factors * (torch.tensordot(logits, pooled.softmax(1)) - truths) + 2 * apart
-        return float(loss) / rows, slope.double().numpy() / rows
+        if is_softmax:
+            p = pooled.softmax(1)
+            total = (pooled.amax(1) - p.amax(1).log()).sum()
+        else:
+            p, total = pooled.sigmoid(), F.softplus(pooled).sum()
+        slope = torch.tensordot(logits, p) - truths
+        slope[:models] *= factors[:models]
+        return float(total - factors @ truths + apart.square().sum()) / rows, (
+            slope + 2 * apart
+        ).numpy() / rows
 
-    start, bounds = [0.0] * len(logits), [(-7, 7)] * len(logits)
+    start, bounds = [0.0] * len(logits), [(-7, 7)] * models + [(-50, 50)] * (len(logits) - models)
     found = minimize(loss_and_slope, start, jac=True, bounds=bounds, tol=1e-4)
-    return torch.from_numpy(found.x).float().exp() / spread
+    return factors_of(found.x)[: len(units)] * units

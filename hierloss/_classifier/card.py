@@ -56,6 +56,9 @@ def _revealed(encoder: Encoder, decider: Decider, columns: Columns) -> list[str]
         "hashes of the training texts' commonest words and n-grams, which can be tested in the same way": (
             encoder_kind(encoder) != "own" and encoder.built_with().get("spelling")
         ),
+        "for each label, hashes of the n-grams that mark its rows; with one row, most of that row's": (
+            encoder.matches and decider.method.sparse_parameters()
+        ),
         "how common each of the tokenizer's tokens is in the training texts": encoder_kind(encoder) == "text",
         "hashes of the categories that two rows share": columns.categories,
         "statistics of each numeric column, which can be values of single rows": (

@@ -45,7 +45,7 @@ class Cases(NamedTuple):
     agreement: Tensor  # that of this node, or inf
     mixed: Tensor  # whether the archive has several labels for the text
     within: Tensor  # the node that the answer must be at or under
-    target: Tensor  # a node, or a set `[rows, n - 1]`; the root if it is not known
+    target: Tensor  # a node, or a set's labels `[rows, any]`; the root if it is not known
     cluster: Tensor  # as in `Evidence`
 
     def with_entries(self, entries: Archive) -> "Cases":
@@ -70,8 +70,7 @@ class Answers(NamedTuple):
     top_nodes: Tensor  # [rows, k]: the likeliest labels
     top_confidence: Tensor
     sureness: Tensor  # the probability of the likeliest label
-    # If asked for. In a tree, those of exactly the root and of each node of level 1; for sets, every node's.
-    probabilities: Tensor
+    probabilities: Tensor  # if asked for in a tree: those of exactly the root and of each node of level 1
 
     @property
     def flagged(self) -> Tensor:
@@ -105,9 +104,9 @@ def cases_of(inputs: Any, features: Tensor, signs: Tensor, columns: Columns, roo
     )
 
 
-def in_batches(method: Any, *columns: Tensor) -> Sequence[tuple[Tensor, ...]]:
-    """Rows on the method's device, in batches whose scores take little memory."""
-    width = getattr(method.tree, "num_scores", len(method.tree))
+def in_batches(method: Any, *columns: Tensor, whole: bool = False) -> Sequence[tuple[Tensor, ...]]:
+    """Rows on the method's device, in batches whose scores take little memory, even if they are `whole`."""
+    width = len(method.tree) if whole else min(len(method.tree), 256 * method.listed)
     rows, device = min(1024, max(16, 2**24 // width)), device_of(method)
     return list(zip(*(to_device(column, device).split(rows) for column in columns), strict=True))
 

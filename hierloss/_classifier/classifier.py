@@ -168,7 +168,13 @@ class Classifier:
         rows, target, nodes = self._labelled(
             self._read(table, text, label, labels_file, within).sample(), within
         )
-        return self.task.score(self.answer(rows.inputs, options, nodes, probabilities=True), target)
+        parts, ranking = [], torch.tensor(0)
+        for cases, truth in zip(
+            self._cases(rows.inputs, nodes, non_answers), target.split(CHUNK_ROWS), strict=True
+        ):
+            parts.append(self.decider.answer(cases, options))
+            ranking = ranking + self.decider.tally_ranking(cases._replace(target=truth))
+        return self.task.score(Answers.joined(parts), target, ranking)
 
     def calibrate(
         self,

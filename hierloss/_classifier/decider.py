@@ -47,7 +47,7 @@ class Familiarity(NamedTuple):
     @torch.no_grad()
     def of(method: Any, cases: Cases, *, of_texts: bool) -> "Familiarity":
         batches = in_batches(method, cases.features, cases.signs)
-        signs = torch.cat([_with_lead(each, method.label_logits(x).float()).cpu() for x, each in batches])
+        signs = torch.cat([_with_lead(each, method.shortlist(x).logits).cpu() for x, each in batches])
         signs = signs[:: 1 + len(signs) // 100_000]
         lengths, others = signs[:, 0], signs[:, 1:]
         mean, spread = others.mean(0), others.std(0, correction=0).clamp_min(_LEAST_SPREAD)
@@ -129,6 +129,10 @@ class Decider(ABC):
     @abstractmethod
     def probabilities(self, cases: Cases) -> Tensor:
         """`[rows, n]` on the CPU: the probability that the truth is at or below each node."""
+
+    def tally_ranking(self, cases: Cases) -> Tensor:
+        """What the task's figures need of labelled cases beside their answers. Those of several add up."""
+        return torch.zeros(0)
 
     @abstractmethod
     def label_fits(self, cases: Cases) -> LabelFits: ...

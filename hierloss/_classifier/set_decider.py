@@ -3,24 +3,26 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._calibration.calibrator import fit_platt
-from hierloss._calibration.promise import listed, promised_cut, tally_sets
+from hierloss._calibration.promise import promised_cut, tally_sets
 from hierloss._classifier.archive import Archive
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
+from hierloss._classifier.set_chances import SetChances, any_of, fit_set_platt
+from hierloss._core.lineage import lineage_of
+from hierloss._core.shortlist import Shortlist
 from hierloss._core.tables import highest_children
 from hierloss._core.tensors import concatenated, taken, to_cpu
 from hierloss._data.corpus import Corpus
 from hierloss._settings import AnswerOptions
 
 _ABOVE_HALF = 0.5 + 2**-24
-_PLATT_PAIRS = 2**20  # of a row and a node; two numbers need no more
 
 
 @dataclass(kw_only=True)
@@ -41,15 +43,16 @@ class SetDecider(Decider):
 
     @classmethod
     def untuned(cls, method: Any, corpus: Corpus, earlier: Archive | None = None) -> Self:
-        train, edges = corpus.splits["train"], corpus.tree.edges
-        numbers, rows = train.target[train.places[:, 0] >= 0].unique(return_counts=True)
-        as_label, as_member = torch.zeros(2, len(corpus.tree) - 1)
-        for some, uses in zip(numbers.split(256), rows.float().split(256), strict=True):
-            sets = corpus.truth(some).float()
-            as_label += uses @ labels_of(sets, edges).float()
-            as_member += uses @ sets
-        is_leaf = highest_children(torch.ones(1, len(as_label)), edges)[0] == 0
-        return cls(method=method, label_shares=(as_label / as_member.clamp_min(1)).masked_fill(is_leaf, 1))
+        train, lineage = corpus.splits["train"], lineage_of(corpus.tree)
+        as_label, as_member = torch.zeros(2, lineage.nodes)
+        for numbers in train.target[train.places[:, 0] >= 0].split(4096):
+            labels = corpus.truth(numbers)
+            as_label += labels.flatten().bincount(minlength=lineage.nodes)
+            as_member += lineage.closed(labels).flatten().bincount(minlength=lineage.nodes)
+        shares = (as_label / as_member.clamp_min(1)).where(
+            lineage.edges[:, 0].bincount(minlength=lineage.nodes) > 0, 1
+        )
+        return cls(method=method, label_shares=shares[1:])
 
     def fit(self, unseen: Unseen, corpus: Corpus) -> None:
         tuning, held_out = unseen.tuning, unseen.held_out
@@ -89,49 +92,66 @@ class SetDecider(Decider):
         self._cut(options)
 
     def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers:
-        cut, parts = self._cut(options), []
-        for batch, p in self._beliefs(cases):
-            shown = listed(p, self._edges, cut)
-            width = int(shown.sum(1).max()) if len(p) else 0
-            columns = shown.to(torch.uint8).topk(width).indices.sort().values
-            confidence = p.masked_fill(~shown, -1).gather(1, columns)
+        cut, parts, top_k = self._cut(options), [], min(options.top_k, self._label_count)
+        for batch, chances in self._beliefs(cases, top_k):
+            shown, blank = chances.listed(cut), (batch.doubt == Reason.NO_TEXT)[:, None]
+            width = int(shown.sum(1).max()) if len(shown) else 0
+            places = shown.to(torch.uint8).topk(width).indices.sort().values
+            confidence = chances.p.masked_fill(~shown, -1).gather(1, places)
             confidence, order = confidence.sort(descending=True, stable=True)
-            scores, blank = self._label_scores(p), (batch.doubt == Reason.NO_TEXT)[:, None]
-            top = scores.topk(min(options.top_k, self._label_count))
+            top = chances.label_p.topk(top_k)
             answers = Answers(
-                (columns.gather(1, order) + 1).masked_fill(confidence < 0, self.root),
+                chances.nodes.gather(1, places.gather(1, order)).masked_fill(confidence < 0, self.root),
                 confidence.masked_fill(confidence < 0, torch.nan),
                 batch.doubt.maximum(~shown.any(1) * Reason.UNSURE),
-                (top.indices + 1).masked_fill(blank, self.root),
+                chances.labels.gather(1, top.indices).masked_fill(blank, self.root),
                 top.values.masked_fill(blank, torch.nan),
-                scores.amax(1),
-                p if probabilities else p[:, :0].clone(),
+                chances.label_p.amax(1),
+                chances.p[:, :0].clone(),
             )
             parts.append(answers)
         return Answers.joined(parts)
 
     def probabilities(self, cases: Cases) -> Tensor:
-        return F.pad(torch.cat([p for _, p in self._beliefs(cases)]), (1, 0), value=1)
+        width = len(self.method.tree)
+        return torch.cat(
+            [torch.zeros(len(x.p), width).scatter_(1, x.nodes, x.p) for _, x in self._beliefs(cases)]
+        )
+
+    def tally_ranking(self, cases: Cases) -> Tensor:
+        tallies = (x.tally_ranking(self.method.tree, batch.target) for batch, x in self._beliefs(cases))
+        return reduce(torch.add, tallies)
 
     def label_fits(self, cases: Cases) -> LabelFits:
         parts = []
-        for batch, p in self._beliefs(cases):
-            own, least = p.masked_fill(~labels_of(batch.target, self._edges), 1).min(1)
-            best, column = self._label_scores(p).max(1)
-            is_there = batch.target.gather(1, column[:, None])[:, 0] > 0
-            parts.append(LabelFits(least + 1, own, best, (column + 1).masked_fill(is_there, self.root)))
+        for batch, chances in self._beliefs(cases):
+            labels, nodes = batch.target.long(), chances.nodes.contiguous()
+            places = torch.searchsorted(nodes, labels).clamp_max(nodes.shape[1] - 1)
+            p = chances.p.gather(1, places) * (nodes.gather(1, places) == labels)
+            (own, least), (best, first) = p.masked_fill(labels == 0, 1).min(1), chances.label_p.max(1)
+            likeliest = chances.labels.gather(1, first[:, None])
+            is_there = (lineage_of(self.method.tree).closed(labels) == likeliest).any(1)
+            least = labels.gather(1, least[:, None])[:, 0]
+            parts.append(LabelFits(least, own, best, likeliest[:, 0].masked_fill(is_there, self.root)))
         return concatenated(parts)
 
     def describe_promise(self) -> str:
         return "Its promise rests on two thirds of the audited rows."
 
     def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
-        p = self._scaled(self.method.label_logits(features))
-        shown = F.pad(listed(p, self._edges, _ABOVE_HALF).float(), (1, 0)) > 0
-        outputs = {"listed": shown, "probabilities": F.pad(p, (1, 0), value=1)}
+        listed, lineage = self.method.shortlist(features), lineage_of(self.method.tree)
+        labels, p = listed.columns + 1, self._scaled(listed.logits)
+        label_p = torch.where(self.label_shares > 0, p * self.label_shares, -1) if listed.is_whole else p
+        if not listed.is_whole:
+            p = any_of(p, lineage.ancestors(labels).flatten(1), lineage.nodes)[:, 1:]
+        shown = (p >= _ABOVE_HALF) & (highest_children(p, lineage.edges) < _ABOVE_HALF)
+        outputs = {"listed": F.pad(shown.float(), (1, 0)) > 0, "probabilities": F.pad(p, (1, 0), value=1)}
         if top_k:
-            top = self._label_scores(p).topk(min(top_k, self._label_count))
-            outputs |= {"top_nodes": top.indices + 1, "top_confidence": top.values}
+            top = label_p.topk(min(top_k, self._label_count, self.method.listed))
+            outputs |= {
+                "top_nodes": labels.expand_as(label_p).gather(1, top.indices),
+                "top_confidence": top.values,
+            }
         return outputs
 
     def state(self) -> dict[str, Tensor]:
@@ -142,7 +162,7 @@ class SetDecider(Decider):
         return super().from_state(method, state, **{name: state[name] for name in cls._TENSORS})
 
     def __post_init__(self) -> None:
-        self._edges, self._label_count = self.method.tree.edges, int(self.label_shares.count_nonzero())
+        self._label_count = int(self.label_shares.count_nonzero())
 
     def _cut(self, options: AnswerOptions) -> float:
         """The probability that a node must reach to be in an answer."""
@@ -154,36 +174,31 @@ class SetDecider(Decider):
     @torch.no_grad()
     def _calibrate(self, tuner: Any, tuning: Cases, scorer: Any, held_out: Cases) -> None:
         """Each set of rows comes with a method that was not trained on it."""
-        step = 1 + tuning.target.numel() // _PLATT_PAIRS
-        logits = [tuner.label_logits(x).float().cpu() for (x,) in in_batches(tuner, tuning.features[::step])]
-        self.platt = fit_platt(torch.cat(logits).flatten(), tuning.target[::step].flatten(), pull=0.5).float()
+        self.platt = fit_set_platt(tuner, in_batches(tuner, tuning.features, tuning.target))
         self.guide, self.held_out = self._tally(tuner, tuning), self._tally(scorer, held_out)
 
     def _tally(self, method: Any, cases: Cases) -> Tensor:
         """A flagged row lists nothing that the promise is about."""
-        beliefs = replace(self, method=method)._beliefs(cases)
-        tallies = [
-            tally_sets(p * (x.doubt == 0)[:, None], x.target, self._edges, x.cluster) for x, p in beliefs
-        ]
+        tallies = []
+        for batch, chances in replace(self, method=method)._beliefs(cases):
+            counts, truth = (batch.doubt == 0)[:, None], chances.are_true(method.tree, batch.target)
+            tallies.append(tally_sets(chances.p * counts, chances.below * counts, truth, batch.cluster))
         return torch.stack(tallies).sum(0)
 
     @torch.no_grad()
-    def _beliefs(self, cases: Cases) -> Iterator[tuple[Cases, Tensor]]:
-        """A batch at a time, on the CPU: its cases, and each node's probability; 0 without an input."""
-        for batch in map(Cases._make, in_batches(self.method, *cases)):
-            logits = self.method.label_logits(batch.features).float()
-            logits, *columns = to_cpu([logits, *self._with_familiarity(batch, logits)])
-            batch = Cases(*columns)
-            yield batch, self._scaled(logits).masked_fill((batch.doubt == Reason.NO_TEXT)[:, None], 0)
+    def _beliefs(self, cases: Cases, least: int = 0) -> Iterator[tuple[Cases, SetChances]]:
+        """A batch at a time, on the CPU, with at `least` so many labels. A row without an input has none."""
+        is_short = least > self.method.listed
+        for batch in map(Cases._make, in_batches(self.method, *cases, whole=is_short)):
+            listed = self.method.shortlist(batch.features)
+            batch = self._with_familiarity(batch, listed.logits)
+            if is_short:
+                logits, columns = self.method.label_logits(batch.features).float().topk(least)
+                listed = Shortlist(columns, logits, listed.rest)
+            moved = to_cpu([*listed, *batch])
+            listed, batch = Shortlist(*moved[:3]), Cases(*moved[3:])
+            p = self._scaled(listed.logits).masked_fill((batch.doubt == Reason.NO_TEXT)[:, None], 0)
+            yield batch, SetChances.of(self.method.tree, listed, p, self.label_shares)
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return (self.platt[0] * logits + self.platt[1]).sigmoid()
-
-    def _label_scores(self, p: Tensor) -> Tensor:
-        """The chance that each node is itself a label of the row; -1 for a node that never is."""
-        return torch.where(self.label_shares > 0, p * self.label_shares, -1)
-
-
-def labels_of(sets: Tensor, edges: Tensor) -> Tensor:
-    """The mask of each set's most specific nodes."""
-    return listed(sets.float(), edges, 1)

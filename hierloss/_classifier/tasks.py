@@ -14,17 +14,19 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from hierloss._calibration.calibrator import Batches, is_correct
-from hierloss._calibration.temperature import fit_logit_scale, fit_logit_weights
+from hierloss._calibration.calibrator import is_correct
+from hierloss._calibration.temperature import Batches, fit_method_scale
 from hierloss._classifier.cases import Answers, Reason
 from hierloss._classifier.decider import Decider
-from hierloss._classifier.set_decider import SetDecider, labels_of
+from hierloss._classifier.set_chances import SetChances, fit_set_platt, ranking_figures, true_among
+from hierloss._classifier.set_decider import SetDecider
 from hierloss._classifier.tree_decider import TreeDecider
-from hierloss._core.decoder import subtree_probabilities
+from hierloss._core.chances import Chances
 from hierloss._core.hierarchy import Hierarchy, tables_of
-from hierloss._core.tables import filled
+from hierloss._core.lineage import holds, lineage_of
+from hierloss._core.shortlist import Shortlist
+from hierloss._core.tensors import to_cpu
 from hierloss._data.concordance import Revision
 from hierloss._tables.spelling import quote, quote_all
 from hierloss.methods import Cascade, Softmax
@@ -59,6 +61,15 @@ class Constant(NamedTuple):
     distance: float
 
 
+class SetErrors(NamedTuple):
+    """Each row's distance; and for each node but the root, the rows that have it, miss it or add it."""
+
+    distances: Tensor
+    true: Tensor
+    missed: Tensor
+    added: Tensor
+
+
 class Task(ABC):
     """What a row's label is. `tree` is the `Hierarchy` or the `LabelGraph`."""
 
@@ -83,8 +94,8 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def weigh_views(self, logits: Tensor, target: Tensor) -> Tensor:
-        """A weight for each view, so that the sum of their logits `[views, rows, …]` fits the target best."""
+    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The `truth` for `fit_logit_weights`, and the mask of the rows that can be fitted to."""
 
     @abstractmethod
     def logit_scale(self, method: Any, batches: Batches) -> float:
@@ -92,11 +103,11 @@ class Task(ABC):
 
     @abstractmethod
     def distances(self, answers: Answers, target: Tensor) -> Tensor:
-        """Each row's. These answers, and those of the next two methods, must have their probabilities."""
+        """Each row's."""
 
     @abstractmethod
-    def score(self, answers: Answers, target: Tensor) -> dict[str, float]:
-        """The figures of `evaluate`, for answers that have the `RANKED` likeliest labels."""
+    def score(self, answers: Answers, target: Tensor, ranking: Tensor | None = None) -> dict[str, float]:
+        """The figures of `evaluate`, from answers with the `RANKED` likeliest labels and `tally_ranking`."""
 
     @abstractmethod
     def score_carried(self, answers: Answers, revision: Revision, target: Tensor) -> dict[str, float]:
@@ -141,25 +152,25 @@ class TreeTask(Task):
 
         scale, brier, hits = self.logit_scale(method, batches), 0.0, 0
         for features, target in batches:
-            tables, logits = tables_of(self.tree, target.device), method.label_logits(features).float()
-            mass = subtree_probabilities((scale * logits).softmax(1), tables.labels, tables)
-            errors = mass - torch.zeros_like(mass).scatter_(1, tables.ancestors[target], 1.0)
-            brier += float(errors.square().sum(0).cpu() @ self.tree.lengths)
-            hits += int((tables.labels[logits.argmax(1)] == target).sum())
+            chances = Chances.of(tables_of(self.tree, target.device), method.shortlist(features), scale)
+            brier += float(chances.squared_errors(target).sum())
+            hits += int((chances.classes_at(chances.p.argmax(1, keepdim=True))[:, 0] == target).sum())
         nodes = torch.cat([method.predict(features) for features, _ in batches])
         figures = summarize(self.tree, nodes, torch.cat([target for _, target in batches]))
         return figures | {"top1_accuracy": hits / len(nodes), "brier": brier / len(nodes)}
 
-    def weigh_views(self, logits: Tensor, target: Tensor) -> Tensor:
-        return fit_logit_weights(self.tree.labels, logits, target)
+    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+        labels = tables_of(self.tree, target.device).labels
+        places = listed.places(torch.searchsorted(labels, target.long()))
+        return places, torch.isin(target, labels) & (places < listed.logits.shape[1])
 
     def logit_scale(self, method: Any, batches: Batches) -> float:
-        return fit_logit_scale(self.tree.labels, method.label_logits, batches)
+        return fit_method_scale(method, batches)
 
     def distances(self, answers: Answers, target: Tensor) -> Tensor:
         return self.tree.distance(answers.nodes, target)
 
-    def score(self, answers: Answers, target: Tensor) -> dict[str, float]:
+    def score(self, answers: Answers, target: Tensor, ranking: Tensor | None = None) -> dict[str, float]:
         """The last three are of the answered rows: those that are not flagged for review."""
         from hierloss.metrics._trees import calibration_error, summarize
 
@@ -212,46 +223,55 @@ class SetTask(Task):
 
     @torch.no_grad()
     def validate(self, method: Any, batches: Batches) -> dict[str, float]:
-        errors = torch.zeros(2, len(self.tree) - 1)
-        for features, target in batches:
-            logits = method.label_logits(features).float()
-            both = [(logits.sigmoid() - target).square(), ((logits > 0) != target).float()]
-            errors += torch.stack(both).sum(1).cpu()
-        brier, distance = (errors @ self._weights / sum(len(target) for _, target in batches)).tolist()
-        return {"set_distance": distance, "brier": brier}
+        """A shortlist's logits are calibrated first, since its `Matches` raise them all."""
+        from hierloss.metrics._sets import ndcg
 
-    def weigh_views(self, logits: Tensor, target: Tensor) -> Tensor:
-        """They add up to 1, since each view's log-odds hold a node's frequency. Tenths are fine enough."""
-        if len(logits) == 1:
-            return torch.ones(1)
-        shares = torch.arange(1, 10) / 10
-        mixes = (logits[1].lerp(logits[0], share) for share in shares)
-        losses = torch.stack([F.binary_cross_entropy_with_logits(mix, target.float()) for mix in mixes])
-        return torch.stack([shares[losses.argmin()], 1 - shares[losses.argmin()]])
+        slope, intercept = fit_set_platt(method, batches) if method.sparse_parameters() else (1, 0)
+        errors, gains = torch.zeros(2), []
+        for features, target in batches:
+            target, *parts = to_cpu([target, *method.shortlist(features)])
+            listed = Shortlist(*parts)
+            chances = SetChances.of(self.tree, listed, (slope * listed.logits + intercept).sigmoid())
+            p, truth = torch.stack([chances.p, chances.p > 0.5]), chances.are_true(self.tree, target)
+            errors += (p * (p - 2 * truth) * self._lengths[chances.nodes]).sum((1, 2))
+            errors += self._lengths[lineage_of(self.tree).closed(target)].sum()
+            if not listed.is_whole:  # the likeliest labels come first
+                gains.append(ndcg(true_among(self.tree, listed, target)[:, :RANKED], target.count_nonzero(1)))
+        brier, distance = (errors / sum(len(target) for _, target in batches)).tolist()
+        return {"set_distance": distance, "brier": brier} | (
+            {"ndcg_at_5": _mean(torch.cat(gains))} if gains else {}
+        )
+
+    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+        return true_among(self.tree, listed, target), target[:, 0] >= 0
 
     def logit_scale(self, method: Any, batches: Batches) -> float:
         return 1.0
 
-    def members(self, answers: Answers) -> Tensor:
-        """The mask `[rows, n - 1]` of the nodes that are listed, and of their ancestors."""
-        least = F.pad(answers.confidence, (0, 1), value=torch.nan).nan_to_num(torch.inf).amin(1, keepdim=True)
-        return answers.probabilities >= least
+    def compare(self, labels: Tensor, target: Tensor) -> SetErrors:
+        """How the sets of some answers' `labels` differ from those of the `target`."""
+        lineage, counts, distances = (
+            lineage_of(self.tree),
+            torch.zeros(3, len(self.tree), dtype=torch.long),
+            [],
+        )
+        for answer, truth in zip(*(map(lineage.closed, x.split(256)) for x in (labels, target)), strict=True):
+            missed, added = truth * ~holds(answer, truth), answer * ~holds(truth, answer)
+            for total, nodes in zip(counts, (truth, missed, added), strict=True):
+                total.index_put_((nodes.flatten(),), torch.tensor(1), accumulate=True)
+            distances.append(self._lengths[missed].sum(1) + self._lengths[added].sum(1))
+        return SetErrors(torch.cat(distances), *counts[:, 1:])
 
     def distances(self, answers: Answers, target: Tensor) -> Tensor:
-        return (self.members(answers) != target).float() @ self._weights
+        return self.compare(answers.nodes, target).distances
 
-    def score(self, answers: Answers, target: Tensor) -> dict[str, float]:
-        from hierloss import metrics
+    def score(self, answers: Answers, target: Tensor, ranking: Tensor | None = None) -> dict[str, float]:
         from hierloss.metrics._sets import ndcg
 
-        graph, p, truth = self.tree, answers.probabilities, target > 0
-        ranked: dict[str, Any] = {"micro_auprc": metrics.MicroAveragePrecision(graph)}
-        ranked |= {f"precision_at_{k}": metrics.PrecisionAtK(graph, k=k) for k in (1, 5) if k < len(graph)}
-        labels = F.pad(labels_of(truth, graph.edges), (1, 0))
-        hits, sizes = labels.gather(1, answers.top_nodes), labels.sum(1)
+        hits, sizes = holds(target.long().sort().values, answers.top_nodes), target.count_nonzero(1)
         return {
-            **self._summarize(self.members(answers), truth),
-            **{name: float(metric(p, truth)) for name, metric in ranked.items()},
+            **self._summarize(answers.nodes, target),
+            **({} if ranking is None else ranking_figures(ranking, self.tree)),
             "top1_accuracy": _mean(hits[:, 0]),
             "ndcg_at_5": _mean(ndcg(hits, sizes)),
             "recall_at_5": _mean(hits.sum(1) / sizes.clamp_min(1)),
@@ -260,7 +280,11 @@ class SetTask(Task):
 
     def score_listed(self, answers: Answers, target: Tensor) -> dict[str, float]:
         """The figures of the nodes that `predict` lists. Their correctness is that in the unflagged rows."""
-        shown, right = answers.nodes != self.tree.root, F.pad(target, (1, 0)).gather(1, answers.nodes)
+        sets = map(lineage_of(self.tree).closed, target.split(256))
+        shown, right = (
+            answers.nodes != self.tree.root,
+            torch.cat(list(map(holds, sets, answers.nodes.split(256)))),
+        )
         return {
             "answered": _mean(~answers.flagged),
             "listed": _mean(shown.sum(1)),
@@ -268,22 +292,23 @@ class SetTask(Task):
         }
 
     def score_carried(self, answers: Answers, revision: Revision, target: Tensor) -> dict[str, float]:
-        sets = [self.tree.with_ancestors(nodes) for nodes in revision.carry(answers.nodes).tolist()]
-        return self._summarize(filled(sets, len(self.tree)) > 0, target > 0)
+        return self._summarize(revision.carry(answers.nodes), target)
 
     def constant(self, target: Tensor) -> Constant:
-        shares = target.float().mean(0)
+        shares = self.compare(target[:, :0], target).true / len(target)
         labels = self.tree.decode_sets(shares[None] > 0.5)[0]
-        return Constant(quote_all(labels) or "no label", float(shares.minimum(1 - shares) @ self._weights))
+        return Constant(
+            quote_all(labels) or "no label", float(shares.minimum(1 - shares) @ self._lengths[1:])
+        )
 
-    def _summarize(self, sets: Tensor, truth: Tensor) -> dict[str, float]:
-        from hierloss import metrics
-
+    def _summarize(self, labels: Tensor, target: Tensor) -> dict[str, float]:
+        distances, true, missed, added = self.compare(labels, target)
+        both, apart = 2.0 * (true - missed), missed + added
         return {
-            "set_distance": float(metrics.SetDistance(self.tree)(sets, truth)),
-            "accuracy": _mean((sets == truth).all(1)),
-            "micro_f1": float(metrics.SetF1(self.tree)(sets, truth)),
-            "macro_f1": float(metrics.SetF1(self.tree, average="macro")(sets, truth)),
+            "set_distance": _mean(distances),
+            "accuracy": _mean(distances == 0),
+            "micro_f1": float(both.sum() / (both + apart).sum().clamp_min(1)),
+            "macro_f1": _mean(both / (both + apart).clamp_min(1)),
         }
 
     def _columns(self, answers: Answers, label_sep: str | None) -> dict[str, Any]:
@@ -303,8 +328,8 @@ class SetTask(Task):
         return columns | ({"code": cells(self._codes(answers.nodes[shown]))} if self.tree.codes else {})
 
     @cached_property
-    def _weights(self) -> Tensor:
-        return self.tree.lengths[1:]
+    def _lengths(self) -> Tensor:
+        return self.tree.lengths
 
     @cached_property
     def _written(self) -> str:

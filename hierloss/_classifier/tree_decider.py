@@ -9,18 +9,17 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from hierloss._calibration.calibrator import SAMPLES, Calibrator, is_correct
+from hierloss._calibration.calibrator import SAMPLES, Calibrator, chains_of, is_correct
 from hierloss._calibration.promise import AUDIT_THAT_TUNES, Chains, Evidence, Refusal, Rule
-from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._calibration.temperature import fit_method_scale
 from hierloss._classifier.archive import RULED, Archive, hash_characters, lower_case
 from hierloss._classifier.arrivals import Arrivals, promised
 from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
-from hierloss._core.decoder import majority_node
+from hierloss._core.chances import Chances
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.tables import take_columns
+from hierloss._core.shortlist import Shortlist
 from hierloss._core.tensors import concatenated, taken, to_device
 from hierloss._data.corpus import UNCHECKED, Corpus
 from hierloss._data.splits import Split, joined
@@ -49,8 +48,7 @@ class Beliefs(NamedTuple):
     """The calibrated probabilities of a batch of cases."""
 
     cases: Cases  # with the doubts of `Familiarity`, and without what the archive says against `within`
-    p: Tensor  # of each label
-    mass: Tensor  # of each node's subtree
+    chances: Chances
     uses_within: bool  # whether any row may be kept within a node
 
 
@@ -200,12 +198,12 @@ class TreeDecider(Decider):
     def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers:
         rule, tree, parts = self.rule(options), self.method.tree, []
         top_k = options.top_k and min(options.top_k, int(rule.deep_enough[tables_of(tree).labels].sum()))
-        for beliefs in self.beliefs(cases):
-            batch, p, mass, _ = beliefs
+        for beliefs in self.beliefs(cases, exact=top_k > self.method.listed):
+            batch, chances, p = beliefs.cases, beliefs.chances, beliefs.chances.p
             if rule.cut is None or rule.cut == math.inf:
                 nodes = self._own_answers(beliefs)
             else:
-                nodes = self._chains(p).answer(rule.cut, self.root)
+                nodes = self._chains(chances).answer(rule.cut, self.root)
             levels, blank = tables_of(tree, p.device).levels, batch.doubt == Reason.NO_TEXT
             nodes = torch.where(blank | (levels[nodes] < levels[batch.within]), batch.within, nodes)
             nodes = torch.where(batch.recalled != self.root, batch.recalled, nodes)
@@ -220,58 +218,64 @@ class TreeDecider(Decider):
             reason = reason.masked_fill(is_unsure, Reason.ARCHIVE_UNSURE)
             reason = reason.masked_fill(batch.agreement == RULED, Reason.RULING)
 
-            top, sure = self._likeliest(p, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
-            impossible = blank[:, None] | ~is_correct(tree, batch.within[:, None], top)
+            top, sure = self._likeliest(chances, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
+            impossible = blank[:, None] | (sure < 0) | ~is_correct(tree, batch.within[:, None], top)
             answers = Answers(
                 nodes,
-                self._confidence(mass, nodes, batch.recalled),
+                self._confidence(chances, nodes, batch.recalled),
                 reason.maximum(batch.doubt),
                 top.masked_fill(impossible, self.root),
                 sure.masked_fill(impossible, torch.nan),
                 p.amax(1),
-                self._branches(mass) if probabilities else mass[:, :0].clone(),
+                _branches(chances) if probabilities else p[:, :0].clone(),
             )
             parts.append(answers)
         return concatenated(parts)
 
     def probabilities(self, cases: Cases) -> Tensor:
-        return torch.cat([beliefs.mass.cpu() for beliefs in self.beliefs(cases)]).clamp_max(1)
+        return torch.cat([beliefs.chances.masses().cpu() for beliefs in self.beliefs(cases)]).clamp_max(1)
 
     def label_fits(self, cases: Cases) -> LabelFits:
-        labels, parts = tables_of(self.method.tree, device_of(self.method)).labels, []
-        for batch, p, *_ in self.beliefs(cases):
-            own, (best, column) = p.gather(1, torch.searchsorted(labels, batch.target)[:, None]), p.max(1)
-            parts.append(LabelFits(batch.target, own[:, 0], best, labels[column]))
+        parts = []
+        for batch, chances, _ in self.beliefs(cases):
+            own, (best, place) = (
+                (chances.p * (chances.nodes == batch.target[:, None])).sum(1),
+                chances.p.max(1),
+            )
+            parts.append(LabelFits(batch.target, own, best, chances.classes_at(place[:, None])[:, 0]))
         return concatenated(parts)
 
     @torch.no_grad()
-    def beliefs(self, cases: Cases) -> Iterator[Beliefs]:
-        """A batch at a time, on the method's device."""
+    def beliefs(self, cases: Cases, *, exact: bool = False) -> Iterator[Beliefs]:
+        """A batch at a time, on the method's device. `exact` ones are of all labels, and not a shortlist."""
         tree, tables = self.method.tree, tables_of(self.method.tree, device_of(self.method))
         uses_within = bool((cases.within != self.root).any())
         uses_archive = bool((cases.recalled != self.root).any())
-        for batch in map(Cases._make, in_batches(self.method, *cases)):
-            logits = self.method.label_logits(batch.features).float()
-            batch = self._with_familiarity(batch, logits)
+        exact |= uses_within  # a shortlist may have no label within the node
+        for batch in map(Cases._make, in_batches(self.method, *cases, whole=exact)):
+            listed = self.method.shortlist(batch.features)
+            batch = self._with_familiarity(batch, listed.logits)
+            if exact and not listed.is_whole:
+                listed = Shortlist.whole(self.method.label_logits(batch.features))
             if uses_within:
-                above = tables.ancestors[tables.labels].T[tables.levels[batch.within]]
-                logits = logits.masked_fill(above != batch.within[:, None], -torch.inf)
+                inside = Chances(tables, tables.labels[None], listed.logits).under(batch.within)
+                listed = listed._replace(logits=listed.logits.masked_fill(~inside, -torch.inf))
                 kept = is_correct(tree, batch.within, batch.recalled)
                 batch = batch._replace(
                     doubt=batch.doubt.maximum((~kept & (batch.agreement == RULED)) * Reason.UNSURE),
                     recalled=batch.recalled.where(kept, self.root),
                     agreement=batch.agreement.where(kept, torch.inf),
                 )
-            p = (logits * self.calibrator.logit_scale).softmax(1)
+            chances = Chances.of(tables, listed, self.calibrator.logit_scale)
             if uses_archive:
-                p = self._with_archive(p, batch.recalled, batch.agreement)
-            yield Beliefs(batch, p, self.calibrator.summed(p), uses_within)
+                chances = chances.with_known(batch.recalled, batch.agreement)
+            yield Beliefs(batch, chances, uses_within)
 
     def observe(self, cases: Cases) -> Evidence:
         """What any cut would make of labelled cases."""
         parts = []
-        for batch, p, *_ in self.beliefs(cases):
-            chains, is_recalled = self._chains(p), batch.recalled[:, None] != self.root
+        for batch, chances, _ in self.beliefs(cases):
+            chains, is_recalled = self._chains(chances), batch.recalled[:, None] != self.root
             nodes = torch.where(is_recalled, batch.recalled[:, None], chains.nodes)
             undecided = is_recalled | (batch.doubt > 0)[:, None]
             correct = is_correct(self.method.tree, nodes, batch.target[:, None])
@@ -309,21 +313,20 @@ class TreeDecider(Decider):
         return "\n".join(lines)
 
     def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
-        p = (self.method.label_logits(features) * self.calibrator.logit_scale).softmax(1)
-        nodes = self._methods_answers(features, p)
+        tables = tables_of(self.method.tree)
+        chances = Chances.of(tables, self.method.shortlist(features), self.calibrator.logit_scale)
+        nodes = self._methods_answers(features, chances)
         recalled = torch.full_like(nodes, self.root)
         if characters is not None and self.archive:
             _, recalled, agreement, *_ = self.archive.recall(
                 hash_characters(characters, lower_case()), self.root
             )
-            p = self._with_archive(p, recalled, agreement)
+            chances = chances.with_known(recalled, agreement)
             nodes = torch.where(recalled != self.root, recalled, nodes)
-        outputs = {"node": nodes, "confidence": self._confidence(self.calibrator.summed(p), nodes, recalled)}
+        outputs = {"node": nodes, "confidence": self._confidence(chances, nodes, recalled)}
         if top_k:
-            below_root = tables_of(self.method.tree).levels > 0
-            top = self._likeliest(
-                p, recalled, below_root, min(top_k, p.shape[1] - self.method.tree.internal_labels)
-            )
+            top_k = min(top_k, self.method.listed - self.method.tree.internal_labels)
+            top = self._likeliest(chances, recalled, tables.levels > 0, top_k)
             outputs["top_nodes"], outputs["top_confidence"] = top
         return outputs
 
@@ -349,12 +352,12 @@ class TreeDecider(Decider):
         method = self.method
         cases = taken(cases, torch.isin(cases.target, method.tree.labels))
         method.tune(batches := in_batches(method, cases.features, cases.target))
-        self.calibrator.logit_scale.fill_(fit_logit_scale(method.tree.labels, method.label_logits, batches))
+        self.calibrator.logit_scale.fill_(fit_method_scale(method, batches))
 
     def _fit_confidence(self, cases: Cases) -> None:
         """Fit Platt scaling to the rows that the archive does not answer, once there is evidence."""
         beliefs = self.beliefs(taken(cases, cases.recalled == self.root))
-        self.calibrator.fit_confidence((x.p, x.mass, self._own_answers(x), x.cases.target) for x in beliefs)
+        self.calibrator.fit_confidence((x.chances, self._own_answers(x), x.cases.target) for x in beliefs)
 
     def _usual_of(self, cases: Cases) -> Usual:
         tree = self.method.tree
@@ -369,55 +372,49 @@ class TreeDecider(Decider):
             answers.reason == Reason.UNFAMILIAR,
         )
 
-    def _with_archive(self, p: Tensor, recalled: Tensor, agreement: Tensor) -> Tensor:
-        """A recalled label gets its agreement as its probability, and the others share the rest as before."""
-        is_recalled = tables_of(self.method.tree, p.device).labels == recalled[:, None]
-        others = p.masked_fill(is_recalled, 0)
-        others = others / others.sum(1, keepdim=True).clamp_min(1e-30) * (1 - agreement[:, None])
-        mixed = torch.where(is_recalled, 1 - others.sum(1, keepdim=True), others)
-        return torch.where(recalled[:, None] != self.root, mixed, p)
+    def _chains(self, chances: Chances) -> Chains:
+        return chains_of(chances if self.softness == 1 else chances.softened(self.softness))
 
-    def _chains(self, p: Tensor) -> Chains:
-        if self.softness != 1:
-            p = F.normalize(p**self.softness, 1)
-        return self.calibrator.chains(p, self.calibrator.summed(p))
-
-    def _methods_answers(self, features: Tensor, p: Tensor) -> Tensor:
+    def _methods_answers(self, features: Tensor, chances: Chances) -> Tensor:
         """The method's own; or its likeliest labels, if no validation rows have shown how far to back off."""
         if self.calibrator.evidence:
             return self.method.predict(features)
-        return tables_of(self.method.tree, p.device).labels[p.argmax(1)]
+        return chances.classes_at(chances.p.argmax(1, keepdim=True))[:, 0]
 
     def _own_answers(self, beliefs: Beliefs) -> Tensor:
         """The answers without a precision: the method's, or Theorem 1's for a row kept within a node."""
-        nodes, within = self._methods_answers(beliefs.cases.features, beliefs.p), beliefs.cases.within
+        nodes = self._methods_answers(beliefs.cases.features, beliefs.chances)
         if self.calibrator.evidence and beliefs.uses_within:
-            majority = majority_node(beliefs.mass, tables_of(self.method.tree, nodes.device))
-            return torch.where(within != self.root, majority, nodes)
+            return torch.where(beliefs.cases.within != self.root, beliefs.chances.majority(), nodes)
         return nodes
 
-    def _confidence(self, mass: Tensor, nodes: Tensor, recalled: Tensor) -> Tensor:
+    def _confidence(self, chances: Chances, nodes: Tensor, recalled: Tensor) -> Tensor:
         """The chance that each row's answer is correct; NaN for the root."""
-        stated = self._calibrated(mass.gather(1, nodes[:, None]), recalled)[:, 0]
+        stated = self._calibrated(chances.mass(nodes[:, None]), recalled)[:, 0]
         return torch.where(nodes != self.root, stated, torch.nan)
 
-    def _likeliest(self, p: Tensor, recalled: Tensor, acceptable: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` likeliest `acceptable` labels and their confidences, the archive's first."""
+    def _likeliest(
+        self, chances: Chances, recalled: Tensor, acceptable: Tensor, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` likeliest `acceptable` labels, the archive's first; and their confidences, -1 if none."""
+        p, labels = chances.p, chances.nodes
         if not k:
             return recalled[:, None][:, :0], p[:, :0].clone()
-        labels = tables_of(self.method.tree, p.device).labels
         top = p.masked_fill(labels == recalled[:, None], 2).masked_fill(~acceptable[labels], -1).topk(k)
         shares = self._calibrated(p.gather(1, top.indices), recalled)
         room = 1 - (shares.cumsum(1) - shares)  # labels exclude each other, so these must not add up past 1
-        return labels[top.indices], torch.minimum(shares, room).clamp_min(0)
+        return chances.classes_at(top.indices), torch.minimum(shares, room).clamp_min(0).where(
+            top.values >= 0, -1
+        )
 
     def _calibrated(self, probabilities: Tensor, recalled: Tensor) -> Tensor:
         scaled = self.calibrator.platt_scaled(probabilities)
         return torch.where(recalled[:, None] != self.root, probabilities, scaled)
 
-    def _branches(self, mass: Tensor) -> Tensor:
-        branches = take_columns(mass, tables_of(self.method.tree, mass.device).at(1))
-        return torch.cat([(1 - branches.sum(1, keepdim=True)).clamp_min(0), branches], 1)
+
+def _branches(chances: Chances) -> Tensor:
+    branches = chances.branches()
+    return torch.cat([(1 - branches.sum(1, keepdim=True)).clamp_min(0), branches], 1)
 
 
 def _unchecked(corpus: Corpus, validated: Tensor) -> Tensor | None:

@@ -34,6 +34,7 @@ from hierloss._settings import (
     as_list,
     choose,
     encoder_defaults,
+    shards,
 )
 from hierloss._upgrade import given_settings
 
@@ -146,7 +147,8 @@ def _check_files(settings: Settings) -> None:
     """That a run's files are there and, for tables of texts, that they have its columns."""
     data, files = settings.data, dict[Path, str]()
     for key in ("train", "val", "test", "taxonomy", "concordance", "rulings"):
-        files |= {Path(x).expanduser(): key for x in as_list(getattr(data, key, None)) if isinstance(x, str)}
+        names = [x for x in as_list(getattr(data, key, None)) if isinstance(x, str)]
+        files |= {Path(shards(x)[0]).expanduser(): key for x in names}
     for file, key in files.items():
         if not file.exists():
             raise FileNotFoundError(f"there is no file {file}")

@@ -109,13 +109,26 @@ class GraphHead(GraphModule):
             mine[kept.to(mine.device)] = theirs.cpu()[sources[1:][kept] - 1].to(mine.device)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._order(self.unordered(features))
+        return self.ordered(self.unordered(features))
 
     def unordered(self, features: Tensor) -> Tensor:
         """The affine scores. A loss on these trains every node on every row, whatever its parents say."""
         check_width(features, self.in_features, "in_features")
         self._check_filled()
         return F.linear(features, self.weight, self.bias)
+
+    # What follows is not public. The last three are for a `Search`.
+
+    def ordered(self, scores: Tensor) -> Tensor:
+        return self._order(scores)
+
+    label_logits = unordered
+
+    def label_vectors(self, columns: Tensor | None = None) -> Tensor:
+        return self.weight if columns is None else F.embedding(columns, self.weight, sparse=True)
+
+    def centered(self, features: Tensor) -> Tensor:
+        return features
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.graph!r}"

@@ -12,7 +12,7 @@ from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.log_odds import LogOdds
 from hierloss._core.tables import sum_into_columns_, take_columns
 from hierloss._core.targets import checked_target
-from hierloss._core.tensors import as_long, check_rows, check_width, empty_rows, is_eager_cpu
+from hierloss._core.tensors import as_long, check_rows, check_width, empty_rows, is_eager_cpu, row_blocks
 from hierloss._core.tree_module import Constant, TreeModule
 
 _FEW_ROWS = 32  # up to which it is quicker to sum the columns' outputs than their weights
@@ -191,11 +191,10 @@ class CascadeHead(TreeModule):
         outputs = self._affine(features)
         return outputs if self._log_odds is None else self._log_odds(outputs)
 
-    def logits_and_scores(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """A coupled head's `label_logits` and its scores, from one pass over the weights."""
+    def scores_of(self, logits: Tensor) -> Tensor:
+        """A coupled head's scores, from its `label_logits`. It is not public."""
         assert self._log_odds is not None
-        logits = self._affine(features)
-        return logits, self._log_odds(logits)
+        return self._log_odds(logits)
 
     def label_logits(self, features: Tensor) -> Tensor:
         """One logit for each of `tree.labels`; for an independent head, the label's own score."""
@@ -204,6 +203,21 @@ class CascadeHead(TreeModule):
             return outputs
         tables = self._tables(features.device)
         return outputs.index_select(-1, tables.label_columns[tables.labels])
+
+    def label_vectors(self, columns: Tensor | None = None) -> Tensor:
+        """A coupled head's vectors of all labels, or of some with a sparse gradient. It is not public."""
+        if columns is None:
+            return self.weight if self._sums is None else self._sums(self.weight)
+        tables = self._tables(columns.device)
+        paths = tables.target_columns[tables.labels[columns]]
+        used, places = paths.unique(return_inverse=True)
+        is_new = F.pad(paths.diff() != 0, (1, 0), value=True).to(self.weight.dtype)
+        steps = F.embedding(used, self.weight, sparse=True)
+        return F.embedding_bag(places, steps, mode="sum", per_sample_weights=is_new)
+
+    def centered(self, features: Tensor) -> Tensor:
+        """What the weight vectors are multiplied with. It is not public."""
+        return features - self.center
 
     @torch.no_grad()
     def initialize(self, features: Tensor, target: Tensor, *, ignore_index: int = -100) -> Self:
@@ -222,7 +236,8 @@ class CascadeHead(TreeModule):
         norms = (rows + self.center).norm(dim=1)
         if length < _SHORT and norms.max() > 1.01 * norms.min():
             length = _SHORT**2 / length
-        self._set_vectors(F.normalize(sums[:, :-1], dim=1) * ((10 if self.kind == "coupled" else 4) / length))
+        means = F.normalize(sums[:, :-1], dim=1, out=sums[:, :-1])
+        self._set_vectors(means.mul_((10 if self.kind == "coupled" else 4) / length))
         counts = sums[self._bias_columns.to(sums.device), -1]
         if self.kind == "coupled":
             trust = min(max(len(rows) / len(self.tree.leaves) - 1, 0) / (_ENOUGH_ROWS - 1), 1)
@@ -234,9 +249,9 @@ class CascadeHead(TreeModule):
     @torch.no_grad()
     def randomize(self, start: int, length: float) -> None:
         """Give each column a random vector of this length in the features from `start` on."""
-        vectors = self._vectors().clone()
-        vectors[:, start:] = length * F.normalize(torch.randn(vectors[:, start:].shape)).to(vectors.device)
-        self._set_vectors(vectors)
+        vectors = torch.randn(self.tree.num_scores, self.in_features - start)
+        vectors = vectors.mul_(length / vectors.norm(dim=1, keepdim=True)).to(self.weight.device)
+        self._set_vectors(vectors, start)
 
     @torch.no_grad()
     def copy_nodes(self, old: Self, sources: Tensor) -> None:
@@ -271,18 +286,21 @@ class CascadeHead(TreeModule):
         vectors = self.weight.new_zeros(self.tree.num_scores, self.in_features)
         return vectors.index_copy_(0, self._weight_columns.to(vectors.device), self.weight)
 
-    def _set_vectors(self, vectors: Tensor) -> None:
-        """The inverse of `_vectors`."""
-        if self.path_sums:
-            above = self._tables(vectors.device).homes
-            vectors = vectors - vectors[above] * (above != self.tree.root)[:, None]
-        self.weight.copy_(vectors[self._weight_columns])
+    def _set_vectors(self, vectors: Tensor, start: int = 0) -> None:
+        """The inverse of `_vectors`, for the features from `start` on."""
+        if not self.path_sums:
+            self.weight[:, start:] = vectors[self._weight_columns]
+            return
+        for weight, own, above in row_blocks(
+            self.weight[:, start:], vectors, self._tables(vectors.device).homes
+        ):
+            weight.copy_(own - vectors[above] * (above != self.tree.root)[:, None])
 
     def _affine(self, features: Tensor) -> Tensor:
         check_width(features, self.in_features, "in_features")
         self._tables(features.device)  # which refuses weights that were never filled in
         linear = F.linear if self._sums is None else self._sums.linear
-        return linear(features - self.center, self.weight, self.bias)
+        return linear(self.centered(features), self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.tree!r}, kind={self.kind!r}, path_sums={self.path_sums}"

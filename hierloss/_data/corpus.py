@@ -85,7 +85,7 @@ class Corpus:
         return replace(self, splits=self.splits | splits, folds=None)
 
     def truth(self, target: Tensor) -> Tensor:
-        """A split's targets as a method takes them: node ids, or sets `[rows, n - 1]`."""
+        """A split's targets as a method takes them: node ids, or each set's labels."""
         return self.source.reader.truth(target)
 
     def training_classes(self) -> tuple[Tensor, Tensor]:
@@ -100,6 +100,18 @@ class Corpus:
             return torch.tensor(deepest)[target], target >= 0
         firsts = torch.tensor([*range(len(self.tree)), *(nodes[0] for nodes in self.source.choices)])
         return firsts[target], torch.isin(target, self.tree.labels)
+
+    def training_labels(self) -> sparse.csr_array:
+        """`[rows, labels]`: 1 for each label of a training row, by the column of its logit."""
+        numbers, of_rows = self.splits["train"].target.unique(return_inverse=True)
+        if self.columns.sets:
+            nodes, labels = self.truth(numbers).long(), torch.arange(1, len(self.tree))
+        else:
+            nodes, labels = numbers[:, None], self.tree.labels
+        is_label = torch.isin(nodes, labels)
+        columns, starts = torch.searchsorted(labels, nodes[is_label]), np.r_[0, is_label.sum(1).cumsum(0)]
+        entries = np.ones(len(columns), "f4"), columns.int().numpy(), starts.astype("i4")
+        return sparse.csr_array(entries, (len(numbers), len(labels)))[of_rows.numpy()]
 
     def describe(self) -> str:
         rows = ", ".join(f"{n:,} {split}" for split, n in self.rows.items() if n or split != "validation")

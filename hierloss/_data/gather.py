@@ -22,7 +22,7 @@ from hierloss._data.labels import Label, Labels, Matcher, check_not_flags, membe
 from hierloss._data.rows import Rows, read_rows
 from hierloss._data.splits import Split, joined, row_keys
 from hierloss._data.targets import LabelReader, tree_from_codes, tree_from_labels
-from hierloss._settings import FileData, TableOptions, TaxonomyOptions, TextData, as_list
+from hierloss._settings import FileData, TableOptions, TaxonomyOptions, TextData, as_list, shards
 from hierloss._tables.output import Origin
 from hierloss._tables.spelling import fold
 from hierloss._taxonomies.taxonomy import Taxonomy, read_taxonomy
@@ -300,6 +300,7 @@ def _sources(data: FileData, split: str) -> list[tuple[Any, Any]]:
         sources = list(sources[0])  # a tuple of files, not a pair
     if getattr(data, split) is not None and not sources:
         raise ValueError(f"data.{split} is an empty list; name at least one file")
+    sources, labels = ([file for x in each for file in shards(x)] for each in (sources, labels))
     if labels and len(labels) != len(sources):
         raise ValueError(f"data.{split}_labels needs one file for each of the {len(sources)} in data.{split}")
     return list(zip(sources, labels or [None] * len(sources), strict=True))

@@ -14,6 +14,8 @@ from hierloss._tables.numbers import read_numbers
 from hierloss._tables.spelling import fold
 from hierloss._tables.table import Table
 
+SAMPLE_ROWS, _SAMPLE_CHARACTERS = 2**17, 2**24
+
 
 @dataclass(frozen=True, eq=False)
 class Texts(Sequence[str]):
@@ -71,6 +73,23 @@ class Texts(Sequence[str]):
 def count(inputs: Any) -> int:
     """The number of rows, which a sparse matrix does not give as its length."""
     return inputs.shape[0] if sparse.issparse(inputs) else len(inputs)
+
+
+def sample_of(rows: int, most: int = SAMPLE_ROWS) -> np.ndarray:
+    """The ascending numbers of all rows, or of `most` of them at random."""
+    return (
+        np.arange(rows)
+        if rows <= most
+        else np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    )
+
+
+def sampled(inputs: Any) -> Any:
+    """Enough of the rows to fit statistics on. Long texts count as several."""
+    most = SAMPLE_ROWS
+    if isinstance(inputs, Texts) or (isinstance(inputs, list) and isinstance(inputs[0], str)):
+        most = min(most, 1 + _SAMPLE_CHARACTERS * len(inputs) // (1 + sum(map(len, inputs))))
+    return inputs if count(inputs) <= most else take_inputs(inputs, sample_of(count(inputs), most))
 
 
 def take_inputs(inputs: Any, rows: np.ndarray) -> Any:

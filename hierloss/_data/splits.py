@@ -130,12 +130,14 @@ def split_rows(
         data: The fractions and the split seed.
         seen: A mask of the training rows that the model to start from was trained on.
     """
-    val_share = 0 if "val" in given else data.val_share
-    test_share = 0 if "test" in given else data.test_fraction
+    fractions = data.shares(len(seen))
+    val_share, test_share = (
+        0 if name in given else x for name, x in zip(("val", "test"), fractions, strict=True)
+    )
     if ("val" not in given and not val_share) or val_share + test_share >= 1:
         raise ValueError(
             "the fractions must leave rows to train and to validate on, "
-            f"got val_fraction={data.val_share} and test_fraction={data.test_fraction}"
+            f"got val_fraction={fractions[0]} and test_fraction={fractions[1]}"
         )
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, val_share, test_share)
     moved = groups.keep_in_training(by_label=not data.has_sets)
@@ -163,7 +165,7 @@ def split_for_folds(
     given: dict[str, Split], data: DataSettings, seen: Tensor
 ) -> tuple[dict[str, Split], list[str]]:
     """As `split_rows`, but with no `tuning` rows, and with the user's `val`, if any, as `held_out`."""
-    if (test_share := 0 if "test" in given else data.test_fraction) >= 1:
+    if (test_share := 0 if "test" in given else data.shares(len(seen))[1]) >= 1:
         raise ValueError(f"test_fraction={data.test_fraction} leaves no rows to train on")
     groups = _Groups(given["train"], seen.numpy(), data.split_seed, 0, test_share)
     moved = groups.keep_in_training(by_label=not data.has_sets)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hierloss._core.graph import LabelGraph, TreeGraph
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.lineage import lineage_of, padded
 from hierloss._core.nodes import Nodes, join_path, nodes_from_parents, nodes_from_paths, split_path
-from hierloss._core.tables import filled
 from hierloss._data.columns import Columns
 from hierloss._data.labels import Label, Labels, Matcher, NoValue, Number, listed_in, members_of, path_of
 from hierloss._tables.spelling import commonest, fold, quote
@@ -158,7 +158,7 @@ class LabelReader:
     def __init__(self, labels: Hierarchy | LabelGraph | None, columns: Columns) -> None:
         self.labels: Any = labels
         self.sets: dict[tuple[int, ...], int] = {}
-        self._columns, self._listed = columns, list[tuple[int, ...]]()
+        self._columns, self._labels = columns, padded([])
         self.tree: Any = None
         if labels is not None:
             self.tree, self._ids = spanning_tree(labels)
@@ -204,12 +204,13 @@ class LabelReader:
         )
 
     def truth(self, target: Tensor) -> Tensor:
-        """Targets as a method takes them: node ids, or sets `[rows, n - 1]` of 0 and 1."""
+        """Targets as a method takes them: node ids, or each set's labels, padded with the root."""
         if not self._columns.sets:
             return target
-        if len(self._listed) < len(self.sets):
-            self._listed = list(self.sets)
-        return filled([self._listed[number] for number in target.tolist()], len(self.labels), torch.int8)
+        if len(self._labels) < len(self.sets):
+            parents = lineage_of(self.labels).parents.cpu.numpy()
+            self._labels = padded([sorted(set(x).difference(parents[list(x)].flat)) for x in self.sets])
+        return self._labels[target]
 
 
 def spanning_tree(labels: Hierarchy | LabelGraph) -> tuple[Hierarchy, Tensor]:

@@ -144,8 +144,8 @@ def _decisions(
     written, measured = dict(zip(paths, tree.codes or paths, strict=True)), None
     if ledger.sets:
         cells = [
-            (ledger.label_sep or "|").join(map(written.__getitem__, x)) or "[]"
-            for x in tree.decode_sets(target)
+            (ledger.label_sep or "|").join(written[paths[node]] for node in labels if node) or "[]"
+            for labels in target.tolist()
         ]
     elif not ledger.partial_labels and (inner := ~torch.isin(target, tree.labels)).any():
         line, code = labels.lines[inner.numpy()][0], quote(written[paths[target[inner][0]]])

@@ -15,10 +15,11 @@ import torch
 from torch.nn import functional as F
 
 from hierloss._calibration.promise import Refusal
-from hierloss._classifier.cases import Cases, Reason
+from hierloss._classifier.cases import Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._core.graph import coded_name
 from hierloss._core.nodes import join_path, split_path
+from hierloss._core.shortlist import Matches
 from hierloss._data.columns import (
     AUDIT,
     AUDIT_SIZE,
@@ -237,7 +238,7 @@ def _similar(model: Classifier, inputs: Any, coded: Rows) -> dict[str, list[str]
     first = {pair: row for row, pair in reversed(list(enumerate(pairs))) if pair[0] and names[pair[1]]}
     kept = np.array(sorted(first.values()), np.int64)
     mine, theirs = (model.all_cases(x, recall=False) for x in (inputs, take_inputs(coded.inputs, kept)))
-    nearest = _nearest(mine, theirs, min(len(EXAMPLES), len(kept)))
+    nearest = _nearest(*(Matches.split(x.features, model.encoder.matches)[0] for x in (mine, theirs)))
 
     def shown(row: int) -> str:
         text = f"{coded.inputs[row][:200]} → " if model.columns.kind == "text" else ""
@@ -263,9 +264,9 @@ def _names_of(labels: Labels, reader: LabelReader) -> list[str]:
     return list(map("; ".join, names))
 
 
-def _nearest(mine: Cases, theirs: Cases, k: int) -> torch.Tensor:
-    directions = F.normalize(theirs.features).T
-    return torch.cat([(rows @ directions).topk(k).indices for rows in mine.features.split(256)])
+def _nearest(mine: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    directions, k = F.normalize(theirs).T, min(len(EXAMPLES), len(theirs))
+    return torch.cat([(rows @ directions).topk(k).indices for rows in mine.split(256)])
 
 
 def _cut(text: str) -> str:

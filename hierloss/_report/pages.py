@@ -21,6 +21,7 @@ from matplotlib.ticker import MaxNLocator
 from pandas import DataFrame
 from torch import Tensor
 
+from hierloss._classifier.tasks import SetErrors
 from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy, outline, size_of, tables_of
 from hierloss._report.outcomes import Bin, Findings, OperatingPoint, Outcomes, likely_range
@@ -242,14 +243,16 @@ def write_set_report(
     *,
     answers: Tensor,
     truth: Tensor,
+    errors: SetErrors,
     texts: Sequence[str] | None,
     places: Sequence[tuple[str, int]],
     history: list[dict[str, float]],
     best_epoch: int,
     **shown: Any,
 ) -> None:
-    """`answers` and `truth` are masks `[rows, n - 1]`. The template names what else is `shown`."""
-    counts = {"true": truth.sum(0), "missed": (truth & ~answers).sum(0), "added": (answers & ~truth).sum(0)}
+    """`answers` and `truth` are each row's labels. The template names what else is `shown`."""
+    counts = errors._asdict()
+    distances = counts.pop("distances")
     levels, wrong = graph.levels[1:], counts["missed"] + counts["added"]
     by_level = {
         j: {key: int(x[levels == j].sum()) for key, x in counts.items()} for j in range(1, graph.height + 1)
@@ -259,14 +262,13 @@ def write_set_report(
         for column in wrong.argsort(descending=True, stable=True)[:_EXAMPLES].tolist()
         if wrong[column]
     }
-    distances = (answers ^ truth).float() @ graph.lengths[1:]
     mistakes = [
         {
             "distance": float(distances[row]),
             "text": texts[row] if texts else None,
             "place": places[row],
-            "truth": graph.decode_sets(truth[row : row + 1])[0],
-            "answer": graph.decode_sets(answers[row : row + 1])[0],
+            "truth": graph.decode(truth[row][truth[row] > 0]),
+            "answer": graph.decode(answers[row][answers[row] > 0]),
         }
         for row in distances.argsort(descending=True, stable=True)[:_EXAMPLES].tolist()
         if distances[row]

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from hierloss._core.tensors import is_eager_cpu
 from hierloss._data.inputs import Texts
-from hierloss.encoders._encoder import Encoder, Prepared
+from hierloss.encoders._encoder import Encoder
 
 _KNOTS, _MOST_CATEGORIES = 9, 2**15
 
@@ -45,10 +45,7 @@ class BagEncoder(Encoder):
         raise NotImplementedError
 
     def prepare(self, inputs: Any) -> Bags:
-        return _as_bags(self.weigh(inputs))
-
-    def prepare_all(self, inputs: Any) -> Prepared:
-        return in_bags(self.weigh(inputs))
+        return as_bags(self.weigh(inputs))
 
     def forward(self, bags: Bags | Tensor) -> Tensor:
         """It also takes the weights as one dense tensor."""
@@ -84,12 +81,7 @@ class _BagSums(torch.autograd.Function):
         return zeros.view(grad.dtype).index_copy_(0, used, sums), None, None, None
 
 
-def in_bags(weights: sparse.csr_array) -> Prepared:
-    """The rows that `weigh` has given, ready to be cut into batches."""
-    return Prepared(weights.shape[0], lambda rows: _as_bags(weights[rows.numpy()]))
-
-
-def _as_bags(rows: sparse.csr_array) -> Bags:
+def as_bags(rows: sparse.csr_array) -> Bags:
     items, weights, starts = map(torch.from_numpy, (rows.indices, rows.data, rows.indptr[:-1]))
     return Bags(items.long(), weights.float(), starts.long())
 

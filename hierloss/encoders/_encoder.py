@@ -23,8 +23,13 @@ from hierloss.encoders._cache import VectorCache
 FEATURE_LENGTH = 6.0  # the typical length of a feature vector, for which the learning rates are set
 OPTIONS, WEIGHTS = "options.json", "model.safetensors"  # in the folder of a saved encoder
 
-# From the logits of several views, `[views, rows, …]`, and their target to a weight for each view.
-Weigh = Callable[[Tensor, Tensor], Tensor]
+
+class Labelled(NamedTuple):
+    """Training rows with their labels."""
+
+    inputs: Any
+    labels: sparse.csr_array  # `[rows, labels]`: 1 for each label of a row, by the column of its logit
+    is_title: np.ndarray  # the mask of the rows that are from the taxonomy
 
 
 class Encoder(nn.Module):
@@ -48,6 +53,7 @@ class Encoder(nn.Module):
     reads_text: bool = False  # whether the inputs are prose, whose case and spacing mean little
     mixed_precision: bool = False  # whether `embed` runs in half precision on a GPU
     typo_share: float = 0.0  # of the training rows, which an epoch is to see mistyped
+    matches: int = 0  # how many `Matches` its features end in
     _cpu_tables: tuple[str, ...] = ()  # attributes that only `prepare` reads: saved, but never on a device
 
     def prepare(self, inputs: Any) -> Any:
@@ -69,7 +75,8 @@ class Encoder(nn.Module):
     def fit_statistics(self, inputs: Any, target: Tensor) -> None:
         """Learn from the training rows, once and before training, what gradients do not: a scaling, say.
 
-        Keep the result in buffers, so that it is saved. `target` holds the rows' node ids.
+        Keep the result in buffers, so that it is saved. `target` holds the rows' node ids. Of very many
+        rows it gets a sample.
         """
 
     @property
@@ -146,13 +153,20 @@ class Encoder(nn.Module):
         """The part that has a learning rate of its own, and whose features are kept if it is frozen."""
         return self
 
-    def prepare_around(self, body: Any, inputs: Any) -> "Prepared":
-        """`prepare_all`, given the body's part of it."""
+    def prepare_around(self, body: Any, inputs: Any, *, training: bool = False) -> "Prepared":
+        """`prepare_all` for several epochs, given the body's part of it."""
         return body
 
-    def embed_around(self, body: Any, inputs: Any) -> Tensor:
-        """`embed`, given the body's features."""
-        return body
+    def embed_around(self, body: Any, inputs: Any) -> tuple[Tensor, Tensor]:
+        """The `unweighted` features, given the body's; and the `unfamiliarity`, for `weighed`."""
+        return body, self.unfamiliarity(inputs, body)
+
+    def weighed(self, unweighted: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        """What `embed_with_signs` gives, from what `embed_around` gave."""
+        return unweighted, signs
+
+    def fit_titles(self, directions: Callable[[], Tensor]) -> None:
+        """Follow the body: `directions()` are those of its features of each label's titles."""
 
     def unweighted(self, batch: Any) -> Tensor:
         """A batch's features before the views are weighed. The batch may be `Embedded` already."""
@@ -162,15 +176,11 @@ class Encoder(nn.Module):
         """The rows to train on: those of each view alone, with their target."""
         return unweighted, target
 
-    def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, weigh: Weigh) -> None:
+    def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, task: Any) -> None:
         """Find how far to trust each view, from validation rows."""
 
     def weighted_by_trust(self, unweighted: Tensor) -> Tensor:
         return unweighted
-
-    def without_trust(self, features: Tensor) -> Tensor:
-        """The inverse of `weighted_by_trust`."""
-        return features
 
     def from_body_alone(self, features: Tensor) -> Tensor | None:
         """These features as they would be without the view beside the body; None if there is no such view."""
@@ -277,7 +287,6 @@ class Prepared:
         self, rows: int, batch: Callable[[Tensor], Any], *, lengths: Tensor | None = None, at_once: int = 64
     ) -> None:
         self.rows, self.batch, self.lengths, self._at_once = rows, batch, lengths, at_once
-        self.unknown: Tensor | None = None  # of texts whose n-grams were read: `Spelling.unknown_shares`
 
     @staticmethod
     def of(features: Tensor) -> "Prepared":
@@ -300,8 +309,13 @@ class Prepared:
 def save_tensors(tensors: Mapping[str, Any], file: Path) -> None:
     if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
         raise ValueError(f"cannot save {others[0]!r}: a model folder holds only tensors")
-    untied = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    file.write_bytes(safetensors.torch.save(untied))
+    untied, stored = {}, set[int]()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        is_shared = storage.data_ptr() in stored or storage.nbytes() != tensor.nbytes
+        untied[name] = tensor.to("cpu", copy=is_shared).contiguous()
+        stored.add(storage.data_ptr())
+    safetensors.torch.save_file(untied, file)
 
 
 def load_tensors(file: Path) -> dict[str, Tensor]:

@@ -13,14 +13,14 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss.encoders._bags import BagEncoder, in_bags
-from hierloss.encoders._encoder import Prepared
+from hierloss._data.inputs import sample_of
+from hierloss.encoders._bags import BagEncoder
 
 # Saved models depend on these, and on how `_buckets` hashes.
-MOST_CHARACTERS, _BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
+MOST_CHARACTERS, BUCKETS, _PRIME, _FACTOR = 2000, 2**20, 2**31 - 1, 1_664_525
 
-_MOST_GRAMS, _WORD_WEIGHT = 2**15 - 1, 1.5
-_SHORT, _AT_ONCE = 100, 500_000  # characters
+_MOST_GRAMS, WORD_WEIGHT = 2**15 - 1, 1.5
+_SHORT, _AT_ONCE, _HASHED_AT_ONCE = 100, 500_000, 16_000  # characters; the last fit the processor's cache
 _WORD = re.compile(r"[^\W\d_]{4,}")
 _VOWELS = re.compile("[aeiouy]", re.IGNORECASE)
 _ACCENTS = re.compile("[\u0300-\u036f]")
@@ -41,7 +41,7 @@ class Spelling(BagEncoder):
         self.longest = longest
         # What each character counts as; 0 if it parts words.
         self.folding = torch.zeros(2**16, dtype=torch.int32)
-        self.slots = torch.zeros(_BUCKETS, dtype=torch.int16)  # a hash's row of `vectors`; 0 if it is unknown
+        self.slots = torch.zeros(BUCKETS, dtype=torch.int16)  # a hash's row of `vectors`; 0 if it is unknown
         self.idf = torch.zeros(items)  # row 0 has no weight
         self.resize(items)
 
@@ -51,13 +51,11 @@ class Spelling(BagEncoder):
 
     def fit_statistics(self, inputs: Sequence[str], target: Tensor) -> None:
         self.folding.copy_(torch.tensor(_folding()))
-        texts_with = np.zeros(_BUCKETS, np.int64)
-        for _, batch in self._hashed(inputs):
-            np.add.at(texts_with, _counted(batch, _BUCKETS).indices, 1)
+        texts_with = self.texts_with(inputs)
         hashes, uses = map(torch.from_numpy, (texts_with.nonzero()[0], texts_with[texts_with > 0]))
         commonest = uses.argsort(descending=True, stable=True)[:_MOST_GRAMS]
         known, idf = hashes[commonest], 1 + ((1 + len(inputs)) / (1 + uses[commonest])).log()
-        self.idf = F.pad(idf * torch.where(known % 2 == 1, _WORD_WEIGHT, 1), (1, 0))
+        self.idf = F.pad(idf * torch.where(known % 2 == 1, WORD_WEIGHT, 1), (1, 0))
         self.slots.zero_()[known] = torch.arange(1, len(self.idf), dtype=torch.int16)
         self.resize(len(self.idf))
 
@@ -65,73 +63,75 @@ class Spelling(BagEncoder):
         """A note if it was fitted to other texts: it has room for more grams, yet lacks many of these."""
         if len(self.idf) > _MOST_GRAMS:
             return []
-        if (unknown := self.unknown_shares(texts[:: 1 + len(texts) // 2000])[:, 0].mean()) < 0.2:
+        counts = self.counted(texts[:: 1 + len(texts) // 2000])
+        if (unknown := torch.cat([*map(self.unknown_shares, counts)])[:, 0].mean()) < 0.2:
             return []
         return [
             f"The earlier model does not know {unknown:.0%} of these texts' n-grams, and cannot learn them. "
             "A run without start_from may do better."
         ]
 
-    def unknown_shares(self, texts: Sequence[str]) -> Tensor:
+    def texts_with(self, texts: Sequence[str]) -> np.ndarray:
+        """How many of the texts have each hash."""
+        texts_with = np.zeros(BUCKETS, np.int64)
+        for counts in self.counted(texts):
+            np.add.at(texts_with, counts.indices, 1)
+        return texts_with
+
+    def counted(self, texts: Sequence[str]) -> Iterator[sparse.csr_array]:
+        """`[rows, BUCKETS]`: how often a text has each hash, for some rows at a time; at least once."""
+        lengths = np.array([len(text) for text in texts], np.int64).clip(1, self.longest)
+        steps = (lengths + 100).cumsum() // _AT_ONCE
+        for rows in np.split(np.arange(len(texts)), np.flatnonzero(np.diff(steps)) + 1):
+            order, parts = rows[lengths[rows].argsort()], [sparse.csr_array((0, BUCKETS), dtype=np.float32)]
+            waiting = order
+            while len(waiting):  # rows of similar lengths, which saves padding
+                size = 1 + _HASHED_AT_ONCE // lengths[waiting[-1]]
+                waiting, alike = waiting[:-size], waiting[-size:]
+                parts.insert(
+                    0, _counted(self.hashes_of(code_points([texts[x] for x in alike], self.longest)))
+                )
+            yield parts[0] if len(rows) == 1 else sparse.vstack(parts, format="csr")[order.argsort()]
+
+    def hashes_of(self, characters: Tensor) -> Tensor:
+        """Those of the grams of code points `[rows, characters]`, with 0s among them."""
+        return _buckets(characters[:, : self.longest], self.folding)
+
+    def unknown_shares(self, counts: sparse.csr_array) -> Tensor:
         """`[rows, 2]`: the share of a text's n-grams that have no vector, and that of its words and pairs."""
-        return self._read(texts)[1]
+        rows = np.arange(counts.shape[0]).repeat(np.diff(counts.indptr))
+        kinds = 4 * rows + 2 * (counts.indices & 1) + (self.slots.numpy()[counts.indices] > 0)
+        sums = np.bincount(kinds, counts.data, 4 * counts.shape[0]).reshape(-1, 2, 2)
+        return torch.from_numpy(1 - sums[..., 1] / sums.sum(2).clip(1)).float()
 
     def weigh(self, inputs: Sequence[str]) -> sparse.csr_array:
-        return self._read(inputs)[0]
+        return sparse.vstack(list(map(self.weigh_counts, self.counted(inputs))), format="csr")
 
-    def prepare_all(self, inputs: Sequence[str]) -> Prepared:
-        weights, unknown = self._read(inputs)
-        prepared = in_bags(weights)
-        prepared.unknown = unknown
-        return prepared
-
-    def _read(self, texts: Sequence[str]) -> tuple[sparse.csr_array, Tensor]:
-        """`weigh` and `unknown_shares`, for which the texts are hashed once."""
-        shares, places = torch.empty(len(texts), 2), np.empty(len(texts), np.int64)
-        parts, done = [sparse.csr_array((0, len(self.idf)), dtype=np.float32)], 0
-        for rows, hashes in self._hashed(texts):
-            slots = self.slots[hashes]
-            shares[rows] = _unknown_shares(hashes, slots)
-            parts.append(self._weighed(slots))
-            places[rows.numpy()] = np.arange(done, done := done + len(rows))
-        return sparse.vstack(parts, format="csr")[places], shares
-
-    def _weighed(self, slots: Tensor) -> sparse.csr_array:
-        weights = _counted(slots, len(self.idf))
-        weights.data = (1 + np.log(weights.data)) * self.idf.numpy()[weights.indices]
-        weights.data /= np.sqrt(weights.power(2).sum(1)).repeat(np.diff(weights.indptr))
+    def weigh_counts(self, counts: sparse.csr_array) -> sparse.csr_array:
+        slots = self.slots.numpy()[counts.indices]
+        starts, known = np.r_[np.int32(0), (slots > 0).cumsum(dtype="i4")][counts.indptr], slots > 0
+        values = (1 + np.log(counts.data[known])) * self.idf.numpy()[slots[known]]
+        weights = sparse.csr_array((values, slots[known], starts), (counts.shape[0], len(self.idf)))
+        squares = sparse.csr_array((values**2, weights.indices, starts), weights.shape)
+        weights.data /= np.sqrt(squares.sum(1)).repeat(np.diff(starts))
         return weights
 
-    def weigh_characters(self, characters: Tensor) -> Tensor:
-        """`weigh` of code points `[rows, characters]`, padded with 0, in steps that ONNX has."""
-        slots = self.slots.int()[_buckets(characters[:, : self.longest], self.folding)].long()
+    def weigh_hashes(self, hashes: Tensor) -> Tensor:
+        """`weigh` of `hashes_of`, in steps that ONNX has."""
+        slots = self.slots.int()[hashes].long()
         counts = torch.zeros(slots.shape[0], len(self.idf)).scatter_add(1, slots, (slots > 0).float())
         return F.normalize((1 + counts.clamp_min(1).log()) * (counts > 0) * self.idf)
 
-    def _hashed(self, texts: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The numbers of some rows of similar lengths, which saves padding, and their `_buckets`."""
-        lengths = np.array([len(text) for text in texts]).clip(1, self.longest)
-        order = lengths.argsort()
-        while len(order):
-            size = min(256, 1 + _AT_ONCE // lengths[order[-1]])
-            order, rows = order[:-size], order[-size:]
-            characters = code_points([texts[row] for row in rows], self.longest)
-            yield torch.from_numpy(rows), _buckets(characters, self.folding)
 
-
-def _counted(items: Tensor, width: int) -> sparse.csr_array:
-    """`[rows, width]`: how often each row of `items` has each item but 0."""
-    ordered = np.sort(items.int().numpy())
+def _counted(hashes: Tensor) -> sparse.csr_array:
+    """`[rows, BUCKETS]`: how often each row has each hash but 0."""
+    ordered = np.sort(hashes.int().numpy())
     starts = np.r_[0, np.count_nonzero(ordered, axis=1).cumsum()].astype(np.int32)
-    counts = sparse.csr_array((np.ones(starts[-1], "f4"), ordered[ordered > 0], starts), (len(items), width))
+    counts = sparse.csr_array(
+        (np.ones(starts[-1], "f4"), ordered[ordered > 0], starts), (len(hashes), BUCKETS)
+    )
     counts.sum_duplicates()
     return counts
-
-
-def _unknown_shares(hashes: Tensor, slots: Tensor) -> Tensor:
-    is_word = (hashes & 1).bool()
-    kinds = torch.stack([(hashes > 0) & ~is_word, is_word], 1)
-    return 1 - (kinds & (slots > 0)[:, None]).sum(2) / kinds.sum(2).clamp_min(1)
 
 
 def code_points(texts: Sequence[str], longest: int | None = MOST_CHARACTERS) -> Tensor:
@@ -167,7 +167,7 @@ def _mixed(hashes: Tensor, values: Tensor | int) -> Tensor:
 
 
 def _bucket(hashes: Tensor, parity: int) -> Tensor:
-    return hashes % (_BUCKETS // 2 - 1) * 2 + 2 + parity
+    return hashes % (BUCKETS // 2 - 1) * 2 + 2 + parity
 
 
 @cache
@@ -186,8 +186,10 @@ def _folding() -> list[int]:
 
 
 def mistyped_rows(texts: Sequence[str]) -> dict[int, str]:
-    """A mistyped copy of each short text, by its row. A long text has words enough to spare one."""
-    copies = {row: mistyped(text) for row, text in enumerate(texts) if len(text) <= _SHORT}
+    """A mistyped copy of each short text, by its row, or of a sample. A long text can spare a word."""
+    copies = {
+        row: mistyped(texts[row]) for row in sample_of(len(texts)).tolist() if len(texts[row]) <= _SHORT
+    }
     return {row: copy for row, copy in copies.items() if copy != texts[row]}
 
 

@@ -277,7 +277,7 @@ class TextEncoder(WhitenedEncoder):
 
     def built_with(self) -> dict[str, Any]:
         options = {key: value for key, value in self.options.items() if key != "freeze"}
-        return options | {"name": self._source, "spelling": 0, "typos": 0.0}
+        return options | {"name": self._source, "spelling": 0, "typos": 0.0, "names": False}
 
     def onnx_inputs(self) -> dict[str, Tensor]:
         tokens = self.tokenize(["one", "two words and more", "three"])

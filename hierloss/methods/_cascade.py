@@ -1,16 +1,17 @@
 """The cascade hinge loss and its decoder on either kind of head, and the same head with a softmax."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from hierloss._calibration.temperature import fit_logit_scale
+from hierloss._calibration.temperature import fit_method_scale, fit_rest
+from hierloss._core.chances import Chances, ListedChances
 from hierloss._core.coupled import CoupledStep
-from hierloss._core.decoder import CascadeDecoder, MajorityDecoder
+from hierloss._core.decoder import CascadeDecoder, MajorityDecoder, Proposals
 from hierloss._core.fused import blocked_proposals, fused_cascade_loss
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy, tables_of
@@ -21,8 +22,10 @@ from hierloss._core.loss import (
     weighted_mean,
     weighted_rows,
 )
+from hierloss._core.sampled import SampledLoss
+from hierloss._core.shortlist import LISTED, Search, Shortlist, logits_at
 from hierloss._core.targets import Beliefs, Classes, Labels, Shares, Targets, is_soft
-from hierloss._core.tensors import at_least_float32, check_rows, check_width, is_eager_cpu, is_transformed
+from hierloss._core.tensors import at_least_float32, check_rows, is_eager_cpu, is_transformed
 from hierloss._core.tree_module import Constant
 from hierloss.methods._method import Batches, Headed
 
@@ -69,6 +72,9 @@ class Cascade(_HingeCascade):
         hidden: The width of a residual layer before the head; 0 for none.
         margin: The log-odds from which a node has no hinge loss.
         cross_entropy: Cross-entropy's share of the loss; 0 leaves the hinge alone.
+        shortlist: For very many labels, how many of them a batch trains against beside its own, such as
+            1024; 0 for all. The gradient of `head.weight` is then sparse, and `predict` searches.
+        matches: For a run's own use.
         weight: As for `CascadeHingeLoss`, and so are the others and soft targets.
 
     >>> tree = Hierarchy.from_classes(["b > c", "a", "b > d"])
@@ -78,6 +84,8 @@ class Cascade(_HingeCascade):
     ['b', 'b']
     """
 
+    rest: Tensor
+
     def __init__(
         self,
         in_features: int,
@@ -86,6 +94,8 @@ class Cascade(_HingeCascade):
         hidden: int = 0,
         margin: float = 2.0,
         cross_entropy: float = 0.5,
+        shortlist: int = 0,
+        matches: int = 0,
         weight: Sequence[float] | Tensor | None = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
@@ -94,10 +104,13 @@ class Cascade(_HingeCascade):
     ) -> None:
         if not 0 <= cross_entropy <= 1:
             raise ValueError(f"cross_entropy is a share from 0 to 1, got {cross_entropy!r}")
+        if shortlist and partial_labels:
+            raise ValueError("a shortlist does not go with partial labels, which may each stand for many")
         super().__init__(
-            CascadeHead(in_features, tree, kind="coupled", margin=margin),
+            CascadeHead(in_features - 2 * matches, tree, kind="coupled", margin=margin),
             thresholds=0.25,
             hidden=hidden,
+            matches=matches,
             margin=margin,
             cross_entropy=cross_entropy,
             weight=weight,
@@ -105,15 +118,25 @@ class Cascade(_HingeCascade):
             label_smoothing=label_smoothing,
             partial_labels=partial_labels,
             classes=classes,
+            **({"shortlist": shortlist} if shortlist else {}),
         )
-        self._margin, self._ce_share = margin, cross_entropy
+        self._margin, self._ce_share, self._targets = margin, cross_entropy, self.criterion.targets
+        self._sampled, self._search = None, Search()
+        if shortlist:
+            self._targets = Targets(tree, weight=weight, ignore_index=ignore_index, classes=classes)
+            self._sampled = SampledLoss(
+                tree, shortlist, margin, cross_entropy, label_smoothing, self._targets.weight
+            )
+            self._add_buffer("rest", torch.zeros((), device="cpu"))  # see `fit_rest`
         self._step = CoupledStep(tree, margin, cross_entropy)
         levels = tables_of(tree).membership.sum(1).float()  # in which each column takes part
         self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        truth = self._truth(features, target)
-        rows, weight = self.hidden(features).reshape(-1, self.in_features), self.head.weight
+        (rows, matches), weight = self._split(features), self.head.weight
+        rows, truth = rows.reshape(-1, self.head.in_features), self._truth(features, target)
+        if self._sampled:
+            return weighted_mean(self._sampled(self.head, rows, truth, matches.columns), truth.weights)
         quick = (
             is_eager_cpu(rows)
             and len(rows)
@@ -133,8 +156,12 @@ class Cascade(_HingeCascade):
 
     def outputs(self, features: Tensor, target: Tensor | None = None) -> Outputs:
         """The loss if there is a target, the logits and the answers, for one pass through the head."""
-        logits, scores = self.head.logits_and_scores(self.hidden(features))
-        loss = None
+        logits, loss = self.label_logits(features), None
+        if self._sampled:
+            return Outputs(
+                None if target is None else self.loss(features, target), logits, self.predict(features)
+            )
+        scores = self.head.scores_of(logits)
         if target is not None:
             truth = self._truth(features, target)
             summed = self._summed_loss(scores.reshape(-1, scores.shape[-1]), truth)
@@ -151,18 +178,50 @@ class Cascade(_HingeCascade):
         for features, target in batches:
             check_rows(features, target)
             rows.append((features.reshape(-1, features.shape[-1]), self._exact(target).flatten()))
-        scale = fit_logit_scale(self.tree.labels, self.label_logits, rows)
-        majority = MajorityDecoder(self.tree, classes=self.tree.labels)
-        counted = (features[target != -100] for features, target in rows)
+        if self._sampled:
+            self.rest += fit_rest(self, rows)
+        scale = fit_method_scale(self, rows)
+        lists = (self.shortlist(features[target != -100]) for features, target in rows)
         self.decoder.imitate(
-            (self._to_decode(x), majority((scale * self.label_logits(x).float()).softmax(-1)))
-            for x in counted
+            (self._scores(x), Chances.of(self._tables(x.logits.device), x, scale).majority()) for x in lists
         )
 
+    @property
+    def listed(self) -> int:
+        return min(LISTED, super().listed) if self._sampled else super().listed
+
+    def shortlist(self, features: Tensor) -> Shortlist:
+        if not self._sampled:
+            return super().shortlist(features)
+        found = self._search(self.head, *self._split(features))
+        return found._replace(rest=found.rest + self.rest)
+
+    def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
+        return (
+            logits_at(self.head, *self._split(features), columns)
+            if self._sampled
+            else self.label_logits(features)
+        )
+
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        return [self.head.weight] if self._sampled else []
+
+    def _to_decode(self, features: Tensor) -> Scores:
+        if not self._sampled:
+            return self.head.scores_of(self.label_logits(features))
+        with torch.no_grad():
+            found = self._scores(self.shortlist(features.reshape(-1, features.shape[-1])))
+        return Proposals(*(x.view(*features.shape[:-1], self.tree.height) for x in found))
+
+    def _scores(self, listed: Shortlist) -> Scores:
+        if listed.is_whole:
+            return self.head.scores_of(listed.logits)
+        p, nodes = cast(ListedChances, Chances.of(self._tables(listed.logits.device), listed, 1)).proposals()
+        return Proposals((p.clamp_min(1e-30).log() - (1 - p).clamp_min(1e-7).log()) / self._margin, nodes)
+
     def _truth(self, features: Tensor, target: Tensor) -> Labels | Shares:
-        check_width(features, self.in_features, "in_features")
         self._check_filled()
-        return self.criterion.targets.read(target, features, at_least_float32(features.dtype))
+        return self._targets.read(target, features, at_least_float32(features.dtype))
 
     def _summed_loss(self, scores: Tensor, truth: Labels | Shares) -> Tensor:
         """The rows' weighted losses, added up."""
@@ -218,8 +277,11 @@ class Softmax(Headed):
 
     logit_scale: Tensor
 
-    def __init__(self, in_features: int, tree: Hierarchy, *, hidden: int = 0, **options: Any) -> None:
-        super().__init__(CascadeHead(in_features, tree, kind="coupled"), hidden=hidden, **_known(options))
+    def __init__(
+        self, in_features: int, tree: Hierarchy, *, hidden: int = 0, matches: int = 0, **options: Any
+    ) -> None:
+        head = CascadeHead(in_features - 2 * matches, tree, kind="coupled")
+        super().__init__(head, hidden=hidden, matches=matches, **_known(options))
         self.decoder = MajorityDecoder(tree, classes=tree.labels)
         self._targets = Targets(tree, **self._target_options)
         self._add_buffer("logit_scale", torch.ones((), device="cpu"))
@@ -243,7 +305,7 @@ class Softmax(Headed):
 
     def tune(self, batches: Batches) -> None:
         rows = [(features, self._exact(target)) for features, target in batches]
-        self.logit_scale.fill_(fit_logit_scale(self.tree.labels, self.label_logits, rows))
+        self.logit_scale.fill_(fit_method_scale(self, rows))
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
+from hierloss._core.shortlist import Matches, Shortlist
 from hierloss._core.targets import Classes, checked_classes, checked_target
-from hierloss._core.tensors import check_rows
+from hierloss._core.tensors import CPU, check_rows, check_width
 from hierloss._core.tree_module import TreeModule
 
 Batches = Iterable[tuple[Tensor, ...]]  # of features and their target
@@ -55,6 +56,25 @@ class Method(TreeModule, ABC):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.predict(features)
+
+    # What follows is not public. Only a method that keeps to a shortlist of labels overrides it.
+
+    @property
+    def listed(self) -> int:
+        """How many labels `shortlist` gives."""
+        return len(self._tables(CPU).labels)
+
+    def shortlist(self, features: Tensor) -> Shortlist:
+        """The logits that answers and calibration go by."""
+        return Shortlist.whole(self.label_logits(features))
+
+    def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
+        """The logits of the `columns` of another `shortlist`."""
+        return self.label_logits(features)
+
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        """Those whose gradients are sparse."""
+        return []
 
     def _labels(self, features: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """A label for every row of `features`, and the mask of the rows that are not ignored."""
@@ -104,13 +124,17 @@ class HiddenLayer(nn.Module):
 
 
 class Headed(Method):
-    """A `CascadeHead`, after a hidden layer of width `hidden` unless that is 0."""
+    """A `CascadeHead`, after a hidden layer of width `hidden` unless that is 0.
+
+    The features may end in some `Matches`, which add to the logits and take no part in training.
+    """
 
     def __init__(
         self,
         head: CascadeHead,
         *,
         hidden: int,
+        matches: int = 0,
         weight: Sequence[float] | Tensor | None = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
@@ -128,17 +152,25 @@ class Headed(Method):
         self._target_options: dict[str, Any] = {
             k: v for k, v in given.items() if v != _TARGET_DEFAULTS.get(k)
         }
-        super().__init__(head.in_features, head.tree, hidden=hidden, **options, **self._target_options)
+        options |= {"hidden": hidden} | ({"matches": matches} if matches else {}) | self._target_options
+        super().__init__(head.in_features + 2 * matches, head.tree, **options)
         if not isinstance(hidden, int) or hidden < 0:
             raise ValueError(f"hidden must be a whole number from 0 up, got {hidden!r}")
         self.hidden = HiddenLayer(head.in_features, hidden) if hidden else nn.Identity()
-        self.head = head
+        self.head, self.matches = head, matches
 
     def initialize(self, features: Tensor, target: Tensor) -> None:
-        self.head.initialize(features, self._exact(target))
+        self.head.initialize(Matches.split(features, self.matches)[0], self._exact(target))
 
     def label_logits(self, features: Tensor) -> Tensor:
-        return self.head.label_logits(self.hidden(features))
+        features, matches = self._split(features)
+        return matches.added_to(self.head.label_logits(features))
+
+    def _split(self, features: Tensor) -> tuple[Tensor, Matches]:
+        """The head's input, and the matches."""
+        check_width(features, self.in_features, "in_features")
+        features, matches = Matches.split(features, self.matches)
+        return self.hidden(features), matches
 
     def _exact(self, target: Tensor) -> Tensor:
         """`target`, checked, with -100 for the rows that are ignored or whose label is only partial."""

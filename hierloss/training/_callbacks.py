@@ -1,7 +1,6 @@
 """What a run adds to Lightning's loop: the best epoch, when to stop, seeds, checkpoints and averaging."""
 
 import inspect
-import io
 import math
 import random
 import sys
@@ -22,6 +21,7 @@ from torch.optim.swa_utils import get_swa_avg_fn
 from hierloss._tables.output import Origin, Output
 
 _COOLING = 1.5  # a run ends after this many times the steps that it took to stall
+STRETCH = 256  # steps
 _WARM_UP_STEPS = 40
 _WARM_UP = 0.1  # the share of a fixed length over which the rate rises
 
@@ -72,6 +72,7 @@ class BestEpoch(L.Callback):
             changing = {
                 key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in unchanging
             }
+            self.weights = {}  # which frees the earlier ones first
             self.weights = {key: x.detach().to("cpu", copy=True) for key, x in changing.items()}
             self.epoch, self.distance, self.score = trainer.current_epoch + 1, distance, score
         self._distances.append(distance)
@@ -109,13 +110,26 @@ class BestEpoch(L.Callback):
 
 
 class SeedEachEpoch(L.Callback):
-    """Gives an epoch the same dropout whether or not the run was resumed before it."""
+    """Gives an epoch, and each stretch of a long one, the same dropout whether or not the run was resumed."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
     def on_train_epoch_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         seed_all(hash((self.seed, trainer.current_epoch, trainer.global_rank)) % 2**32)
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, module: L.LightningModule, batch: Any, index: int
+    ) -> None:
+        if starts_stretch(trainer, index):
+            seed_all(hash((self.seed, trainer.current_epoch, trainer.global_rank, index)) % 2**32)
+
+
+def starts_stretch(trainer: L.Trainer, batch: int) -> bool:
+    """Whether a run may be resumed from this batch, in the middle of an epoch."""
+    return (
+        0 < batch < trainer.num_training_batches and batch % (STRETCH * trainer.accumulate_grad_batches) == 0
+    )
 
 
 def seed_all(seed: int) -> None:
@@ -135,11 +149,12 @@ class Checkpoints(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
         self._origin.make_folder(Path(path).parent)
-        with Output(Path(path), self._origin).draft() as draft:
-            draft.write_bytes(content.getbuffer())
+        with Output(Path(path), self._origin).draft() as draft, draft.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch's own, when it cannot close the file after a failed write
+                raise error.__context__ or error from None
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         """It runs no code of the file's."""

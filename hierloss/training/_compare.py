@@ -19,9 +19,8 @@ from hierloss._tables.writers import write_frame
 from hierloss.encoders import Encoder
 from hierloss.training._features import FeatureStore
 from hierloss.training._folder import locked
-from hierloss.training._module import calibrated
 from hierloss.training._plan import Plan, make_plan
-from hierloss.training._results import Results, results_of
+from hierloss.training._results import Results, finished
 from hierloss.training._run import read_and_plan
 from hierloss.training._stages import build_body, train_stages, with_views
 from hierloss.training._trainer import build_trainer, describe_device, quietly
@@ -88,8 +87,7 @@ def trial(
     encoder, timer = with_views(shared or build_body(plan, store), plan, store), Timer()
     trainer = build_trainer(plan, store.corpus, folder=folder, verbose=True)
     module, folds = train_stages(plan, store, encoder, trainer, callbacks=[timer])
-    model = calibrated(encoder, module.method, store, folds and folds.unseen)
-    results = results_of(model, store, module.best, folds)
+    _, results = finished(encoder, module, store, folds)
     assert results is not None
     return results, timer.time_elapsed()
 

@@ -12,22 +12,24 @@ from torch.utils.data import DataLoader
 from hierloss._core.graph import LabelGraph
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._data.corpus import Corpus, read_source, split_corpus
-from hierloss._data.inputs import count, join_inputs
+from hierloss._data.inputs import count, join_inputs, sample_of, take_inputs
 from hierloss._settings import RunSettings, TextData, taxonomy_settings
 from hierloss._upgrade import corpus_for_checkpoint
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import Embedded, Prepared
-from hierloss.training._batches import MistypedCopies, loader
+from hierloss.training._batches import Loader, MistypedCopies
 from hierloss.training._features import FeatureStore
 from hierloss.training._plan import usual_batch_size
+
+_VALIDATED = 4096  # the most rows that judge an epoch
 
 
 class CorpusDataModule(L.LightningDataModule):
     """Batches for the encoder of the module in training. Those of a frozen body come from the `store`."""
 
-    def __init__(self, store: FeatureStore, batch_size: int | None, seed: int) -> None:
+    def __init__(self, store: FeatureStore, batch_size: int | None, seed: int, workers: int = 0) -> None:
         super().__init__()
-        self.store, self.seed, self._batch_size = store, seed, batch_size
+        self.store, self.seed, self._batch_size, self._workers = store, seed, batch_size, workers
 
     @property
     def corpus(self) -> Corpus:
@@ -75,22 +77,35 @@ class CorpusDataModule(L.LightningDataModule):
                 "hierloss.training.build_module makes one from any module"
             )
         splits, copies = self._training_splits(encoder) if split == "train" else [split], None
-        inputs, body = self.store.inputs(split), encoder.get_body()
+        inputs, target, body = self.store.inputs(split), self.corpus.splits[split].target, encoder.get_body()
+        places = None
+        if split == "tuning" and len(target) > _VALIDATED:
+            places = torch.from_numpy(sample_of(len(target), _VALIDATED))
+            inputs, target = take_inputs(inputs, places.numpy()), target[places]
         if "mistyped" in splits:
             inputs = join_inputs([inputs, self.store.inputs("mistyped")])
             copies = MistypedCopies(torch.tensor(list(self.store.mistyped)), encoder.typo_share)
         if body and body.frozen:  # Lightning asks for loaders before the features exist
-            rows: Any = Prepared(count(inputs), lambda rows: self._embedded(body, splits, rows))
+            rows: Any = Prepared(
+                count(inputs),
+                lambda rows: self._embedded(body, splits, rows if places is None else places[rows]),
+            )
         else:
             rows = body and body.prepare_all(inputs)
-        return loader(
-            encoder.prepare_around(rows, inputs),
-            self.corpus.splits[split].target,
+        return Loader(
+            encoder.prepare_around(rows, inputs, training=split == "train"),
+            target,
             batch_size=self._batch_size or usual_batch_size(cheap=body is None or body.frozen),
             seed=seed,
             copies=copies,
             truth=self.corpus.truth,
+            workers=self._workers if split == "train" else 0,
+            done=self._batches_done if split == "train" else int,
         )
+
+    def _batches_done(self) -> int:
+        loop = self.trainer and self.trainer.fit_loop.epoch_loop
+        return loop.batch_progress.current.ready if loop and loop.restarting else 0
 
     def _training_splits(self, encoder: Encoder) -> list[str]:
         return ["train", "mistyped"] if encoder.typo_share and self.store.mistyped else ["train"]
@@ -99,7 +114,8 @@ class CorpusDataModule(L.LightningDataModule):
         """The features of these rows. Those past the end of the first split are in the second."""
         first, second = self.store.of_body(body, splits[0]), self.store.of_body(body, splits[-1])
         features, beyond = first[rows.clamp_max(len(first) - 1)], rows >= len(first)
-        features[beyond] = second[rows[beyond] - len(first)]
+        if beyond.any():
+            features[beyond] = second[rows[beyond] - len(first)]
         return Embedded(features)
 
 
@@ -109,7 +125,7 @@ class TextDataModule(CorpusDataModule):
     Args:
         train: The training table: a file, a DataFrame, or a list of them.
         val: The validation table; by default a tenth, or `val_fraction`, of the training rows.
-        test: The test table; by default `test_fraction` of the training rows.
+        test: The test table; by default a tenth, or `test_fraction`, of the training rows.
         text: The text column, or several to be joined.
         label: The label column, or one for each level.
         categories: Other columns to learn from, whose cells are categories. They need `build_module`.
@@ -122,6 +138,7 @@ class TextDataModule(CorpusDataModule):
         label_sep: The mark between the labels of a row that has a set of them. It needs `build_module`.
         graph: The same for one label a row, in a taxonomy whose nodes may have several parents.
         batch_size: Rows per process; by default 64 for fine-tuning and 256 for a frozen encoder.
+        num_workers: How many processes prepare the training batches; 0 for none.
         split_seed: Picks the rows that are split off.
         seed: Picks the order of the batches.
         cache_dir: Where a frozen encoder's vectors are kept; by default in the user's cache folder.
@@ -146,8 +163,9 @@ class TextDataModule(CorpusDataModule):
         label_sep: str | None = None,
         graph: bool = False,
         val_fraction: float | None = None,
-        test_fraction: float = TextData.test_fraction,
+        test_fraction: float | None = None,
         batch_size: int | None = None,
+        num_workers: int = TextData.num_workers,
         split_seed: int = TextData.split_seed,
         seed: int = RunSettings.seed,
         cache_dir: str | PathLike[str] | None = None,
@@ -159,7 +177,7 @@ class TextDataModule(CorpusDataModule):
         run = RunSettings(seed=seed, cache_dir=str(cache_dir) if cache_dir else None, cache_gb=cache_gb)
         self._source = read_source(self.settings, "text")
         corpus = split_corpus(self._source, self.settings)
-        super().__init__(FeatureStore(corpus, run.cache_dir, run.cache_gb), batch_size, run.seed)
+        super().__init__(FeatureStore(corpus, run.cache_dir, run.cache_gb), batch_size, run.seed, num_workers)
 
     def follow_checkpoint(self, digest: str) -> None:
         corpus = corpus_for_checkpoint(digest, self.corpus, self._source, self.settings)

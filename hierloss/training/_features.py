@@ -1,34 +1,59 @@
 """A corpus's rows as an encoder's features. A frozen body embeds each row only once."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hierloss._classifier.cases import Cases, cases_of
 from hierloss._data.corpus import Corpus
-from hierloss._data.inputs import Texts, count
+from hierloss._data.inputs import SAMPLE_ROWS, Texts, count, sample_of, take_inputs
 from hierloss.encoders import Encoder
 from hierloss.encoders._cache import VectorCache
+from hierloss.encoders._encoder import Labelled
 from hierloss.encoders._own import encoder_key
 from hierloss.encoders._spelling import mistyped_rows
 from hierloss.training._batches import from_every_process, rank_and_world
+
+_AT_ONCE = 2**14  # rows that are embedded for a file
+
+
+class _OnDisk:
+    """Features in a temporary file without a name, from which `[rows]` reads."""
+
+    def __init__(self, parts: Iterable[Tensor]) -> None:
+        self._file, self._shape = TemporaryFile(), (0, 0)  # noqa: SIM115  (it lasts as long as this does)
+        for part in parts:
+            self._file.write(part.contiguous().numpy().data)
+            self._shape = self._shape[0] + len(part), part.shape[1]
+        self._file.flush()
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """It is mapped anew each time, so that the pages which were read do not count as the run's memory."""
+        return torch.from_numpy(np.memmap(self._file, "f4", "r", shape=self._shape)[rows.numpy()].copy())
 
 
 class FeatureStore:
     """The features of each split, and of the split `mistyped`: a copy with typos of some training rows.
 
     A frozen body's are kept in memory, and those of texts on disk too: `cache_gb` of them, in `cache_dir`.
+    Of very many training rows, they are kept in a temporary file.
     """
 
     def __init__(self, corpus: Corpus, cache_dir: str | None = None, cache_gb: float = 0.0) -> None:
         self.corpus, self.cache_dir, self.cache_gb = corpus, cache_dir, cache_gb
-        self._kept: dict[Encoder, dict[str, Tensor]] = {}  # by split
+        self._kept: dict[Encoder, dict[str, Any]] = {}  # by split
         self._caches: dict[Encoder, dict[torch.dtype, VectorCache | None]] = {}
         self._for_folds: dict[tuple[Encoder, str], Tensor] = {}  # before the whitening, which each fits anew
 
@@ -43,41 +68,71 @@ class FeatureStore:
         originals = self.corpus.splits["train"].inputs[np.array(list(self.mistyped), np.int64)]
         return replace(originals, texts=list(self.mistyped.values()))
 
+    def labelled(self) -> Labelled:
+        train = self.corpus.splits["train"]
+        return Labelled(train.inputs, self.corpus.training_labels(), (train.places[:, 0] < 0).numpy())
+
+    @cached_property
+    def sample(self) -> Tensor:
+        """The numbers of the training rows that statistics and the class means are taken from."""
+        return torch.from_numpy(sample_of(len(self.corpus.splits["train"].keys)))
+
     def fit_statistics(self, body: Encoder) -> None:
         """Fit what `body` learns from the training inputs alone. That may settle its width."""
-        inputs = self.inputs("train")
-        body.fit_statistics(
-            list(inputs) if isinstance(inputs, Texts) else inputs, self.corpus.training_classes()[0]
-        )
+        inputs, target = self.inputs("train"), self.corpus.training_classes()[0]
+        if len(self.sample) < len(target):
+            inputs, target = take_inputs(inputs, self.sample.numpy()), target[self.sample]
+        body.fit_statistics(list(inputs) if isinstance(inputs, Texts) else inputs, target)
         self._forget(body)
 
     def fit_whitening(self, body: Encoder) -> Tensor:
-        """Gives the training rows' features. Every process must call this, and embeds a share of them."""
-        raw = self._raw(body, "train", shared=True)
-        target, full = self.corpus.training_classes()
+        """Gives the features of the `sample`. Every process must call this, and embeds a share of them."""
+        target, full = (x[self.sample] for x in self.corpus.training_classes())
+        is_whole = len(target) == count(self.inputs("train"))
+        raw = self._raw(body, "train", shared=True) if is_whole else self._raw_of(body, self.sample)
         body.fit_whitening(*(raw, target) if full.all() else (raw[full], target[full]))
         features = body.whiten(raw)
-        self._kept[body] = {"train": features} if body.frozen else {}
+        self._kept[body] = {"train": features} if body.frozen and is_whole else {}
         return features
 
-    def features(self, encoder: Encoder, split: str, *, shared: bool = False) -> Tensor:
-        """With `shared` every process must call this, and each embeds a share of the rows."""
-        body = encoder.get_body()
-        return encoder.embed_around(body and self.of_body(body, split, shared=shared), self.inputs(split))
+    def of_training_rows(self, body: Encoder, rows: Tensor) -> Tensor:
+        """The body's features of some. Every process must call this."""
+        if body.frozen:
+            return self.of_body(body, "train", shared=True)[rows]
+        return body.whiten(self._raw_of(body, rows))
 
-    def of_body(self, body: Encoder, split: str, *, shared: bool = False) -> Tensor:
+    def title_directions(self, body: Encoder) -> Tensor:
+        """`[labels, features]`: the mean direction of each label's titles. Every process must call this."""
+        _, labels, is_title = self.labelled()
+        sums = torch.zeros(labels.shape[1], body.out_features)
+        for rows in torch.from_numpy(is_title).nonzero()[:, 0].split(_AT_ONCE) if is_title.any() else ():
+            places, columns = map(torch.tensor, labels[rows.numpy()].nonzero())
+            sums.index_add_(0, columns, F.normalize(self.of_training_rows(body, rows))[places])
+        return F.normalize(sums)
+
+    def embedded(self, encoder: Encoder, split: str) -> tuple[Tensor, Tensor]:
+        """The encoder's `embed_around`."""
+        body = encoder.get_body()
+        return encoder.embed_around(body and self.of_body(body, split), self.inputs(split))
+
+    def of_body(self, body: Encoder, split: str, *, shared: bool = False) -> Any:
+        """With `shared` every process must call this, and each embeds a share of the rows."""
         if not body.frozen:
             self._forget(body)
             return body.whiten(self._raw(body, split, shared=shared))
-        kept = self._kept.setdefault(body, {})
-        if split not in kept:
+        kept, rows = self._kept.setdefault(body, {}), len(self.corpus.splits["train"].keys)
+        if split not in kept and split == "train" and rows > SAMPLE_ROWS:
+            kept[split] = _OnDisk(
+                body.whiten(self._raw_of(body, x)) for x in torch.arange(rows).split(_AT_ONCE)
+            )
+        elif split not in kept:
             kept[split] = body.whiten(self._raw(body, split, shared=shared))
         return kept[split]
 
-    def cases(self, encoder: Encoder, split: str) -> Cases:
+    def cases(self, encoder: Encoder, split: str, embedded: tuple[Tensor, Tensor] | None = None) -> Cases:
+        """`embedded` is what that call gave, if it has been made."""
         corpus, (inputs, target, *_) = self.corpus, self.corpus.splits[split]
-        features = self.features(encoder, split)
-        signs = encoder.unfamiliarity(inputs, features)
+        features, signs = encoder.weighed(*embedded or self.embedded(encoder, split))
         cases = cases_of(inputs, features, signs, corpus.columns, corpus.tree.root)
         return cases._replace(target=corpus.truth(target))
 
@@ -95,7 +150,14 @@ class FeatureStore:
     def _raw(self, body: Encoder, split: str, *, shared: bool) -> Tensor:
         if (body, split) in self._for_folds:  # the folds have finished, so free these
             return self._for_folds.pop((body, split))
-        inputs, (rank, world) = self.inputs(split), rank_and_world() if shared else (0, 1)
+        return self._embed(body, self.inputs(split), shared=shared)
+
+    def _raw_of(self, body: Encoder, rows: Tensor) -> Tensor:
+        """Of some training rows. Every process must call this."""
+        return self._embed(body, take_inputs(self.inputs("train"), rows.numpy()), shared=True)
+
+    def _embed(self, body: Encoder, inputs: Any, *, shared: bool) -> Tensor:
+        rank, world = rank_and_world() if shared else (0, 1)
         share = math.ceil(count(inputs) / world)
         mine = body.embed_raw(inputs[rank * share : (rank + 1) * share], self._cache(body))
         return torch.cat(from_every_process(mine)) if world > 1 else mine
@@ -137,3 +199,8 @@ class _FoldStore(FeatureStore):
             return self._whole.raw_for_folds(body, "train")[self._rows[split]]
         is_trained = torch.isin(torch.tensor(list(self._whole.mistyped)), self._rows["train"])
         return self._whole.raw_for_folds(body, split)[is_trained]
+
+    def _raw_of(self, body: Encoder, rows: Tensor) -> Tensor:
+        if not body.frozen:
+            return super()._raw_of(body, rows)
+        return self._whole.raw_for_folds(body, "train")[self._rows["train"][rows]]

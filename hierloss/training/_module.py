@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.optimization import get_linear_schedule_with_warmup
 
 from hierloss._classifier.archive import Archive
-from hierloss._classifier.cases import in_batches
+from hierloss._classifier.cases import Cases, in_batches
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import Unseen
 from hierloss._classifier.tasks import task_of
@@ -42,6 +42,7 @@ from hierloss.training._callbacks import (
 from hierloss.training._datamodule import CorpusDataModule
 from hierloss.training._features import FeatureStore
 from hierloss.training._plan import Plan
+from hierloss.training._sparse import RowSteps
 
 _RANDOM_NORM = 5.0  # of the head's weights on features that start at zero; else neither would get a gradient
 _SOFTER = 2  # below, the hinge turns a slight lead into a certainty, and one label takes its whole set
@@ -98,6 +99,7 @@ class HierarchicalModule(L.LightningModule):
         self._losses: list[Tensor] = []
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._encoder_description: dict[str, Any] | None = None
+        self._row_steps = RowSteps([])
 
     @classmethod
     def planned(
@@ -105,7 +107,7 @@ class HierarchicalModule(L.LightningModule):
     ) -> Self:
         """One with the plan's method, rates and callbacks, which keeps its best epoch. It is not public."""
         seed_all(plan.seed)
-        module = cls(encoder, plan.method(encoder.out_features), **plan.rates)
+        module = cls(encoder, plan.method(encoder.out_features, encoder.matches), **plan.rates)
         figure = "val/brier" if plan.task.follows_probabilities(module.method) else module.best.distance_key
         module.epochs, module.best.figure = plan.epochs, figure if plan.keeps_best else None
         module._until = UntilStalled(figure, *plan.stopping) if plan.stopping else None
@@ -149,6 +151,11 @@ class HierarchicalModule(L.LightningModule):
 
     def setup(self, stage: str) -> None:
         self.automatic_optimization = not is_frozen(self)
+        self._row_steps = RowSteps(self.method.sparse_parameters())
+        # DDP would send these large buffers in every step, although every process computes the same.
+        unshared = [name for name, _ in self.named_buffers() if name.endswith("names.titles")]
+        unshared += [name for name, x in self.named_parameters() if x in set(self._row_steps.weights)]
+        self._ddp_params_and_buffers_to_ignore = unshared
         if data := self._data():
             self._match(data)
 
@@ -218,27 +225,32 @@ class HierarchicalModule(L.LightningModule):
             if not self._started:
                 self._start(data.store, body)
             data.embed_frozen(self.encoder)
+            if body and body.frozen:
+                self._fit_titles()
+        if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
+            for tensor in self.method.state_dict().values():
+                distributed.broadcast(tensor, 0)
         if body:
             body.settle()
         self._started = True
 
     def _start(self, store: FeatureStore, body: Encoder | None) -> None:
         """Initialise the method from the class means, unless only the encoder trains."""
-        target = store.corpus.splits["train"].target
+        target = store.corpus.splits["train"].target[store.sample]
         if body is None:
             features = torch.zeros(len(target), 0)
         elif body.is_settled() and not self._refits_whitening:
-            features = store.of_body(body, "train", shared=True)
+            features = store.of_training_rows(body, store.sample)
         else:
             if not self._is_planned:  # or it has been done, since the method needed the encoder's width
                 store.fit_statistics(body)
             features = store.fit_whitening(body)
         if not is_frozen(self.method) or is_frozen(self.encoder):
-            step = 1 + len(target) * len(self.method.tree) // 2**26 if store.corpus.columns.sets else 1
-            self._initialize(features[::step], store.corpus.truth(target[::step]))
-        if rank_and_world()[1] > 1:  # sums on a GPU can differ in their last digits
-            for tensor in self.method.state_dict().values():
-                distributed.broadcast(tensor, 0)
+            self._initialize(features, store.corpus.truth(target))
+
+    def _fit_titles(self) -> None:
+        if (data := self._data()) and (body := self._encoder.get_body()):
+            self._encoder.fit_titles(lambda: data.store.title_directions(body))
 
     def _initialize(self, features: Tensor, target: Tensor) -> None:
         """`features` are the body's. Those of any views around it start at zero."""
@@ -249,7 +261,7 @@ class HierarchicalModule(L.LightningModule):
         if self._split_codes:
             target = self._split_codes.draw_first(self.method, features, target)
         self.method.initialize(features, target)
-        for part in self.method.modules() if others else ():
+        for part in self.method.modules() if others > 2 * self._encoder.matches else ():
             if randomize := getattr(part, "randomize", None):
                 randomize(width, _RANDOM_NORM)
 
@@ -272,6 +284,20 @@ class HierarchicalModule(L.LightningModule):
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
 
+    def on_after_backward(self) -> None:
+        self._row_steps.share()
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        self._row_steps.narrow(optimizer)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        try:
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        finally:
+            self._row_steps.widen(optimizer)
+
     def on_train_epoch_end(self) -> None:
         self._check_stream_lasts()
         if self._losses:
@@ -288,6 +314,10 @@ class HierarchicalModule(L.LightningModule):
                     f"max_epochs={epochs} ends this stream after {steps} steps, but the learning rate was "
                     f"planned for max_steps={trainer.max_steps}; give max_steps={steps}"
                 )
+
+    def on_validation_epoch_start(self) -> None:
+        if self.trainer.state.fn == "fit" and (body := self._encoder.get_body()) and not body.frozen:
+            self._fit_titles()
 
     def validation_step(self, batch: tuple[Any, Tensor]) -> None:
         self._seen.append((self._features(batch).float().cpu(), batch[1].cpu()))
@@ -327,7 +357,7 @@ class HierarchicalModule(L.LightningModule):
         """Fit the trust in each view and the method's decision rule to validation rows. It is not public."""
         of_body = set((self._encoder.get_body() or nn.Module()).buffers())
         before = {name: x.clone() for name, x in self.named_buffers() if x not in of_body}
-        self._encoder.fit_trust(self.method, unweighted, target, self.task.weigh_views)
+        self._encoder.fit_trust(self.method, unweighted, target, self.task)
         self.method.tune(in_batches(self.method, self._encoder.weighted_by_trust(unweighted), target))
         self.tuned |= {name for name, x in before.items() if not x.equal(self.get_buffer(name))}
 
@@ -381,12 +411,14 @@ def calibrated(
     store: FeatureStore,
     unseen: Unseen | None = None,
     earlier: Archive | None = None,
+    test: Cases | None = None,
 ) -> Classifier:
     """A trained encoder and method as a model, tuned and calibrated on the validation rows.
 
     Args:
         unseen: The training rows out of fold, if those are to serve instead.
         earlier: The archive of the model that the run started from.
+        test: The cases of the test rows, if they are at hand.
     """
     corpus = store.corpus
     decider = task_of(corpus.tree).decider.untuned(method, corpus, earlier)
@@ -395,9 +427,8 @@ def calibrated(
     if unseen is None and corpus.has_tuning_rows:
         unseen = Unseen(method, store.cases(encoder, "tuning"), corpus.splits["tuning"])
     if unseen is not None:
-        held_out, test = (
-            store.cases(encoder, x) if len(corpus.splits[x].keys) else None for x in ("held_out", "test")
-        )
+        held_out = store.cases(encoder, "held_out") if len(corpus.splits["held_out"].keys) else None
+        test = test or (store.cases(encoder, "test") if corpus.rows["test"] else None)
         decider.fit(unseen._replace(held_out=held_out, test=test), corpus)
     return model
 

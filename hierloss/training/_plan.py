@@ -30,7 +30,6 @@ from hierloss._settings import (
     ENCODER_PRESETS,
     METHOD_RATES,
     SCHEDULERS,
-    VAL_FRACTION,
     HeadedSettings,
     Settings,
     as_list,
@@ -39,15 +38,25 @@ from hierloss._settings import (
 from hierloss.encoders._encoder import Encoder, fast_dtype, is_frozen
 from hierloss.encoders._own import as_encoder, encoder_class, encoder_key
 from hierloss.methods import Cascade
-from hierloss.methods._keys import build_own_method
+from hierloss.methods._keys import build_own_method, method_key
 from hierloss.training._callbacks import Scheduler
 
-RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos")  # and no arguments of an encoder
+RUN_OPTIONS = (
+    "kind",
+    "lr",
+    "weight_decay",
+    "freeze",
+    "spelling",
+    "typos",
+    "names",
+)  # and no arguments of an encoder
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
 _LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
 _MANY_ROWS = 8000  # from here on there are fewer folds, to save time
+_NO_FOLDS = 100_000  # and from here on none: there are rows to spare
+_MANY_LABELS, _SHORTLIST = 5000, 1024  # from which a batch trains against a shortlist, and its length
 _TRAINER_SETTINGS = ("accelerator", "devices", "num_nodes", "strategy", "precision")
 # The Trainer's other arguments that need no validation rows.
 _PASSED_TO_FOLDS = (
@@ -91,12 +100,13 @@ class Plan:
     body: Callable[[], Any]  # builds the encoder's body, or gives None where the spelling is all
     freeze: bool | None  # None leaves the body as it is
     views: dict[str, Any] | None  # the arguments of the `Views` around the body, if there are any
-    method: Callable[[int], Any]  # builds it for features of this width
+    method: Callable[[int, int], Any]  # builds it for features of this width, with so many matches
     starts_from_means: bool  # whether the body's features mean something before training
     rates: dict[str, float]  # the arguments of `HierarchicalModule`
     optimizer: partial[torch.optim.Optimizer]
     scheduler: Scheduler | None  # None where `stopping` sets the rate
     batch_size: int
+    workers: int
     epochs: int  # with `stopping`, the limit
     stopping: Stopping | None
     keeps_best: bool  # or else the last epoch
@@ -135,6 +145,8 @@ class Plan:
             f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
         ]
+        if shortlist := self.record["method"].get("shortlist"):
+            lines.append(f"A batch trains against its own labels and a shortlist of {shortlist:,} others.")
         if self.record["scheduler"]["_target_"]:
             lines.append(f"The rate follows {self.record['plan']['schedule']}.")
         return "\n  ".join([*lines, *self.record["plan"]["stages"]])
@@ -179,7 +191,8 @@ def choose_folds(settings: Settings, source: Gathered, *, warm: bool = False) ->
     if data.has_sets:
         wants_folds = is_fixed_mlp and not has_val
     else:
-        wants_folds = _is_frozen(settings) and "train" in source.splits
+        rows = len(source.splits["train"].keys) if "train" in source.splits else 0
+        wants_folds = _is_frozen(settings) and 0 < rows < _NO_FOLDS
     if data.folds == 0 or not wants_folds:
         return 0, None
     if obstacle:
@@ -266,6 +279,7 @@ def make_plan(
     choices.suggest("encoder", spelling=256, typos=0.3, freeze=False)
     frozen = _is_frozen(settings) or bool(encoder.get("freeze"))
     choices.suggest("method", hidden=512 if kind == "text" and frozen else 0)
+    _choose_for_labels(choices, corpus)
     if not corpus.columns.sets:
         choices.suggest("method", **_defaults_of(Cascade))
     optimizer = _optimizer(settings.optimizer)
@@ -291,13 +305,14 @@ def make_plan(
         | {f"encoder_{key}": encoder.get(key, 0.0) for key in ("lr", "weight_decay")},
         optimizer=optimizer,
         batch_size=choices.groups["data"]["batch_size"],
+        workers=settings.data.num_workers,
         **_length(choices, settings, corpus, fine_tunes=kind == "text" and not frozen),
         keeps_best=not is_fixed_mlp,  # its decay keeps it from overfitting, so few rows would only add noise
         trainer=_trainer(settings),
         one_process=settings.trainer.one_process,
         record={},
     )
-    plan.method(1)  # so that its options are refused before an encoder is loaded
+    plan.method(1, 0)  # so that its options are refused before an encoder is loaded
     if corpus.fold_count:
         plan = _with_folds(plan, corpus, is_fixed_mlp=is_fixed_mlp)
     return replace(plan, record=_record(settings, corpus, choices, plan))
@@ -323,9 +338,15 @@ def _choose_inherited(
             choices.suggest("encoder", freeze=True)
     if earlier and warm:
         built, options = earlier.encoder.built_with(), earlier.method.options
-        choices.inherit("encoder", {key: built.get(key) for key in ("spelling", "typos")}, source)
+        choices.inherit("encoder", {key: built.get(key) for key in ("spelling", "typos", "names")}, source)
         hidden = built.get("hidden") or options.get("hidden")
         choices.inherit("method", {"hidden": hidden, "margin": options.get("margin")}, source)
+        if method_key(earlier.method) in ("cascade", "sets"):
+            choices.inherit(
+                "method",
+                {"shortlist": options.get("shortlist", 0)} if "shortlist" in choices.groups["method"] else {},
+                source,
+            )
     if earlier and settings.encoder.kind == "text":
         choices.suggest("encoder", name=f"{settings.start_from}/encoder")
 
@@ -336,8 +357,10 @@ def _choose_for_data(choices: _Choices, settings: Settings, corpus: Corpus) -> N
     choices.suggest("data", folds=corpus.fold_count, label=_one_or_all(columns.label))
     choices.suggest("data", text=_one_or_all(columns.inputs), categories=list(columns.categories) or None)
     choices.suggest("data", numbers=list(columns.numbers) or None)
+    val_share, test_share = settings.data.shares(len(corpus.source.splits["train"].keys) if rows else 0)
+    choices.suggest("data", test_fraction=test_share)
     if not (corpus.fold_count or corpus.was_given("held_out")):
-        choices.suggest("data", val_fraction=VAL_FRACTION)
+        choices.suggest("data", val_fraction=val_share)
     if not rows and settings.encoder.kind == "text":
         # A model that strays further from what the encoder knows forgets more than a few titles teach it.
         choices.suggest("encoder", freeze=True, words=0.0)
@@ -346,6 +369,22 @@ def _choose_for_data(choices: _Choices, settings: Settings, corpus: Corpus) -> N
         choices.suggest("encoder", dropout=0.7)
         if _is_fixed_mlp(settings, corpus.source):
             choices.suggest("trainer", max_epochs=100)
+
+
+def _choose_for_labels(choices: _Choices, corpus: Corpus) -> None:
+    """Whether to keep to a shortlist, and whether the labels' names are evidence."""
+    encoder, method = choices.groups["encoder"], choices.groups["method"]
+    is_large = _label_count(corpus) > _MANY_LABELS and not corpus.columns.partial_labels
+    choices.suggest("method", shortlist=_SHORTLIST if is_large else 0)
+    can = method["name"] in ("cascade", "softmax") and bool(encoder.get("spelling"))
+    has_titles = bool((corpus.splits["train"].places[:, 0] < 0).any())
+    choices.suggest("encoder", names=can and (has_titles or bool(method.get("shortlist"))))
+    if encoder.get("names") and not can:
+        raise ValueError("encoder.names needs the spelling, and method=cascade or method=softmax")
+
+
+def _label_count(corpus: Corpus) -> int:
+    return len(corpus.tree) - 1 if corpus.columns.sets else len(corpus.tree.labels)
 
 
 def _special_rates(settings: Settings, corpus: Corpus) -> tuple[float, float] | None:
@@ -406,11 +445,16 @@ def _views(encoder: dict[str, Any], method: dict[str, Any], corpus: Corpus) -> d
         "hidden": method.get("hidden", 0),
         "spelling": {"width": encoder["spelling"], "longest": None} if encoder["spelling"] else None,
         "columns": {} if corpus.columns.others else None,
+        "names": {"labels": _label_count(corpus), "means": bool(method.get("shortlist"))}
+        if encoder["names"]
+        else None,
         "typos": encoder["typos"],
     }
 
 
-def _method(settings: Settings, corpus: Corpus, task: Task, values: dict[str, Any]) -> Callable[[int], Any]:
+def _method(
+    settings: Settings, corpus: Corpus, task: Task, values: dict[str, Any]
+) -> Callable[[int, int], Any]:
     name, tree = values["name"], corpus.tree
     options = {
         key: x for key, x in values.items() if key not in ("name", "lr", "weight_decay") and x is not None
@@ -420,7 +464,7 @@ def _method(settings: Settings, corpus: Corpus, task: Task, values: dict[str, An
             raise ValueError(
                 f"method={name} gives one label a row; for sets of labels use {', '.join(task.methods)}"
             )
-        if others := options.keys() - {"hidden"}:
+        if others := options.keys() - {"hidden", "shortlist"}:
             raise not_for_sets(f"method.{min(others)}")
     if name == "own":
         cls, options = resolved("method", settings.own_method)
@@ -435,8 +479,8 @@ def _method(settings: Settings, corpus: Corpus, task: Task, values: dict[str, An
             raise ValueError(f"method={name} takes no partial labels; cascade, ova_cascade and softmax do")
         options["partial_labels"] = True
     if name == "own":
-        return lambda width: build_own_method(cls, width, tree, options)
-    return lambda width: cls(width, tree, **options)
+        return lambda width, _: build_own_method(cls, width, tree, options)
+    return lambda width, matches: cls(width, tree, **options, **{"matches": matches} if matches else {})
 
 
 def _class_weights(weight: Any, corpus: Corpus) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hierloss._calibration.calibrator import is_correct
 from hierloss._calibration.promise import CUTS, Evidence, Refusal, acceptable_nodes
-from hierloss._classifier.archive import RULED
+from hierloss._classifier.archive import RULED, Archive
 from hierloss._classifier.cases import Answers, Cases
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE, Decider
@@ -26,8 +26,10 @@ from hierloss._report.outcomes import Coded, Findings, OperatingPoint
 from hierloss._report.pages import write_report, write_set_report
 from hierloss._settings import AnswerOptions
 from hierloss._tables.output import Output
+from hierloss.encoders import Encoder
 from hierloss.training._callbacks import BestEpoch
 from hierloss.training._features import FeatureStore
+from hierloss.training._module import HierarchicalModule, calibrated
 from hierloss.training._plan import Plan
 from hierloss.training._stages import Folds
 from hierloss.training._start import Start
@@ -42,7 +44,9 @@ class Results(ABC):
         earlier: The figures on the same rows of the model that the run started from, if any.
     """
 
-    def __init__(self, model: Classifier, store: FeatureStore, best: BestEpoch, folds: Folds | None) -> None:
+    def __init__(
+        self, model: Classifier, store: FeatureStore, best: BestEpoch, folds: Folds | None, test: Cases | None
+    ) -> None:
         self.model, self.task, self.tree, self.corpus = model, model.task, model.tree, store.corpus
         self.best, self.folds, self.earlier = best, folds, dict[str, float]()
         self.split = "test" if self.corpus.rows["test"] else "held_out"
@@ -51,14 +55,17 @@ class Results(ABC):
             self.decider = replace(model.decider, method=folds.unseen.method)
             self.cases, self.rows = folds.unseen.tuning, folds.unseen.rows
         else:
-            self.cases, self.rows = store.cases(model.encoder, self.split), self.corpus.splits[self.split]
+            self.cases, self.rows = (
+                test or store.cases(model.encoder, self.split),
+                self.corpus.splits[self.split],
+            )
         self.unrecalled = self.cases
         if self.corpus.was_given(self.split):  # the archive holds the rows that were split off
             self.cases = self.decider.recall(self.cases, self.rows.inputs, model.columns)
         self.target, inputs = self.cases.target, self.rows.inputs
         self.texts = list(inputs) if isinstance(inputs, Sequence) and isinstance(inputs[0], str) else None
         self.answers = _answers(self.decider, self.cases)
-        self.scores = self.task.score(self.answers, self.target)
+        self.scores = self.task.score(self.answers, self.target, self.decider.tally_ranking(self.cases))
         self.constant = self.task.constant(self.target)
 
     def metrics(self) -> dict[str, float]:
@@ -234,8 +241,9 @@ class _SetResults(Results):
         write_set_report(
             output,
             self.tree,
-            answers=self.task.members(self.answers),
-            truth=self.target > 0,
+            answers=self.answers.nodes,
+            truth=self.target,
+            errors=self.task.compare(self.answers.nodes, self.target),
             scores=self.scores,
             constant=self.constant.distance,
             promises=promises,
@@ -244,24 +252,29 @@ class _SetResults(Results):
         )
 
     def _example(self, row: int) -> list[str]:
-        nodes = self.answers.nodes[row]
-        sets = {
-            "answer": self.tree.decode(nodes[nodes > 0]),
-            "truth": self.tree.decode_sets(self.target[row, None])[0],
-        }
+        labels = {"answer": self.answers.nodes[row], "truth": self.target[row]}
+        sets = {name: self.tree.decode(nodes[nodes > 0]) for name, nodes in labels.items()}
         return [
             f"  {name}: {shorten('; '.join(x), 100, placeholder='…') or 'none'}" for name, x in sets.items()
         ]
 
 
-def results_of(
-    model: Classifier, store: FeatureStore, best: BestEpoch, folds: Folds | None
-) -> Results | None:
-    """None if there are no rows to score the model on."""
-    if not (folds or store.corpus.rows["validation"] or store.corpus.rows["test"]):
-        return None
-    return (_SetResults if model.columns.sets else _TreeResults)(model, store, best, folds)
+def finished(
+    encoder: Encoder,
+    module: HierarchicalModule,
+    store: FeatureStore,
+    folds: Folds | None,
+    earlier: Archive | None = None,
+) -> tuple[Classifier, Results | None]:
+    """The trained module as a model, and its results if there are rows to score it on."""
+    test = store.cases(encoder, "test") if store.corpus.rows["test"] else None
+    model = calibrated(encoder, module.method, store, folds.unseen if folds else None, earlier, test)
+    if not (folds or store.corpus.rows["validation"] or test):
+        return model, None
+    return model, (_SetResults if model.columns.sets else _TreeResults)(
+        model, store, module.best, folds, test
+    )
 
 
 def _answers(decider: Decider, cases: Cases) -> Answers:
-    return decider.answer(cases, AnswerOptions(top_k=RANKED), probabilities=True)
+    return decider.answer(cases, AnswerOptions(top_k=RANKED))

@@ -16,9 +16,8 @@ from hierloss.encoders._own import encoder_key
 from hierloss.methods._keys import method_key
 from hierloss.training._features import FeatureStore
 from hierloss.training._folder import RunFolder
-from hierloss.training._module import calibrated
 from hierloss.training._plan import Plan, choose_folds, input_kind, make_plan
-from hierloss.training._results import results_of
+from hierloss.training._results import finished
 from hierloss.training._stages import build_body, train_stages, with_views
 from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, describe_device, is_first_process, quietly
@@ -36,7 +35,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
             say(start.describe())
 
         store = FeatureStore(corpus, settings.cache_dir, settings.cache_gb)
-        encoder = (start and start.encoder(plan)) or with_views(build_body(plan, store), plan, store)
+        encoder = (start and start.encoder(plan, store)) or with_views(build_body(plan, store), plan, store)
         plan = plan.as_built(encoder)
         trainer = build_trainer(
             plan, corpus, folder=folder.path_given, checkpoint=folder.checkpoint, verbose=verbose
@@ -53,10 +52,7 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
             resume_from=folder.resume_from,
             say=say if verbose else None,
         )
-        archive = start.archive(corpus) if start else None
-        model = calibrated(encoder, module.method, store, folds.unseen if folds else None, archive)
-
-        results = results_of(model, store, module.best, folds)
+        model, results = finished(encoder, module, store, folds, start.archive(corpus) if start else None)
         if results:
             results.earlier = earlier_scores
             model.metrics = results.metrics()

@@ -16,7 +16,9 @@ from torch.nn import functional as F
 
 from hierloss._classifier.cases import in_batches
 from hierloss._classifier.decider import Unseen
+from hierloss._core.shortlist import Shortlist
 from hierloss._core.tensors import concatenated
+from hierloss._data.inputs import sampled
 from hierloss._data.splits import first_of_each, joined
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import device_of
@@ -53,7 +55,8 @@ def with_views(body: Any, plan: Plan, store: FeatureStore) -> Encoder:
         return body
     seed_all(plan.seed)
     views = Views(body, **plan.views)
-    views.fit_statistics(*store.corpus.splits["train"][:2])
+    views.fit_statistics(sampled(store.inputs("train")), torch.zeros(0))
+    views.fit_names(store.labelled())
     return views
 
 
@@ -103,8 +106,8 @@ def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say 
         module.best.borrowed = borrowed
         _fit(stage, fold, module)
         target = fold.corpus.truth(fold.corpus.splits["held_out"].target)
-        module.tune(encoder.without_trust(fold.features(encoder, "held_out")), target)
-        found = fold.cases(encoder, "held_out")
+        module.tune((embedded := fold.embedded(encoder, "held_out"))[0], target)
+        found = fold.cases(encoder, "held_out", embedded)
         once = first_of_each(fold.corpus.splits["held_out"].keys)  # or one frequent text would set the scale
         batches = in_batches(module.method, found.features[once], target[once])
         scales.append(plan.task.logit_scale(module.method, batches))
@@ -135,7 +138,7 @@ def _fit(
     """Gives the module back on the Trainer's device, ready to answer."""
     trainer = trainer or build_trainer(plan, store.corpus)
     trainer.fit_loop.max_epochs = plan.epochs
-    data = CorpusDataModule(store, plan.batch_size, plan.seed)
+    data = CorpusDataModule(store, plan.batch_size, plan.seed, plan.workers)
     trainer.fit(module, data, ckpt_path=resume_from, weights_only=True)
     return module.to(trainer.strategy.root_device).eval()
 
@@ -148,7 +151,7 @@ class _OutOfFold(nn.Module):
 
     def __init__(self, methods: list[Any], scales: list[float]) -> None:
         super().__init__()
-        self.tree, self._scales = methods[0].tree, scales
+        self.tree, self.listed, self._scales = methods[0].tree, methods[0].listed, scales
         self.folds: Any = nn.ModuleList(methods)
         self.register_buffer("_here", torch.zeros((), device=device_of(methods[0])))  # a method may have none
 
@@ -157,6 +160,17 @@ class _OutOfFold(nn.Module):
 
     def label_logits(self, features: Tensor) -> Tensor:
         return self._by_fold(features, lambda fold, x: self.folds[fold].label_logits(x) * self._scales[fold])
+
+    def shortlist(self, features: Tensor) -> Shortlist:
+        if not self.folds[0].sparse_parameters():
+            return Shortlist.whole(self.label_logits(features))
+
+        def of(fold: int, rows: Tensor) -> Tensor:
+            listed = self.folds[fold].shortlist(rows)
+            return torch.cat([listed.columns.float(), listed.with_rest * self._scales[fold]], 1)
+
+        columns, logits, rest = self._by_fold(features, of).split(self.listed, 1)
+        return Shortlist(columns.long(), logits, rest)
 
     def tune(self, batches: Batches) -> None:
         """Nothing: each was tuned on its own fold."""

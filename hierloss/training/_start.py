@@ -17,8 +17,10 @@ from hierloss._data.splits import were_trained_on
 from hierloss._settings import AnswerOptions, Settings
 from hierloss.encoders import Encoder
 from hierloss.encoders._own import encoder_kind
+from hierloss.encoders._views import Views
 from hierloss.methods._keys import method_key
 from hierloss.methods._method import HiddenLayer
+from hierloss.training._features import FeatureStore
 from hierloss.training._plan import Plan, resolved
 from hierloss.training._stages import set_frozen
 
@@ -74,12 +76,19 @@ class Start:
             "are here, and a model that starts afresh can be validated on them."
         )
 
-    def encoder(self, plan: Plan) -> Encoder | None:
+    def encoder(self, plan: Plan, store: FeatureStore) -> Encoder | None:
         """The earlier model's own, if the run is warm."""
         if not self.is_warm:
             return None
         if body := self.model.encoder.get_body():
             set_frozen(body, plan)
+        if isinstance(self.model.encoder, Views):
+            old, new = (
+                torch.arange(1, len(x)) if self.model.columns.sets else x.labels
+                for x in (self.model.tree, store.corpus.tree)
+            )
+            columns = torch.full((len(self.model.tree) + 1,), -1).index_copy_(0, old, torch.arange(len(old)))
+            self.model.encoder.fit_names(store.labelled(), columns[self.revision.sources[new]])
         return self.model.encoder
 
     def callbacks(self) -> list[L.Callback]:

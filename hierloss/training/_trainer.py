@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -23,7 +23,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from hierloss._data.corpus import Corpus
 from hierloss._settings import Settings, as_list
-from hierloss.training._callbacks import Checkpoints
+from hierloss.training._callbacks import Checkpoints, starts_stretch
 from hierloss.training._plan import Plan
 
 _TRAINING_PER_WRITING = 30  # so that checkpoints take about 3% of a run's time
@@ -121,11 +121,11 @@ def quietly() -> Iterator[None]:
 
 
 class _LastEpoch(ModelCheckpoint):
-    """Saves the run's last epoch, and an earlier one if enough time has passed to make the writing cheap."""
+    """Saves the run's last epoch, and earlier ones or parts of them if the time since makes writing cheap."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file.parent, file.stem, save_on_train_epoch_end=True, enable_version_counter=False)
-        self._due = 0.0
+        self._file, self._due = file, 0.0
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         super().on_train_start(trainer, module)
@@ -139,9 +139,18 @@ class _LastEpoch(ModelCheckpoint):
             or trainer.current_epoch + 1 == trainer.max_epochs
             or trainer.global_step == trainer.max_steps
         )
+        self._save_if_due(trainer, lambda: ModelCheckpoint.on_train_epoch_end(self, trainer, module), is_last)
+
+    def on_train_batch_end(
+        self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if starts_stretch(trainer, index + 1):
+            self._save_if_due(trainer, lambda: trainer.save_checkpoint(self._file))
+
+    def _save_if_due(self, trainer: L.Trainer, save: Callable[[], None], is_due: bool = False) -> None:
         start = time.monotonic()
-        if trainer.strategy.broadcast(is_last or start >= self._due):  # the processes' clocks differ
-            super().on_train_epoch_end(trainer, module)
+        if trainer.strategy.broadcast(is_due or start >= self._due):  # the processes' clocks differ
+            save()
             self._wait_after_writing(time.monotonic() - start)
 
     def _wait_after_writing(self, seconds: float) -> None:

@@ -7,7 +7,7 @@ from hypothesis import given
 from scipy.stats import binomtest
 
 from hierloss import Hierarchy
-from hierloss._calibration.calibrator import Calibrator
+from hierloss._calibration.calibrator import Calibrator, chains_of
 from hierloss._calibration.promise import CUTS, Counts, Promises, acceptable_nodes, last_to_pass
 from hierloss._calibration.temperature import fit_logit_scale
 from hierloss.metrics._trees import calibration_error
@@ -24,7 +24,7 @@ def simulate(rows, overconfidence=2.0):
 
 def evidence_of(logits, target):
     calibrator = Calibrator(TREE)
-    return calibrator.observe(*calibrator.masses(logits), target)
+    return calibrator.observe(calibrator.chances(logits), target)
 
 
 def promises_of(rows, **options):
@@ -88,13 +88,14 @@ def test_one_unlucky_cut_ends_in_no_refusal():
 def test_probabilities_chains_and_tallies_equal_the_definitions(ref, seed):
     torch.manual_seed(seed)
     calibrator, target = Calibrator(ref.tree), ref.targets(6, seed)
-    p, mass = calibrator.masses(2 * torch.randn(6, len(ref.labels)))
+    chances = calibrator.chances(2 * torch.randn(6, len(ref.labels)))
+    p, mass = chances.p, chances.masses()
     under = torch.tensor([[ref.is_under(y, v) for v in range(ref.n)] for y in ref.labels])
     torch.testing.assert_close(mass, p @ under.float())
     torch.testing.assert_close(mass[:, ref.root], torch.ones(6))
-    chains = calibrator.chains(p, mass)
+    chains = chains_of(chances)
     assert chains.answer(0.5, ref.root).tolist() == [ref.best_answer(row) for row in p.tolist()]
-    tally = calibrator.observe(p, mass, target).tally(acceptable_nodes(ref.tree, leaves_only=True))[0, :2]
+    tally = calibrator.observe(chances, target).tally(acceptable_nodes(ref.tree, leaves_only=True))[0, :2]
     for at in (0, 200, 250, -1):
         pairs = zip(chains.answer(CUTS[at], ref.root).tolist(), target.tolist(), strict=True)
         wrong = [not ref.is_under(y, v) for v, y in pairs if v in ref.leaves]
@@ -126,8 +127,8 @@ def test_confidence_is_calibrated_even_where_no_temperature_would_do():
 
     calibrator, (logits, target) = Calibrator(TREE), distorted(3000)
     calibrator.logit_scale.fill_(fit_logit_scale(TREE.labels, lambda x: x, [(logits, target)]))
-    calibrator.fit_confidence([(*calibrator.masses(logits), predict(logits), target)])
+    calibrator.fit_confidence([(calibrator.chances(logits), predict(logits), target)])
     logits, target = distorted(20_000)
-    correct, stated = predict(logits) == target, calibrator.masses(logits)[0].amax(1)
+    correct, stated = predict(logits) == target, calibrator.chances(logits).p.amax(1)
     assert calibration_error(stated, correct) > 0.04
     assert calibration_error(calibrator.platt_scaled(stated), correct) < 0.025

@@ -15,7 +15,8 @@ from torchmetrics import MetricCollection
 
 import hierloss
 from hierloss import GraphDecoder, GraphHead, GraphHingeLoss, GraphLogisticLoss, LabelGraph, metrics
-from hierloss._calibration.promise import CUTS, Refusal, listed, promised_cut, tally_sets
+from hierloss._calibration.promise import CUTS, Refusal, promised_cut, tally_sets
+from hierloss._core.tables import highest_children
 from tests.reference import seeds, trees
 
 
@@ -166,9 +167,9 @@ def test_a_tally_counts_the_nodes_that_are_listed(ref, seed):
         GraphHead(2, ref.graph)(20 * torch.randn(9, 2)).detach().sigmoid(),
         torch.rand(9, len(ref.names)) < 0.5,
     )
-    tally = tally_sets(p, truth, ref.graph.edges)
+    tally = tally_sets(p, below := highest_children(p, ref.graph.edges), truth)
     for at in (100, 200, 230, 239):
-        shown = listed(p, ref.graph.edges, float(CUTS[at]))
+        shown = (p >= float(CUTS[at])) & (below < float(CUTS[at]))
         assert shown.sum(1).tolist() == list(map(len, ref.graph.decode_sets(p >= CUTS[at])))
         k, w = shown.sum(1), (shown & ~truth).sum(1)
         assert tally[:, at].tolist() == [int(x.sum()) for x in (k, w, k * k, w * w, k * w)]
@@ -176,11 +177,9 @@ def test_a_tally_counts_the_nodes_that_are_listed(ref, seed):
 
 @pytest.mark.parametrize("together", [True, False])
 def test_the_promise_holds_even_if_a_rows_nodes_are_right_or_wrong_together(together):
-    edges = LabelGraph.from_edges([("top", name) for name in "abcdef"]).edges
-
     def tally(rows):
         p = torch.rand(rows, 1).sqrt().expand(-1, 6)
-        return tally_sets(p, torch.rand(rows, 1 if together else 6) < p, edges)
+        return tally_sets(p, 0 * p, torch.rand(rows, 1 if together else 6) < p)
 
     found = []
     for _ in range(150):

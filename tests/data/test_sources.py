@@ -19,8 +19,9 @@ def read(train, data=TextData, **options):
     """Each row's input, and its labels."""
     found = read_source(data(train=train, **options), "text" if data is TextData else "numbers")
     rows, labels = found.splits["train"], found.reader.labels
-    decode = labels.decode_sets if found.columns.sets else labels.decode
-    return rows.inputs, decode(found.reader.truth(rows.target)), found.notes
+    truth = found.reader.truth(rows.target)
+    names = [labels.decode(x[x > 0]) for x in truth] if found.columns.sets else labels.decode(truth)
+    return rows.inputs, names, found.notes
 
 
 @pytest.mark.parametrize(

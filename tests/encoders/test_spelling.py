@@ -63,7 +63,7 @@ def test_training_has_the_sums_and_gradient_of_a_dense_product(texts, dropout):
 @given(st.lists(st.text(st.characters() | st.sampled_from("oak wl"), max_size=12), min_size=1, max_size=4))
 def test_the_form_for_onnx_gives_the_same_weights(texts):
     spelling = fitted([*TEXTS, texts[0]])
-    dense = spelling.weigh_characters(code_points(texts))
+    dense = spelling.weigh_hashes(spelling.hashes_of(code_points(texts)))
     np.testing.assert_allclose(dense, spelling.weigh(texts).toarray(), atol=1e-6)
 
 

@@ -280,7 +280,7 @@ def test_any_mark_can_be_typed(cli, mark):
 def sets_of(cells, **options):
     rows = pd.DataFrame({"text": [f"text {at}" for at in range(len(cells))], "label": cells})
     corpus = read_corpus(TextData(train=rows, val=rows, test=rows, label_names=False, **options), "text")
-    return corpus.tree.decode_sets(corpus.truth(corpus.splits["test"].target))
+    return [corpus.tree.decode(x[x > 0]) for x in corpus.truth(corpus.splits["test"].target)]
 
 
 def test_cells_as_people_write_them():

@@ -68,8 +68,8 @@ def test_the_brier_score_is_that_of_the_subtrees():
 
 def test_a_pool_finds_the_factors_that_made_the_labels():
     logits = torch.randn(2, 5000, 6)
-    target = TREE.labels[(2 * logits[0] + 0.5 * logits[1]).softmax(1).multinomial(1)[:, 0]]
-    assert fit_logit_weights(TREE.labels, logits, target).tolist() == pytest.approx([2, 0.5], rel=0.1)
+    target = (2 * logits[0] + 0.5 * logits[1]).softmax(1).multinomial(1)[:, 0]
+    assert fit_logit_weights(logits, target).tolist() == pytest.approx([2, 0.5], rel=0.1)
 
 
 class Watch(L.Callback):

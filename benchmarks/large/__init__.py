@@ -1,0 +1,1 @@
+"""Large taxonomies, large archives and small runs, each in a process of its own."""

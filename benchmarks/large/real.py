@@ -1,0 +1,58 @@
+"""Runs on real data sets, with the defaults."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+import hierloss
+from benchmarks.large import rivals
+from hierloss.metrics._sets import ndcg
+
+Figures = dict[str, float]
+
+
+def _read(folder: Path, split: str) -> pd.DataFrame:
+    return pd.read_csv(folder / f"{split}.csv.gz", dtype=str, keep_default_na=False)
+
+
+def of_sets(folder: Path, system: str | dict[str, Any]) -> Figures:
+    """A rival by its name, or hierloss by the options of `fit`. The seconds leave the test rows out."""
+    train, val, test = (_read(folder, split) for split in ("train", "val", "test"))
+    start = time.process_time()
+    if isinstance(system, str):
+        rank = rivals.fit(system, list(train.text), list(train.label.str.split("|")))
+    else:
+        options = {"taxonomy": folder / "taxonomy.csv", "label_sep": "|", "test_fraction": 0, **system}
+        model = hierloss.fit(train, val, **options, verbose=False)
+
+        def rank(texts: list[str]) -> list[list[str]]:
+            return model.predict(texts, top_k=5).filter(regex=r"top\d_code").to_numpy().tolist()
+
+    trained = time.process_time()
+    ranked, truths = rank(list(test.text)), list(test.label.str.split("|"))
+    speed = len(test) / (time.process_time() - trained)
+    hits = torch.tensor(
+        [[x in truth for x in [*top, *[""] * 5][:5]] for top, truth in zip(ranked, truths, strict=True)]
+    )
+    return {
+        "nDCG@5": float(ndcg(hits, torch.tensor(list(map(len, truths)))).mean()),
+        "first label right": float(hits[:, 0].float().mean()),
+        "CPU seconds": trained - start,
+        "rows a second": speed,
+    }
+
+
+def of_tree(folder: Path, options: dict[str, Any], rows: int | None = None) -> Figures:
+    """With so many `rows` there are folds, and otherwise the validation file serves."""
+    train, val, test = (_read(folder, split) for split in ("train", "val", "test"))
+    given = (train.sample(rows, random_state=0), None) if rows else (train, val)
+    taxonomy, start = next(folder.glob("taxonomy.*")), time.process_time()
+    model = hierloss.fit(*given, test, taxonomy=taxonomy, **options, verbose=False)
+    return {
+        "tree distance": model.metrics["test/tree_distance"],
+        "first label right": model.metrics["test/top1_accuracy"],
+        "CPU seconds": time.process_time() - start,
+    }
