@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import resource
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -10,7 +9,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.large.generated import own_model, whole_run
-from benchmarks.large.real import Figures, of_sets, of_tree
+from benchmarks.large.real import Figures, of_sets, of_tree, with_memory
 from benchmarks.large.rivals import RIVALS
 
 SPELLING = {"encoder": "spelling"}
@@ -41,10 +40,6 @@ def tables(data: Path) -> dict[str, dict[str, Callable[[], Figures]]]:
     }
 
 
-def _with_memory(measure: Callable[[], Figures]) -> Figures:
-    return measure() | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.large", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=tables(Path()), default=list(tables(Path())))
@@ -56,7 +51,7 @@ def main() -> None:
         lines = {name: x for name, x in tables(args.data / "data")[section].items() if args.only in name}
         for number, (name, measure) in enumerate(lines.items()):
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                found = process.submit(_with_memory, measure).result()
+                found = process.submit(with_memory, measure).result()
             if not number:
                 print(f"\n| {section} | {' | '.join(found)} |\n|---|{'--:|' * len(found)}")
             print(f"| {name} | {' | '.join(f'{x:.4g}' for x in found.values())} |", flush=True)

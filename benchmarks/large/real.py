@@ -1,6 +1,8 @@
 """Runs on real data sets, with the defaults."""
 
+import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,11 @@ from benchmarks.large import rivals
 from hierloss.metrics._sets import ndcg
 
 Figures = dict[str, float]
+
+
+def with_memory(measure: Callable[[], Figures]) -> Figures:
+    """For a fresh process."""
+    return measure() | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
 
 
 def _read(folder: Path, split: str) -> pd.DataFrame:

@@ -138,14 +138,19 @@ def _fit_strength(c: Tensor, n: Tensor, p: Tensor, is_right: Tensor) -> float:
 
 
 def hash_texts(texts: Sequence[str], *, with_numbers: bool = True) -> Tensor:
-    hashes, order = torch.empty(len(texts), dtype=torch.long), np.argsort([len(text) for text in texts])
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+    hashes, order = torch.empty(len(texts), dtype=torch.long), lengths.argsort()
     for start in range(0, len(texts), 256):  # of similar lengths, which saves padding
         rows = order[start : start + 256]
-        hashes[rows] = hash_characters(code_points([texts[row] for row in rows]), lower_case())
+        hashes[rows] = hash_characters(code_points([texts[row] for row in rows.tolist()]), lower_case())
     table = Texts.of(texts)
-    numbers = (table.numbers + 0 if with_numbers else table.numbers[:, :0]).tolist()  # + 0 turns −0 into 0
-    for row, (text, categories) in enumerate(zip(texts, table.categories, strict=True)):
-        rest = " ".join(text[MOST_CHARACTERS:].lower().split()), (*categories, *numbers[row])
+    numbers = table.numbers + 0 if with_numbers else table.numbers[:, :0]  # + 0 turns −0 into 0
+    has_others = table.categories.shape[1] + numbers.shape[1] > 0
+    for row in np.flatnonzero((lengths > MOST_CHARACTERS) | has_others).tolist():
+        rest = (
+            " ".join(texts[row][MOST_CHARACTERS:].lower().split()),
+            (*table.categories[row], *numbers[row].tolist()),
+        )
         if any(rest):
             hashes[row] ^= int.from_bytes(blake2b(ascii(rest).encode(), digest_size=7).digest())
     return hashes

@@ -13,9 +13,11 @@ from hierloss._calibration.calibrator import is_correct
 from hierloss._calibration.promise import Evidence
 from hierloss._classifier.archive import RULED, Archive, Records
 from hierloss._classifier.cases import Cases, cases_of
-from hierloss._core.tensors import taken
+from hierloss._core.tensors import concatenated, taken
 from hierloss._data.corpus import Corpus
 from hierloss._data.splits import Split, joined
+
+_AT_ONCE = 2**16  # rows
 
 
 class Arrivals:
@@ -74,19 +76,20 @@ class Arrivals:
         """The archive's answers to its own repeated rows, and the share of its rows that those are."""
         if not (records := self._records):
             return [], 0.0
-        rows, tree = records.rows.where(records.is_random), self._corpus.tree
-        nothing = torch.zeros(len(rows.keys), 0)
-        cases = self.cases(
-            cases_of(rows.inputs, nothing, nothing, self._corpus.columns, tree.root), rows, decider
-        )
-        is_ruled = cases.agreement == RULED
-        cases = taken(cases._replace(target=rows.target), (cases.recalled != tree.root) & ~is_ruled)
+        tree, parts, unruled = self._corpus.tree, [], 0
+        for some in records.is_random.nonzero()[:, 0].split(_AT_ONCE):
+            rows, nothing = records.rows.take(some), torch.zeros(len(some), 0)
+            cases = cases_of(rows.inputs, nothing, nothing, self._corpus.columns, tree.root)
+            cases = self.cases(cases._replace(target=rows.target), rows, decider)
+            parts.append(taken(cases, (cases.recalled != tree.root) & (cases.agreement != RULED)))
+            unruled += int((cases.agreement != RULED).sum())
+        cases = concatenated(parts)
         nodes = cases.recalled[:, None].expand(-1, tree.height)
         correct = is_correct(tree, nodes, cases.target[:, None])
         evidence = Evidence(
             nodes, torch.full(nodes.shape, torch.nan), correct, promised(cases), cases.cluster, cases.mixed
         )
-        return [evidence], len(nodes) / max(int((~is_ruled).sum()), 1)
+        return [evidence], len(nodes) / max(unruled, 1)
 
     def is_sample(self, rows: Split) -> Tensor:
         """The mask of the rows that were drawn to stand for new ones: the user's `val`, and the audits."""

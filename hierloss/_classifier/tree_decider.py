@@ -99,7 +99,8 @@ class TreeDecider(Decider):
             parts.append(_Judged(self.method, unseen.held_out, corpus.splits["held_out"]))
         if of_texts:
             p = torch.cat([replace(self, method=x.method).label_fits(x.cases).own for x in parts])
-            self.arrivals = Arrivals(corpus, self.arrivals.earlier, (joined([x.rows for x in parts]), p))
+            earlier, self.arrivals, self.archive = self.arrivals.earlier, None, None  # which frees them first
+            self.arrivals = Arrivals(corpus, earlier, (joined([x.rows for x in parts]), p))
             self.archive = self.arrivals.archive
         backing = parts if self.approximate else parts[1:]
         self._gather_evidence(parts[0], backing, unseen.test, corpus)

@@ -11,16 +11,16 @@ holds those that leave the path below level j. Sums of rings then give both mass
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.head import PathSums, add_rows_
+from hierloss._core.head import CascadeHead, PathSums, add_rows_
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.targets import Labels
-from hierloss._core.tensors import empty_rows, row_blocks
+from hierloss._core.tensors import Blocks, empty_rows, row_blocks
 
 _FLOOR = -80.0  # logits further below the peak count as this, which keeps their masses normal numbers
 _FARTHEST_TARGET = -60.0  # and so the result is exact unless a target's logit is further down than this
@@ -47,10 +47,11 @@ class CoupledStep:
         self.set_weights[0] = 0
 
     def loss(
-        self, x: Tensor, weight: Tensor, bias: Tensor, truth: Labels, plain: Callable[..., Tensor]
+        self, x: Tensor, head: CascadeHead, truth: Labels, plain: Callable[..., Tensor], blocks: Blocks
     ) -> Tensor:
         """The sum of the rows' weighted losses. `plain(x, weight, bias)` is the same by autograd."""
-        return _Step.apply(x, weight, bias, truth, self, plain, torch.is_grad_enabled())
+        given = _Given(self, head.center, truth, plain, blocks, torch.is_grad_enabled())
+        return _Step.apply(x, head.weight, head.bias, given)
 
     def from_logits_(self, sets: Tensor, truth: Labels) -> Tensor | None:
         """The loss, for `sets` `[sets, rows]` that end in the logits. Those become their gradient.
@@ -139,42 +140,61 @@ def _sums_from(rows: Tensor) -> Tensor:
     return F.pad(rows, (0, 0, 0, 1)).flip(0).cumsum(0).flip(0)
 
 
+class _Given(NamedTuple):
+    step: CoupledStep
+    center: Tensor
+    truth: Labels
+    plain: Callable[..., Tensor]
+    blocks: Blocks
+    needs_grad: bool
+
+
 class _Step(torch.autograd.Function):
     """The gradient for the logits is made in the forward pass, in their own memory."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        truth: Labels,
-        step: CoupledStep,
-        plain: Any,
-        wanted: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, given: _Given) -> Tensor:
+        step = given.step
         vectors, sets = step.sums(weight), empty_rows(x.T, len(step.set_weights))
-        logits = torch.addmm(bias[:, None], vectors, x.T, out=sets[step.inner :])
-        loss = step.from_logits_(sets, truth)
-        exact = loss is not None
-        grad_x = logits.T @ vectors if exact and wanted and ctx.needs_input_grad[0] else None
-        ctx.save_for_backward(x, weight, bias, logits if exact else None, grad_x)
-        ctx.step, ctx.plain = step, plain
-        return loss if loss is not None else plain(x, weight, bias)
+        logits = sets[step.inner :]
+        if given.blocks[1:]:  # whose zeros the centre would spoil
+            logits.copy_(torch.addmv(bias, vectors, given.center, alpha=-1)[:, None])
+            for rows, columns in given.blocks:
+                logits[:, rows].addmm_(vectors[:, columns], x[rows, columns].T)
+        else:
+            torch.addmm(bias[:, None], vectors, (x - given.center).T, out=logits)
+        loss, grad_x = step.from_logits_(sets, given.truth), None
+        if loss is not None and given.needs_grad and ctx.needs_input_grad[0]:
+            grad_x = torch.zeros_like(x)
+            for rows, columns in given.blocks:
+                grad_x[rows, columns].addmm_(logits[:, rows].T, vectors[:, columns])
+        ctx.save_for_backward(x, weight, bias, None if loss is None else logits, grad_x)
+        ctx.given = given
+        return given.plain(x, weight, bias) if loss is None else loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, grad_logits, grad_x = ctx.saved_tensors
+        (*inputs, grad_logits, grad_x), given = ctx.saved_tensors, ctx.given
         needed, again = ctx.needs_input_grad[:3], torch.is_grad_enabled()
         if grad_logits is None or again:
             with torch.enable_grad():
                 inputs = [tensor.view_as(tensor) for tensor in inputs]  # `x` may itself depend on `weight`
                 wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-                found = iter(torch.autograd.grad(ctx.plain(*inputs), wanted, grad, create_graph=again))
-            return *(next(found) if need else None for need in needed), None, None, None, None
+                found = iter(torch.autograd.grad(given.plain(*inputs), wanted, grad, create_graph=again))
+            return *(next(found) if need else None for need in needed), None
+        x, grad_bias = inputs[0], grad_logits.sum(1) * grad
+
+        def of_labels(out: Tensor) -> Tensor:
+            if not given.blocks[1:]:
+                return torch.mm(grad_logits, (x - given.center) * grad, out=out)
+            torch.outer(grad_bias, -given.center, out=out)
+            for rows, columns in given.blocks:
+                out[:, columns].addmm_(grad_logits[:, rows], x[rows, columns] * grad)
+            return out
+
         return (
             grad_x * grad if needed[0] else None,
-            ctx.step.sums.weight_gradient(grad_logits, inputs[0] * grad) if needed[1] else None,
-            grad_logits.sum(1) * grad if needed[2] else None,
-            *[None] * 4,
+            given.step.sums.weight_gradient(of_labels, x) if needed[1] else None,
+            grad_bias if needed[2] else None,
+            None,
         )

@@ -1,6 +1,7 @@
 """Features into scores, with weight vectors that relatives can share."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Literal, Self
 
@@ -74,15 +75,15 @@ class PathSums(TreeModule):
         inner.scatter_add_(1, self._below.cpu.expand_as(steps), steps)
         return take_columns(inner, self.homes.cpu) + own
 
-    def weight_gradient(self, grad_outputs: Tensor, features: Tensor) -> Tensor:
-        """The gradient of `linear` for the weight, from that for its transposed outputs. For the CPU."""
+    def weight_gradient(self, of_columns: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+        """The gradient for the weight, on the CPU. `of_columns(out)` fills in that for the columns' sums."""
         grad = empty_rows(features, self.tree.num_scores)
-        if self._own and self._inner and len(self.parents) + len(grad_outputs) == len(grad):
+        if self._own and self._inner and len(self.parents) + len(self._columns) == len(grad):
             # The columns and the inner nodes are two blocks of the gradient, which are filled in place.
-            own = torch.mm(grad_outputs, features, out=grad[self._own])
+            own = of_columns(grad[self._own])
             self._sum_up_(grad[self._inner], own)
             return grad
-        own = grad_outputs @ features
+        own = of_columns(empty_rows(features, len(self._columns)))
         inner = self._sum_up_(empty_rows(features, len(self.parents)), own)
         add_rows_(grad.zero_(), tables_of(self.tree).inner, inner)
         add_rows_(grad, self._columns, own)
@@ -128,7 +129,12 @@ class _PathLinear(torch.autograd.Function):
             )
             return grad @ vectors, grad_weight, grad.sum(0), None
         grad_features = grad @ sums(weight) if needed[0] else None
-        return grad_features, sums.weight_gradient(grad.T, features) if needed[1] else None, grad.sum(0), None
+        grad_weight = (
+            sums.weight_gradient(lambda out: torch.mm(grad.T, features, out=out), features)
+            if needed[1]
+            else None
+        )
+        return grad_features, grad_weight, grad.sum(0), None
 
 
 class CascadeHead(TreeModule):

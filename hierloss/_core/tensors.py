@@ -18,6 +18,8 @@ _USE_ENCODE = "give class indices on a tree from from_classes, or else tree.enco
 _LONGEST_ASSERTION = 249  # bytes, and ours are ASCII. MPS refuses more whatever the condition, and CUDA 255
 CPU = torch.device("cpu")
 RowTuple = TypeVar("RowTuple", bound=tuple[Any, ...])
+Blocks = Sequence[tuple[slice, slice]]  # rows and columns of some features, outside which they are always 0
+ONE_BLOCK: Blocks = ((slice(None), slice(None)),)
 
 
 def is_eager_cpu(values: Tensor) -> bool:

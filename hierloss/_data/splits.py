@@ -70,8 +70,11 @@ def row_keys(inputs: Any, *, as_text: bool) -> Tensor:
         inputs = inputs.sorted_indices()
         inputs.eliminate_zeros()
     rows = (plain_text(text).encode(errors="replace") for text in inputs) if as_text else row_bytes(inputs)
-    digests = b"".join(blake2b(row, digest_size=8).digest() for row in rows)
-    return torch.from_numpy(np.frombuffer(digests, "<i8") | np.int64(-(2**63)))
+    return torch.from_numpy(_digests(rows).view("<i8") | np.int64(-(2**63)))
+
+
+def _digests(rows: Iterator[bytes]) -> np.ndarray:
+    return np.fromiter((blake2b(row, digest_size=8).digest() for row in rows), "V8").view("<u8")
 
 
 class _WithoutPunctuation(dict[int, int | None]):
@@ -188,8 +191,7 @@ def deal_folds(keys: Tensor, folds: int, seed: int) -> Tensor:
 
 def _draws(keys: np.ndarray, seed: int) -> np.ndarray:
     """A random 64-bit number for each key, which depends on nothing else but the seed."""
-    digests = (blake2b(b"%d %d" % (seed, key), digest_size=8).digest() for key in keys.tolist())
-    return np.frombuffer(b"".join(digests), "<u8")
+    return _digests(b"%d %d" % (seed, key) for key in keys)
 
 
 def _notes_on(moved: dict[str, int]) -> list[str]:

@@ -16,7 +16,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hierloss._core.tensors import CPU, to_device
+from hierloss._core.tensors import CPU, ONE_BLOCK, Blocks, to_device
 from hierloss._data.inputs import count, take_inputs
 from hierloss.encoders._cache import VectorCache
 
@@ -172,9 +172,9 @@ class Encoder(nn.Module):
         """A batch's features before the views are weighed. The batch may be `Embedded` already."""
         return batch.features if isinstance(batch, Embedded) else self(batch)
 
-    def view_by_view(self, unweighted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows to train on: those of each view alone, with their target."""
-        return unweighted, target
+    def view_by_view(self, unweighted: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Blocks]:
+        """The rows to train on: those of each view alone, with their target and where they are not 0."""
+        return unweighted, target, ONE_BLOCK
 
     def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, task: Any) -> None:
         """Find how far to trust each view, from validation rows."""

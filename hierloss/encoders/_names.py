@@ -24,7 +24,7 @@ from hierloss.encoders._spelling import BUCKETS, WORD_WEIGHT, Spelling
 _EACH, _RIVALS = 32, 16  # the labels that a comparison lists, and those that it offers a training row
 _MOST_LABELS = 500  # that one n-gram leads to, so that a text costs the same in any taxonomy
 # An n-gram is left out where it weighs less than this, in a vector of length 1:
-_IN_TEXT, _IN_LABEL, _IN_ROW, _FOR_RIVALS = 0.02, 0.015, 0.025, 0.06
+_IN_TEXT, _IN_LABEL, _IN_ROW, _FOR_RIVALS = 0.02, 0.015, 0.025, 0.075
 _ROWS_A_LABEL, _AT_ONCE = 200, 8_000_000  # for the means: the most rows, and the characters in a step
 
 
@@ -99,7 +99,10 @@ class Names(Encoder):
             for counts in spelling.counted([rows.inputs[row] for row in some]):
                 counts.data = (1 + np.log(counts.data)) * idf[counts.indices]
                 parts.append(_salient(_scaled(counts, 1 / _lengths(counts).clip(1e-12)), _IN_ROW))
-            sums = sums + rows.labels[some].T.tocsr() @ sparse.vstack(parts, format="csr")
+            adding = sparse.hstack(
+                [sparse.eye_array(self.labels, dtype="f4"), rows.labels[some].T], format="csr"
+            )
+            sums = adding @ sparse.vstack([sums, *parts], format="csr")  # much quicker than a sum of matrices
             sums = _salient(sums, _IN_LABEL * _lengths(sums))
         return sums
 

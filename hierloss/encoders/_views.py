@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from hierloss._calibration.temperature import fit_logit_weights
 from hierloss._core.shortlist import Matches
-from hierloss._core.tensors import CPU, to_device
+from hierloss._core.tensors import CPU, Blocks, to_device
 from hierloss._data.inputs import Texts, sample_of
 from hierloss._tables.source import MAX_CELL
 from hierloss.encoders._bags import BagEncoder, Bags, OtherColumns, as_bags
@@ -244,10 +244,14 @@ class Views(Encoder):
             parts += [columns, torch.zeros_like(columns)]
         return torch.cat(parts, 1)
 
-    def view_by_view(self, unweighted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        if len(self.masks) == 1:
-            return unweighted, target
-        return (unweighted * self.masks[:, None]).flatten(0, 1), torch.cat([target] * len(self.masks))
+    def view_by_view(self, unweighted: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Blocks]:
+        if not (self.text and self.spelling):
+            return super().view_by_view(unweighted, target)
+        first, second = slice(len(target)), slice(len(target), None)
+        meaning, spelling = self.text.out_features, self.text.out_features + self.spelling.out_features
+        blocks = [(first, slice(meaning)), (second, slice(meaning, None)), (first, slice(spelling, None))]
+        rows = (unweighted * self.masks[:, None]).flatten(0, 1)
+        return rows, torch.cat([target, target]), blocks[: 2 + bool(self.columns)]
 
     @torch.no_grad()
     def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, task: Any) -> None:

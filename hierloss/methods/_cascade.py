@@ -25,7 +25,14 @@ from hierloss._core.loss import (
 from hierloss._core.sampled import SampledLoss
 from hierloss._core.shortlist import LISTED, Search, Shortlist, logits_at
 from hierloss._core.targets import Beliefs, Classes, Labels, Shares, Targets, is_soft
-from hierloss._core.tensors import at_least_float32, check_rows, is_eager_cpu, is_transformed
+from hierloss._core.tensors import (
+    ONE_BLOCK,
+    Blocks,
+    at_least_float32,
+    check_rows,
+    is_eager_cpu,
+    is_transformed,
+)
 from hierloss._core.tree_module import Constant
 from hierloss.methods._method import Batches, Headed
 
@@ -133,6 +140,14 @@ class Cascade(_HingeCascade):
         self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        return self._loss(features, target, ONE_BLOCK)
+
+    def loss_of_blocks(self, features: Tensor, target: Tensor, blocks: Blocks) -> Tensor:
+        if type(self).loss is not Cascade.loss or self.options["hidden"]:
+            return self.loss(features, target)
+        return self._loss(features, target, blocks)
+
+    def _loss(self, features: Tensor, target: Tensor, blocks: Blocks) -> Tensor:
         (rows, matches), weight = self._split(features), self.head.weight
         rows, truth = rows.reshape(-1, self.head.in_features), self._truth(features, target)
         if self._sampled:
@@ -146,10 +161,10 @@ class Cascade(_HingeCascade):
         if quick and isinstance(truth, Labels) and rows.dtype == weight.dtype == truth.weights.dtype:
 
             def plain(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-                state = {"weight": weight, "bias": bias, "center": torch.zeros_like(self.head.center)}
+                state = {"weight": weight, "bias": bias}
                 return self._summed_loss(functional_call(self.head, state, rows), truth)
 
-            summed = self._step.loss(rows - self.head.center, weight, self.head.bias, truth, plain)
+            summed = self._step.loss(rows, self.head, truth, plain, blocks)
         else:
             summed = self._summed_loss(self.head(rows), truth)
         return weighted_mean(summed, truth.weights)

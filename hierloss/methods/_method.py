@@ -12,7 +12,7 @@ from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
 from hierloss._core.shortlist import Matches, Shortlist
 from hierloss._core.targets import Classes, checked_classes, checked_target
-from hierloss._core.tensors import CPU, check_rows, check_width
+from hierloss._core.tensors import CPU, Blocks, check_rows, check_width
 from hierloss._core.tree_module import TreeModule
 
 Batches = Iterable[tuple[Tensor, ...]]  # of features and their target
@@ -57,7 +57,7 @@ class Method(TreeModule, ABC):
     def forward(self, features: Tensor) -> Tensor:
         return self.predict(features)
 
-    # What follows is not public. Only a method that keeps to a shortlist of labels overrides it.
+    # What follows is not public. It lets a method save work.
 
     @property
     def listed(self) -> int:
@@ -71,6 +71,10 @@ class Method(TreeModule, ABC):
     def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
         """The logits of the `columns` of another `shortlist`."""
         return self.label_logits(features)
+
+    def loss_of_blocks(self, features: Tensor, target: Tensor, blocks: Blocks) -> Tensor:
+        """`loss`, for which the features outside the `blocks` need neither products nor a gradient."""
+        return self.loss(features, target)
 
     def sparse_parameters(self) -> list[nn.Parameter]:
         """Those whose gradients are sparse."""

@@ -11,6 +11,7 @@ from hierloss._core.graph_modules import GraphHead, GraphHingeLoss, GraphLogisti
 from hierloss._core.lineage import lineage_of
 from hierloss._core.loss import reduce_rows
 from hierloss._core.shortlist import LISTED, Matches, Sampler, Search, Shortlist, logits_at
+from hierloss._core.tensors import Blocks
 from hierloss.methods._method import Batches, HiddenLayer
 
 _START = 8.0  # the log-odds that a row gains by lying just in the direction of a node's mean
@@ -91,6 +92,9 @@ class SetMethod(nn.Module):
         terms = F.binary_cross_entropy_with_logits(logits, truth, drawn.weights, reduction="none")
         surprises = (logits + drawn.weights.log()).logsumexp(1, keepdim=True) - logits
         return reduce_rows(terms.lerp(truth * surprises, _SOFTMAX).sum(1), target[:, 0] >= 0, "mean")
+
+    def loss_of_blocks(self, features: Tensor, target: Tensor, blocks: Blocks) -> Tensor:
+        return self.loss(features, target)
 
     def label_logits(self, features: Tensor) -> Tensor:
         """One for each node but the root."""

@@ -280,7 +280,7 @@ class HierarchicalModule(L.LightningModule):
         features, target = self._features(batch), batch[1]
         if self._split_codes:
             target = self._split_codes.draw(self.method, features, target)
-        loss = self.method.loss(*self._encoder.view_by_view(features, target))
+        loss = self.method.loss_of_blocks(*self._encoder.view_by_view(features, target))
         self._losses.append(loss.detach())  # logged once an epoch: `log` would slow a short step
         return loss
 

@@ -35,3 +35,23 @@ def test_a_hidden_layer_learns_what_no_line_separates(cls):
         method.loss(features, target).backward()
         optimizer.step()
     assert torch.equal(method.predict(features), target)
+
+
+def test_the_zeros_of_views_are_left_out_without_changing_the_loss_or_its_gradient():
+    tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+    method, features, target = (
+        Cascade(6, tree),
+        torch.randn(8, 6, requires_grad=True),
+        tree.labels[torch.arange(8) % 3],
+    )
+    method.initialize(features.detach() + 1, target)
+    blocks, mask = (
+        [(slice(4), slice(2)), (slice(4, None), slice(2, None)), (slice(4), slice(5, None))],
+        torch.zeros(8, 6),
+    )
+    for block in blocks:
+        mask[block] = 1
+    losses = method.loss_of_blocks(features * mask, target, blocks), method.loss(features * mask, target)
+    torch.testing.assert_close(
+        *([x, *torch.autograd.grad(3 * x, [features, *method.parameters()])] for x in losses)
+    )
