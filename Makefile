@@ -13,7 +13,7 @@ QUICK := core/test_hierarchy core/test_loss core/test_decoder data/test_corpus d
 # Only the modules that get imported are compiled, which pays only if their bytecode is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-gpu benchmark-office benchmark-quality benchmark-speed
+.PHONY: demo test test-quick test-gpu benchmark-large benchmark-office benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
@@ -36,6 +36,9 @@ test-gpu: $(if $(READY),,.venv/.test)
 	@$(RUN) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("there is no CUDA device")'
 	$(RUN) -m pytest -q -m cuda tests/devices tests/core/fused tests/metrics
 	$(RUN) -m benchmarks.speed --device cuda --sections plain fused run --rounds 3 $(ARGS)
+
+benchmark-large: .venv/.benchmarks
+	$(BIN)/python -m benchmarks.large $(ARGS)
 
 benchmark-office: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.office $(ARGS)

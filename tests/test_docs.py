@@ -25,6 +25,21 @@ def test_the_examples_run(page, docs_folder):
     exec(examples(page), {})
 
 
+def test_dasks_workers_give_the_answers_that_one_process_does(coder):
+    import dask.dataframe
+    from dask.distributed import Client
+
+    exec(examples(ROOT / "docs/serving.md"), shown := {})
+    rows = office_rows(40, 3)
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        coded = shown["code_with_dask"](
+            client, dask.dataframe.from_pandas(rows, npartitions=4), coder
+        ).compute()
+    assert list(coded.prediction) == list(coder.predict(rows).prediction) and list(coded.text) == list(
+        rows.text
+    )
+
+
 def test_the_guides_commands_run_as_a_month_goes(cli, docs_folder, office):
     pd.read_csv(office / "codes.csv", dtype=str).to_excel("naics.xlsx", index=False)
     office_rows(500).to_excel("archive.xlsx", index=False)

@@ -31,7 +31,7 @@ def tables(data: Path) -> dict[str, dict[str, Callable[[], Figures]]]:
         "wordnet_leaf": {"all labels": wordnet(0), "shortlist": wordnet(1024)},
         "own_model": {f"Cascade, {x:,} labels": partial(own_model, x) for x in (10**4, 10**5, 10**6)}
         | {"linear, 100,000 labels": partial(own_model, 10**5, linear=True)},
-        "labels": {f"{x:,} labels": partial(whole_run, x, max(x, 10**5)) for x in (10**4, 10**6)},
+        "labels": {f"{x:,} labels": partial(whole_run, x, x + 50_000) for x in (10**4, 10**6)},
         "rows": {f"{x:,} rows": partial(whole_run, 100, x) for x in (200_000, 2_000_000)},
         "small": {
             "spelling": partial(of_tree, data / "naics", SPELLING, 5000),

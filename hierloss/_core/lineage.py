@@ -21,9 +21,9 @@ class Lineage:
         parents: list[list[int]] = [[] for _ in range(len(graph))]
         for parent, child in graph.edges.tolist():
             parents[child] += [parent] * (parent > 0)
-        above: list[Sequence[int]] = [()]
-        for node in range(1, len(graph)):  # a parent comes before its children
-            above.append((node, *dict.fromkeys(chain.from_iterable(above[x] for x in parents[node]))))
+        above: list[Sequence[int]] = [()] * len(graph)
+        for node in graph.levels.argsort()[1:].tolist():
+            above[node] = node, *dict.fromkeys(chain.from_iterable(above[x] for x in parents[node]))
         self.parents, self.above = Constant(padded(parents)), Constant(padded(above))
         self.nodes, self.edges = len(graph), graph.edges
 

@@ -95,6 +95,7 @@ def gather(data: FileData, kind: Kind, earlier: Columns | None = None) -> Gather
     rulings = None
     if (index := getattr(data, "rulings", None)) is not None:
         rulings = read_rulings(index, reader, columns, notes)
+    reader.release()
     return Gathered(
         reader,
         given,

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,16 @@ class LabelCheck:
     def __init__(
         self,
         files: Sequence[Labels],
-        tree: Hierarchy | None,
+        tree: Hierarchy | Matcher | None,
         retired: Mapping[str, str] = {},
         label_sep: str | None = None,
     ) -> None:
         self._label_sep = label_sep
-        self.files, self.retired, self.matcher = files, retired, Matcher(tree) if tree else None
+        self.files, self.retired, self.matcher = (
+            files,
+            retired,
+            Matcher(tree) if isinstance(tree, Hierarchy) else tree,
+        )
         labels = dict.fromkeys(label for labels in files for label in labels.distinct)
         self._paths = set() if tree else {tuple(map(fold, path_of(label))) for label in labels}
         self._tops = {path[0] for path in self._paths if path}
@@ -163,6 +168,14 @@ class LabelReader:
         if labels is not None:
             self.tree, self._ids = spanning_tree(labels)
 
+    @cached_property
+    def _matcher(self) -> Any:
+        return self.tree and Matcher(self.tree)
+
+    def release(self) -> None:
+        """Free the index of the labels, which is large, until it is needed again."""
+        vars(self).pop("_matcher", None)
+
     def members(self, cells: Labels) -> tuple[Labels, np.ndarray]:
         """The cells' labels one by one, and the row that each is from."""
         members, rows = members_of(cells, self._columns.label_sep, self._columns.sep)
@@ -177,7 +190,7 @@ class LabelReader:
 
     def check(self, files: Sequence[Labels], retired: Mapping[str, str] = {}) -> LabelCheck:
         return LabelCheck(
-            [self.members(cells)[0] for cells in files], self.tree, retired, self._columns.label_sep
+            [self.members(cells)[0] for cells in files], self._matcher, retired, self._columns.label_sep
         )
 
     def faulty(self, check: LabelCheck, cells: Labels) -> np.ndarray:
@@ -187,7 +200,7 @@ class LabelReader:
 
     def read(self, cells: Labels) -> Tensor:
         members, rows = self.members(cells)
-        nodes = encode_labels(members, self.tree, self._columns.label_sep)
+        nodes = encode_labels(members, self._matcher, self._columns.label_sep)
         if not self._columns.sets:
             return nodes
         sets = [list[int]() for _ in range(len(cells))]
@@ -227,7 +240,7 @@ def spanning_tree(labels: Hierarchy | LabelGraph) -> tuple[Hierarchy, Tensor]:
     return tree, torch.tensor([places[key] for key in tree.codes or tree.names])
 
 
-def encode_labels(labels: Labels, tree: Hierarchy, label_sep: str | None = None) -> Tensor:
+def encode_labels(labels: Labels, tree: Hierarchy | Matcher, label_sep: str | None = None) -> Tensor:
     """The node id of each row, internal nodes included."""
     (check := LabelCheck([labels], tree, label_sep=label_sep)).refuse()
     nodes = [check.nodes[label][0] for label in labels.distinct]

@@ -165,6 +165,9 @@ class Encoder(nn.Module):
         """What `embed_with_signs` gives, from what `embed_around` gave."""
         return unweighted, signs
 
+    def drop_names(self) -> None:
+        """Give no more `matches`."""
+
     def fit_titles(self, directions: Callable[[], Tensor]) -> None:
         """Follow the body: `directions()` are those of its features of each label's titles."""
 

@@ -22,9 +22,10 @@ from hierloss.encoders._encoder import Encoder, Labelled
 from hierloss.encoders._spelling import BUCKETS, WORD_WEIGHT, Spelling
 
 _EACH, _RIVALS = 32, 16  # the labels that a comparison lists, and those that it offers a training row
+_RIVAL_GRAMS = 16  # of a training row, by which those are found
 _MOST_LABELS = 500  # that one n-gram leads to, so that a text costs the same in any taxonomy
 # An n-gram is left out where it weighs less than this, in a vector of length 1:
-_IN_TEXT, _IN_LABEL, _IN_ROW, _FOR_RIVALS = 0.02, 0.015, 0.025, 0.075
+_IN_TEXT, _IN_LABEL, _IN_ROW = 0.02, 0.015, 0.025
 _ROWS_A_LABEL, _AT_ONCE = 200, 8_000_000  # for the means: the most rows, and the characters in a step
 
 
@@ -115,7 +116,7 @@ class Names(Encoder):
 
     def by_spelling(self, counts: sparse.csr_array) -> Matches:
         """Of texts, from `Spelling.counted`."""
-        query = self._query(counts, _IN_TEXT)
+        query = self._query(counts)
         lists = [self._listed(query, number, self.each) for number in range(self._lists)]
         return self._compared(lists)
 
@@ -123,7 +124,13 @@ class Names(Encoder):
         """`[rows, any]`: labels that training rows could be taken for. The weightiest n-grams find them."""
         if not self.means:
             return torch.zeros(counts.shape[0], 1, dtype=torch.int32)
-        return self._listed(self._query(counts, _FOR_RIVALS), 1, min(_RIVALS, self.labels))[0].int()
+        query = self._query(counts)
+        lengths = np.diff(query.indptr)
+        descending = np.append(
+            query.data[(np.arange(len(lengths)).repeat(lengths) - query.data / 2).argsort()], 0
+        )
+        least = descending[query.indptr[:-1] + lengths.clip(1, _RIVAL_GRAMS) - 1]
+        return self._listed(_salient(query, least), 1, min(_RIVALS, self.labels))[0].int()
 
     def by_characters(self, hashes: Tensor) -> Matches:
         """`by_spelling` of `Spelling.hashes_of`, in steps that ONNX has."""
@@ -163,11 +170,11 @@ class Names(Encoder):
         found = self._search(_Titles(self.titles), F.normalize(features.detach().float()), none, self.each)
         return _joined([matches, Matches(found.columns, found.logits - found.rest)])
 
-    def _query(self, counts: sparse.csr_array, least: float) -> sparse.csr_array:
+    def _query(self, counts: sparse.csr_array) -> sparse.csr_array:
         slots = self._slots.numpy()[counts.indices]
         weights = np.where(slots > 0, 1 + np.log(counts.data), np.sqrt(counts.data)) * self.idf.numpy()[slots]
         query = sparse.csr_array((weights, slots, counts.indptr), (counts.shape[0], len(self.idf)))
-        return _salient(_scaled(query, 1 / _lengths(query).clip(1e-12)), least)
+        return _salient(_scaled(query, 1 / _lengths(query).clip(1e-12)), _IN_TEXT)
 
     def _listed(self, query: sparse.csr_array, number: int, count: int) -> tuple[Tensor, Tensor]:
         """The columns and cosines of each row's best labels in one list. Where too few match, they are 0."""

@@ -112,7 +112,8 @@ class Spelling(BagEncoder):
         starts, known = np.r_[np.int32(0), (slots > 0).cumsum(dtype="i4")][counts.indptr], slots > 0
         values = (1 + np.log(counts.data[known])) * self.idf.numpy()[slots[known]]
         weights = sparse.csr_array((values, slots[known], starts), (counts.shape[0], len(self.idf)))
-        squares = sparse.csr_array((values**2, weights.indices, starts), weights.shape)
+        weights.sort_indices()
+        squares = sparse.csr_array((weights.data**2, weights.indices, starts), weights.shape)
         weights.data /= np.sqrt(squares.sum(1)).repeat(np.diff(starts))
         return weights
 

@@ -121,8 +121,7 @@ class Views(Encoder):
         self.names, self.matches = names, names.comparisons * names.each if names else 0
         masks = F.pad(F.pad(self._base, (0, self.matches), value=1), (0, self.matches))
         self.register_buffer("masks", masks, persistent=False)
-        if names:
-            self.register_buffer("name_weights", torch.zeros(names.comparisons))
+        self.register_buffer("name_weights", torch.zeros(names.comparisons) if names else None)
         self.out_features = masks.shape[1]
 
     @property
@@ -157,6 +156,9 @@ class Views(Encoder):
                 names := Names(rows.labels.shape[1], means=earlier.means, meaning=earlier.titles.shape[1])
             )
             names.fit(self.spelling, rows, None if sources is None else (earlier, sources))
+
+    def drop_names(self) -> None:
+        self._hold(None)
 
     def fit_titles(self, directions: Callable[[], Tensor]) -> None:
         if self.names and self.text:

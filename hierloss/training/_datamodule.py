@@ -17,7 +17,7 @@ from hierloss._settings import RunSettings, TextData, taxonomy_settings
 from hierloss._upgrade import corpus_for_checkpoint
 from hierloss.encoders import Encoder
 from hierloss.encoders._encoder import Embedded, Prepared
-from hierloss.training._batches import Loader, MistypedCopies
+from hierloss.training._batches import MistypedCopies, loader
 from hierloss.training._features import FeatureStore
 from hierloss.training._plan import usual_batch_size
 
@@ -92,7 +92,7 @@ class CorpusDataModule(L.LightningDataModule):
             )
         else:
             rows = body and body.prepare_all(inputs)
-        return Loader(
+        return loader(
             encoder.prepare_around(rows, inputs, training=split == "train"),
             target,
             batch_size=self._batch_size or usual_batch_size(cheap=body is None or body.frozen),
@@ -100,7 +100,7 @@ class CorpusDataModule(L.LightningDataModule):
             copies=copies,
             truth=self.corpus.truth,
             workers=self._workers if split == "train" else 0,
-            done=self._batches_done if split == "train" else int,
+            done=lambda: self._batches_done() if split == "train" else 0,
         )
 
     def _batches_done(self) -> int:

@@ -151,13 +151,16 @@ class HierarchicalModule(L.LightningModule):
 
     def setup(self, stage: str) -> None:
         self.automatic_optimization = not is_frozen(self)
+        self._find_sparse_weights()
+        if data := self._data():
+            self._match(data)
+
+    def _find_sparse_weights(self) -> None:
         self._row_steps = RowSteps(self.method.sparse_parameters())
         # DDP would send these large buffers in every step, although every process computes the same.
         unshared = [name for name, _ in self.named_buffers() if name.endswith("names.titles")]
         unshared += [name for name, x in self.named_parameters() if x in set(self._row_steps.weights)]
         self._ddp_params_and_buffers_to_ignore = unshared
-        if data := self._data():
-            self._match(data)
 
     def _data(self) -> CorpusDataModule | None:
         data = getattr(self._trainer, "datamodule", None)
@@ -376,11 +379,22 @@ class HierarchicalModule(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade_checkpoint(checkpoint, "the checkpoint")
+        if self._is_planned:
+            self._follow(checkpoint["hierloss"])
         self._started = True
         saved = checkpoint.get("TextDataModule") or checkpoint.get("CorpusDataModule", {})
         self._data_digest = saved.get("digest")
         if data := self._data():
             self._match(data)
+
+    def _follow(self, saved: dict[str, Any]) -> None:
+        """Go on without the names and the shortlist that the plan chose, if a checkpoint has neither."""
+        if self._encoder.matches or self.method.sparse_parameters():
+            options = saved["method"]["options"]
+            if not (options.get("matches") or options.get("shortlist")):
+                self.method = rebuild_method(saved["method"], saved["tree"])
+                self._encoder.drop_names()
+                self._find_sparse_weights()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -22,7 +22,7 @@ def drifted(rows, seed):
 def test_the_promise_and_the_confidence_follow_the_audit(coder, rows):
     new, options = drifted(4000, 2), {"precision": 0.93, "leaves_only": True, "confidence_level": 0.8}
     before, renewed = coder.evaluate(new, **options), coder.calibrate(drifted(rows, 1))
-    assert before["answered_correctness"] < 0.92 < renewed.evaluate(new, **options)["answered_correctness"]
+    assert before["answered_correctness"] < 0.93 < renewed.evaluate(new, **options)["answered_correctness"]
     assert renewed.evaluate(new)["calibration_error"] < coder.evaluate(new)["calibration_error"]
     assert len(renewed.decider.calibrator.evidence[1].nodes) == {500: 500, 2000: 1500}[rows]
     assert coder.evaluate(new, **options) == before

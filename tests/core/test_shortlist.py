@@ -97,8 +97,8 @@ def test_a_model_of_ones_own_learns_with_sgd_and_its_search_follows_it(monkeypat
         optimizer.zero_grad()
         head.loss(centres[target := torch.randint(600, (64,))], target).backward()
         optimizer.step()
-    assert (head.eval().predict(centres) == everyone).float().mean() > 0.9
-    listed = head.shortlist(centres)
+    listed = head.eval().shortlist(centres)
+    assert (listed.columns[:, 0] == everyone).float().mean() > 0.9
     assert_close(listed.logits, head.label_logits(centres).gather(1, listed.columns), atol=1e-4, rtol=1e-4)
     assert head.predict(centres.view(2, 300, 32)).shape == (2, 300) and head.predict(centres[:0]).shape == (
         0,

@@ -171,7 +171,7 @@ def test_no_tensor_is_as_large_as_a_table_of_all_pairs(key):
 def test_it_is_public_and_its_config_builds_it(key):
     assert METHODS[key].__name__ in hierloss.methods.__all__
     assert set(METHOD_DEFAULTS) == {*METHODS, "own"}
-    values = {"hidden": 4, "label_smoothing": 0.1, "margin": 3, "cross_entropy": 0.2}
+    values = {"hidden": 4, "label_smoothing": 0.1, "margin": 3, "cross_entropy": 0.2, "shortlist": 8}
     values["weight"] = [2.0] * len(TREES["flat"].labels)
     options = {
         name: values[name] for name in vars(METHOD_DEFAULTS[key]).keys() - {"name", "lr", "weight_decay"}

@@ -17,10 +17,10 @@ from hierloss._settings import FeatureData
 from hierloss._upgrade import _corpus_of_format_1
 from hierloss.encoders import TextEncoder
 from hierloss.hf import AutoModelForHierarchicalClassification
-from hierloss.training import HierarchicalModule, TextDataModule
+from hierloss.training import HierarchicalModule, TextDataModule, build_module
 
-FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (
-    Path(__file__).parent / f"format_{number}" for number in range(1, 5)
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, FORMAT_5 = (
+    Path(__file__).parent / f"format_{number}" for number in range(1, 6)
 )
 FILES = sorted(file.relative_to(FORMAT_1 / "model").as_posix() for file in (FORMAT_1 / "model").rglob("*.*"))
 
@@ -233,3 +233,26 @@ def test_a_model_keeps_its_promise_its_archive_and_its_rulings(tmp_path):
     found = Classifier.load(tmp_path / "office/model").predict(rows, precision=0.9, reason=True)
     assert all(list(found[name]) == list(rows[name]) for name in ("prediction", "reason"))
     assert {"model", "archive", "archive unsure", "ruling"} <= set(rows.reason)
+
+
+@pytest.mark.parametrize("name", ["names", "shortlist", "sets"])
+def test_a_model_keeps_its_names_and_its_shortlist(tmp_path, name):
+    shutil.unpack_archive(FORMAT_5 / "models.zip", tmp_path)
+    rows = pd.read_csv(tmp_path / f"{name}.csv", keep_default_na=False)
+    found = Classifier.load(tmp_path / name / "model").predict(rows, top_k=1)
+    assert list(found.prediction) == list(rows.prediction) and list(found.top1) == list(rows.top1)
+    assert list(found.top1_confidence) == pytest.approx(list(rows.top1_confidence), abs=1e-3)
+
+
+def test_a_run_of_format_4_goes_on_without_names(cli, tmp_path, monkeypatch):
+    shutil.unpack_archive(FORMAT_4 / "text_run.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    data, options = TextDataModule("rows.csv"), {"encoder_options": {"spelling": 4}, "max_epochs": 2}
+    module = build_module(data, "spelling", **options)
+    assert module.encoder.matches
+    trainer = L.Trainer(max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer.fit(module, data, ckpt_path="run/checkpoints/last.ckpt")
+    assert trainer.global_step == 3 and module.classifier(data).predict(["dog"]).shape[0] == 1
+    command = ["data.train=rows.csv", "encoder=spelling", "encoder.spelling=4", "data.folds=0"]
+    assert "Epoch" not in cli("train", *command, "trainer.max_epochs=2", "output_dir=run", "resume=true")
+    assert not Classifier.load("run/model").encoder.matches

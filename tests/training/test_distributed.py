@@ -17,15 +17,17 @@ OWN_TRAINER = """
 import sys
 
 import lightning as L
+import torch
 
 from hierloss.encoders import TextEncoder
 from hierloss.training import TextDataModule, build_module
 
 if __name__ == "__main__":
     rows, encoder, strategy, kind = sys.argv[1:]
-    data = TextDataModule(rows, batch_size=32)
-    module = build_module(data, TextEncoder(encoder, freeze=kind == "frozen"))
+    data, options = TextDataModule(rows, batch_size=32), {"shortlist": 4 if strategy == "ddp" else 0}
+    module = build_module(data, TextEncoder(encoder, freeze=kind == "frozen"), method_options=options)
     L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, logger=False).fit(module, data)
+    torch.save(module.method.state_dict(), f"{module.global_rank}.pt")
     module.save_model("model", data)
 """
 
@@ -73,6 +75,10 @@ def test_the_recipe_trains_under_a_trainer_of_the_users_own(
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert Classifier.load(tmp_path / "model").evaluate(toy / "test.csv")["tree_distance"] < 0.9
+    if strategy == "ddp":  # whose processes each drew their own shortlists
+        torch.testing.assert_close(
+            *(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), atol=0, rtol=0
+        )
 
 
 @pytest.mark.parametrize(

@@ -200,11 +200,11 @@ def test_weights_and_smoothing_reach_the_loss(method):
     rows = toy_features(300).query("label != 'Animal > Dog' or index < 60")
     options = {"encoder": "linear", "method": method, "folds": 0, "test": rows, "val": rows}
     balanced = planned(rows, method_options={"weight": "balanced", "label_smoothing": 0.1}, **options).method(
-        4
+        4, 0
     )
     counts = rows.label.value_counts()[balanced.tree.decode(balanced.tree.labels)]
     assert balanced.options["weight"] == pytest.approx(list(len(rows) / (6 * counts)))
-    named = planned(rows, method_options={"weight": {"Dog": 3}}, **options).method(4)
+    named = planned(rows, method_options={"weight": {"Dog": 3}}, **options).method(4, 0)
     weights = dict(zip(named.tree.decode(named.tree.labels), named.options["weight"], strict=True))
     assert weights == dict.fromkeys(LABELS, 1) | {"Animal > Dog": 3}
     x, columns = torch.randn(9, 4), torch.arange(9) % 6
