@@ -1,6 +1,6 @@
 """What earlier releases saved, turned into today's format as it is opened. No other module knows of it.
 
-Format 4 has no names and no shortlist, and its runs split a tenth off however many rows there were.
+Format 4 has no names and no shortlist, and its runs had folds or split a tenth off at any size.
 Format 3 has no model card, and its config.yaml holds defaults where today's holds the plan's choices. Its
 models of sets have no limits of familiar rows, and do not know how often a node is a label. Its archive
 ignores a row's numbers, and its evidence may count each group of repeats once. Format 2 has no
@@ -15,8 +15,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import yaml
 
 from hierloss._settings import (
     METHOD_RATES,
@@ -122,10 +120,8 @@ def given_settings(text: str, saved: dict[str, Any], now: dict[str, Any]) -> dic
     """
     if "plan" in saved:
         given = as_given(saved)
-        if _is_before_5(text) and (given["data"]["test_fraction"], now["data"]["test_fraction"]) == (
-            0.1,
-            None,
-        ):
+        was_default = has_no_caps(text) and given["data"]["test_fraction"] == 0.1
+        if was_default and now["data"]["test_fraction"] is None:
             given["data"]["test_fraction"] = None
         return given
     given = {"optimizer": OPTIMIZERS["adamw"], "scheduler": SCHEDULERS["auto"]} | saved
@@ -150,7 +146,8 @@ def _is_format_1(config: str) -> bool:
     return config.startswith(f"{SETTINGS_HEADING}.\n")
 
 
-def _is_before_5(config: str) -> bool:
+def has_no_caps(config: str) -> bool:
+    """Whether this config.yaml is of a run that treated very many rows as it did few."""
     return bool(re.match(rf"{SETTINGS_HEADING}(, format [234])?\.", config))
 
 
@@ -162,18 +159,21 @@ def upgraded_run(config: str, settings: Settings) -> tuple[Settings, Callable[..
     """The settings and the `split_corpus` with which to resume the run whose config.yaml has this text."""
     from hierloss._data.corpus import split_corpus
 
-    if _is_before_5(config):
-        saved = yaml.safe_load(config)
-        data = _unset_to(settings.data, test_fraction=0.1)
-        if "plan" in saved:
-            data = _unset_to(data, **{key: saved["data"][key] for key in ("folds", "val_fraction")})
-        encoder, method = _unset_to(settings.encoder, names=False), _unset_to(settings.method, shortlist=0)
-        settings = replace(settings, data=data, encoder=encoder, method=method)
+    if not has_no_caps(config):
+        return settings, split_corpus
+
+    def split_tenths(source: "Gathered", data: DataSettings, **options: Any) -> "Corpus":
+        return split_corpus(source, _unset_to(data, val_fraction=0.1), **options)
+
+    encoder, method = _unset_to(settings.encoder, names=False), _unset_to(settings.method, shortlist=0)
+    settings = replace(
+        settings, data=_unset_to(settings.data, test_fraction=0.1), encoder=encoder, method=method
+    )
     if not _is_format_1(config):
         is_old = config.startswith(f"{SETTINGS_HEADING}, format 2.")  # as format 3's runs say too
         if is_old and settings.trainer_arguments.get("callbacks") and settings.data.folds is None:
             settings = replace(settings, data=replace(settings.data, folds=0))  # callbacks ruled them out
-        return settings, split_corpus
+        return settings, split_tenths
     encoder = _unset_to(settings.encoder, **_TEXT_ENCODER_1)
     return replace(settings, encoder=encoder, data=replace(settings.data, folds=0)), _corpus_of_format_1
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ from tests.toy import TAXONOMY, office_rows, save_tiny_encoder, toy_rows
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+gc.set_threshold(100_000)  # with torch loaded, the usual collections take an eighth of the tests' time
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 

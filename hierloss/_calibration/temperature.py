@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
 _MOST_LOGITS = 2**25  # that are held at once; one number is fitted as well on a part of the rows
@@ -24,32 +24,32 @@ def fit_logit_scale(classes: Tensor, logits_of: Callable[[Tensor], Tensor], batc
 
     `classes` is the node of each logit; a row whose target is none of them does not count.
     """
-    parts = _listed(classes, lambda inputs: Shortlist.whole(logits_of(inputs)), batches, len(classes))
+    parts = _listed(classes, lambda inputs: Scored.whole(logits_of(inputs)), batches, len(classes))
     return _best_scale(*parts)
 
 
 @torch.no_grad()
 def fit_method_scale(method: Any, batches: Batches) -> float:
-    """The same for a method's `shortlist`."""
-    return _best_scale(*_listed(method.tree.labels, method.shortlist, batches, method.listed))
+    """The same for the logits that a method has `scored`."""
+    return _best_scale(*_listed(method.tree.labels, method.scored, batches, method.scored_labels))
 
 
 @torch.no_grad()
 def fit_rest(method: Any, batches: Batches) -> float:
-    """What to add to the `rest` of a method's shortlists, so that it is as likely as they are to miss."""
+    """What to add to the `rest` of a method's `Scored`, so that it is as likely as they are to miss."""
     from scipy.optimize import brentq
 
-    logits, places = _listed(method.tree.labels, method.shortlist, batches, method.listed)
+    logits, places = _listed(method.tree.labels, method.scored, batches, method.scored_labels)
     is_listed = places < logits.shape[1] - 1
     scale = _best_scale(logits[is_listed, :-1], places[is_listed]) if is_listed.any() else 1.0
-    odds = (scale * logits[:, -1] - (scale * logits[:, :-1]).logsumexp(1)).double().cpu()
+    odds = (scale * logits[:, -1] - (scale * logits[:, :-1]).logsumexp(1)).cpu().double()
     missed = (int((~is_listed).sum()) + 0.5) / (len(odds) + 1)
     ends = -float(odds.max()) - 40, -float(odds.min()) + 40
     return brentq(lambda shift: float((odds + shift).sigmoid().mean()) - missed, *ends) / scale
 
 
 def _listed(
-    classes: Tensor, shortlist: Callable[[Tensor], Shortlist], batches: Batches, width: int
+    classes: Tensor, score: Callable[[Tensor], Scored], batches: Batches, width: int
 ) -> tuple[Tensor, Tensor]:
     """The logits of the rows whose target is a class, or of a part of them, and the place of that class."""
     known = (torch.isin(target.cpu(), classes) for _, target in batches)
@@ -59,7 +59,7 @@ def _listed(
     step, (nodes, order) = math.ceil(rows * width / _MOST_LOGITS), classes.sort()
     logits, places = [], []
     for inputs, target in counted:
-        logits.append((listed := shortlist(inputs[::step])).with_rest)
+        logits.append((listed := score(inputs[::step])).with_rest)
         columns = order[torch.searchsorted(nodes, target[::step].long().cpu().contiguous())]
         places.append(listed.places(columns.to(listed.logits.device)))
     return torch.cat(logits), torch.cat(places)

@@ -57,7 +57,7 @@ def _revealed(encoder: Encoder, decider: Decider, columns: Columns) -> list[str]
             encoder_kind(encoder) != "own" and encoder.built_with().get("spelling")
         ),
         "for each label, hashes of the n-grams that mark its rows; with one row, most of that row's": (
-            encoder.matches and decider.method.sparse_parameters()
+            encoder.holds_means()
         ),
         "how common each of the tokenizer's tokens is in the training texts": encoder_kind(encoder) == "text",
         "hashes of the categories that two rows share": columns.categories,

@@ -106,7 +106,7 @@ def cases_of(inputs: Any, features: Tensor, signs: Tensor, columns: Columns, roo
 
 def in_batches(method: Any, *columns: Tensor, whole: bool = False) -> Sequence[tuple[Tensor, ...]]:
     """Rows on the method's device, in batches whose scores take little memory, even if they are `whole`."""
-    width = len(method.tree) if whole else min(len(method.tree), 256 * method.listed)
+    width = len(method.tree) if whole else min(len(method.tree), 256 * method.scored_labels)
     rows, device = min(1024, max(16, 2**24 // width)), device_of(method)
     return list(zip(*(to_device(column, device).split(rows) for column in columns), strict=True))
 

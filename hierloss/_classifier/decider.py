@@ -47,7 +47,7 @@ class Familiarity(NamedTuple):
     @torch.no_grad()
     def of(method: Any, cases: Cases, *, of_texts: bool) -> "Familiarity":
         batches = in_batches(method, cases.features, cases.signs)
-        signs = torch.cat([_with_lead(each, method.shortlist(x).logits).cpu() for x, each in batches])
+        signs = torch.cat([_with_lead(each, method.scored(x).logits).cpu() for x, each in batches])
         signs = signs[:: 1 + len(signs) // 100_000]
         lengths, others = signs[:, 0], signs[:, 1:]
         mean, spread = others.mean(0), others.std(0, correction=0).clamp_min(_LEAST_SPREAD)

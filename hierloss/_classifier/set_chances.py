@@ -9,7 +9,7 @@ from hierloss._calibration.calibrator import fit_platt
 from hierloss._calibration.temperature import Batches
 from hierloss._core.graph import LabelGraph
 from hierloss._core.lineage import holds, lineage_of
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tables import highest_children
 
 _PLATT_PAIRS = 2**20  # of a row and a node; two numbers need no more
@@ -26,9 +26,7 @@ class SetChances(NamedTuple):
     label_p: Tensor  # the chance that each is one; -1 if it never is
 
     @staticmethod
-    def of(
-        graph: LabelGraph, listed: Shortlist, p: Tensor, label_shares: Tensor | float = 1.0
-    ) -> "SetChances":
+    def of(graph: LabelGraph, listed: Scored, p: Tensor, label_shares: Tensor | float = 1.0) -> "SetChances":
         """`p` is that of the `listed`. Where that is all nodes, `label_shares` say how often each is a label.
 
         Otherwise the listed are labels, and a node is in the set unless all of them at or below it are not.
@@ -42,7 +40,7 @@ class SetChances(NamedTuple):
         p_nodes[nodes == 0] = 0
         return SetChances(nodes, p_nodes, lineage.highest_children(nodes, p_nodes), labels, p)
 
-    def listed(self, cut: float) -> Tensor:
+    def shown(self, cut: float) -> Tensor:
         """The mask of the nodes that reach `cut` while none of their children does."""
         return (self.p >= cut) & (self.below < cut)
 
@@ -84,7 +82,7 @@ def any_of(p: Tensor, places: Tensor, width: int) -> Tensor:
     return 1 - p.new_zeros(p.shape[0], width).scatter_add(1, places, logs.flatten(1)).exp()
 
 
-def true_among(graph: LabelGraph, listed: Shortlist, target: Tensor) -> Tensor:
+def true_among(graph: LabelGraph, listed: Scored, target: Tensor) -> Tensor:
     """The mask of the logits that should be high, for rows with the labels `target`."""
     if listed.is_whole:
         return lineage_of(graph).filled(target)
@@ -94,9 +92,9 @@ def true_among(graph: LabelGraph, listed: Shortlist, target: Tensor) -> Tensor:
 @torch.no_grad()
 def fit_set_platt(method: Any, batches: Batches) -> Tensor:
     """The slope and the intercept that calibrate a method's logits."""
-    step = 1 + sum(len(target) for _, target in batches) * method.listed // _PLATT_PAIRS
+    step = 1 + sum(len(target) for _, target in batches) * method.scored_labels // _PLATT_PAIRS
     logits, truth = [], []
     for features, target in batches:
-        logits.append((listed := method.shortlist(features[::step])).logits.cpu())
+        logits.append((listed := method.scored(features[::step])).logits.cpu())
         truth.append(true_among(method.tree, listed, target[::step]).cpu())
     return fit_platt(torch.cat(logits).flatten(), torch.cat(truth).flatten(), pull=0.5).float()

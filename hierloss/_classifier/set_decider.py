@@ -16,7 +16,7 @@ from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
 from hierloss._classifier.set_chances import SetChances, any_of, fit_set_platt
 from hierloss._core.lineage import lineage_of
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tables import highest_children
 from hierloss._core.tensors import concatenated, taken, to_cpu
 from hierloss._data.corpus import Corpus
@@ -94,7 +94,7 @@ class SetDecider(Decider):
     def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers:
         cut, parts, top_k = self._cut(options), [], min(options.top_k, self._label_count)
         for batch, chances in self._beliefs(cases, top_k):
-            shown, blank = chances.listed(cut), (batch.doubt == Reason.NO_TEXT)[:, None]
+            shown, blank = chances.shown(cut), (batch.doubt == Reason.NO_TEXT)[:, None]
             width = int(shown.sum(1).max()) if len(shown) else 0
             places = shown.to(torch.uint8).topk(width).indices.sort().values
             confidence = chances.p.masked_fill(~shown, -1).gather(1, places)
@@ -139,7 +139,7 @@ class SetDecider(Decider):
         return "Its promise rests on two thirds of the audited rows."
 
     def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
-        listed, lineage = self.method.shortlist(features), lineage_of(self.method.tree)
+        listed, lineage = self.method.scored(features), lineage_of(self.method.tree)
         labels, p = listed.columns + 1, self._scaled(listed.logits)
         label_p = torch.where(self.label_shares > 0, p * self.label_shares, -1) if listed.is_whole else p
         if not listed.is_whole:
@@ -147,7 +147,7 @@ class SetDecider(Decider):
         shown = (p >= _ABOVE_HALF) & (highest_children(p, lineage.edges) < _ABOVE_HALF)
         outputs = {"listed": F.pad(shown.float(), (1, 0)) > 0, "probabilities": F.pad(p, (1, 0), value=1)}
         if top_k:
-            top = label_p.topk(min(top_k, self._label_count, self.method.listed))
+            top = label_p.topk(min(top_k, self._label_count, self.method.scored_labels))
             outputs |= {
                 "top_nodes": labels.expand_as(label_p).gather(1, top.indices),
                 "top_confidence": top.values,
@@ -188,17 +188,19 @@ class SetDecider(Decider):
     @torch.no_grad()
     def _beliefs(self, cases: Cases, least: int = 0) -> Iterator[tuple[Cases, SetChances]]:
         """A batch at a time, on the CPU, with at `least` so many labels. A row without an input has none."""
-        is_short = least > self.method.listed
-        for batch in map(Cases._make, in_batches(self.method, *cases, whole=is_short)):
-            listed = self.method.shortlist(batch.features)
+        needs_more = least > self.method.scored_labels
+        for batch in map(Cases._make, in_batches(self.method, *cases, whole=needs_more)):
+            listed = self.method.scored(batch.features)
             batch = self._with_familiarity(batch, listed.logits)
-            if is_short:
-                logits, columns = self.method.label_logits(batch.features).float().topk(least)
-                listed = Shortlist(columns, logits, listed.rest)
+            more = self.method.label_logits(batch.features).float().topk(least) if needs_more else None
             moved = to_cpu([*listed, *batch])
-            listed, batch = Shortlist(*moved[:3]), Cases(*moved[3:])
+            listed, batch = Scored(*moved[:3]), Cases(*moved[3:])
             p = self._scaled(listed.logits).masked_fill((batch.doubt == Reason.NO_TEXT)[:, None], 0)
-            yield batch, SetChances.of(self.method.tree, listed, p, self.label_shares)
+            chances = SetChances.of(self.method.tree, listed, p, self.label_shares)
+            if more:  # these are only ranked, so that the answers stay the same
+                label_p = self._scaled(more.values.cpu()) * p.any(1, keepdim=True)
+                chances = chances._replace(labels=more.indices.cpu() + 1, label_p=label_p)
+            yield batch, chances
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return (self.platt[0] * logits + self.platt[1]).sigmoid()

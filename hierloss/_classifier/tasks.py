@@ -25,7 +25,7 @@ from hierloss._classifier.tree_decider import TreeDecider
 from hierloss._core.chances import Chances
 from hierloss._core.hierarchy import Hierarchy, tables_of
 from hierloss._core.lineage import holds, lineage_of
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tensors import to_cpu
 from hierloss._data.concordance import Revision
 from hierloss._tables.spelling import quote, quote_all
@@ -94,7 +94,7 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+    def truth_among(self, listed: Scored, target: Tensor) -> tuple[Tensor, Tensor]:
         """The `truth` for `fit_logit_weights`, and the mask of the rows that can be fitted to."""
 
     @abstractmethod
@@ -152,14 +152,14 @@ class TreeTask(Task):
 
         scale, brier, hits = self.logit_scale(method, batches), 0.0, 0
         for features, target in batches:
-            chances = Chances.of(tables_of(self.tree, target.device), method.shortlist(features), scale)
+            chances = Chances.of(tables_of(self.tree, target.device), method.scored(features), scale)
             brier += float(chances.squared_errors(target).sum())
             hits += int((chances.classes_at(chances.p.argmax(1, keepdim=True))[:, 0] == target).sum())
         nodes = torch.cat([method.predict(features) for features, _ in batches])
         figures = summarize(self.tree, nodes, torch.cat([target for _, target in batches]))
         return figures | {"top1_accuracy": hits / len(nodes), "brier": brier / len(nodes)}
 
-    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+    def truth_among(self, listed: Scored, target: Tensor) -> tuple[Tensor, Tensor]:
         labels = tables_of(self.tree, target.device).labels
         places = listed.places(torch.searchsorted(labels, target.long()))
         return places, torch.isin(target, labels) & (places < listed.logits.shape[1])
@@ -226,11 +226,11 @@ class SetTask(Task):
         """A shortlist's logits are calibrated first, since its `Matches` raise them all."""
         from hierloss.metrics._sets import ndcg
 
-        slope, intercept = fit_set_platt(method, batches) if method.sparse_parameters() else (1, 0)
+        slope, intercept = fit_set_platt(method, batches) if method.has_shortlist else (1, 0)
         errors, gains = torch.zeros(2), []
         for features, target in batches:
-            target, *parts = to_cpu([target, *method.shortlist(features)])
-            listed = Shortlist(*parts)
+            target, *parts = to_cpu([target, *method.scored(features)])
+            listed = Scored(*parts)
             chances = SetChances.of(self.tree, listed, (slope * listed.logits + intercept).sigmoid())
             p, truth = torch.stack([chances.p, chances.p > 0.5]), chances.are_true(self.tree, target)
             errors += (p * (p - 2 * truth) * self._lengths[chances.nodes]).sum((1, 2))
@@ -242,7 +242,7 @@ class SetTask(Task):
             {"ndcg_at_5": _mean(torch.cat(gains))} if gains else {}
         )
 
-    def truth_among(self, listed: Shortlist, target: Tensor) -> tuple[Tensor, Tensor]:
+    def truth_among(self, listed: Scored, target: Tensor) -> tuple[Tensor, Tensor]:
         return true_among(self.tree, listed, target), target[:, 0] >= 0
 
     def logit_scale(self, method: Any, batches: Batches) -> float:

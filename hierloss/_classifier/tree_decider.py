@@ -19,7 +19,7 @@ from hierloss._classifier.cases import Answers, Cases, Reason, in_batches
 from hierloss._classifier.decider import Decider, Familiarity, LabelFits, Unseen
 from hierloss._core.chances import Chances
 from hierloss._core.hierarchy import tables_of
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tensors import concatenated, taken, to_device
 from hierloss._data.corpus import UNCHECKED, Corpus
 from hierloss._data.splits import Split, joined
@@ -199,7 +199,8 @@ class TreeDecider(Decider):
     def answer(self, cases: Cases, options: AnswerOptions, *, probabilities: bool = False) -> Answers:
         rule, tree, parts = self.rule(options), self.method.tree, []
         top_k = options.top_k and min(options.top_k, int(rule.deep_enough[tables_of(tree).labels].sum()))
-        for beliefs in self.beliefs(cases, exact=top_k > self.method.listed):
+        ranks_all = top_k > self.method.scored_labels
+        for beliefs in self.beliefs(cases, small_batches=ranks_all):
             batch, chances, p = beliefs.cases, beliefs.chances, beliefs.chances.p
             if rule.cut is None or rule.cut == math.inf:
                 nodes = self._own_answers(beliefs)
@@ -219,7 +220,8 @@ class TreeDecider(Decider):
             reason = reason.masked_fill(is_unsure, Reason.ARCHIVE_UNSURE)
             reason = reason.masked_fill(batch.agreement == RULED, Reason.RULING)
 
-            top, sure = self._likeliest(chances, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
+            ranked = self._chances_of_all(batch) if ranks_all else chances
+            top, sure = self._likeliest(ranked, batch.recalled, to_device(rule.deep_enough, p.device), top_k)
             impossible = blank[:, None] | (sure < 0) | ~is_correct(tree, batch.within[:, None], top)
             answers = Answers(
                 nodes,
@@ -247,20 +249,16 @@ class TreeDecider(Decider):
         return concatenated(parts)
 
     @torch.no_grad()
-    def beliefs(self, cases: Cases, *, exact: bool = False) -> Iterator[Beliefs]:
-        """A batch at a time, on the method's device. `exact` ones are of all labels, and not a shortlist."""
+    def beliefs(self, cases: Cases, *, small_batches: bool = False) -> Iterator[Beliefs]:
+        """A batch at a time, on the method's device. `small_batches` have room for all labels' logits."""
         tree, tables = self.method.tree, tables_of(self.method.tree, device_of(self.method))
         uses_within = bool((cases.within != self.root).any())
         uses_archive = bool((cases.recalled != self.root).any())
-        exact |= uses_within  # a shortlist may have no label within the node
-        for batch in map(Cases._make, in_batches(self.method, *cases, whole=exact)):
-            listed = self.method.shortlist(batch.features)
+        for batch in map(Cases._make, in_batches(self.method, *cases, whole=small_batches or uses_within)):
+            listed = self.method.scored(batch.features)
             batch = self._with_familiarity(batch, listed.logits)
-            if exact and not listed.is_whole:
-                listed = Shortlist.whole(self.method.label_logits(batch.features))
             if uses_within:
-                inside = Chances(tables, tables.labels[None], listed.logits).under(batch.within)
-                listed = listed._replace(logits=listed.logits.masked_fill(~inside, -torch.inf))
+                listed = self._kept_within(listed, batch)
                 kept = is_correct(tree, batch.within, batch.recalled)
                 batch = batch._replace(
                     doubt=batch.doubt.maximum((~kept & (batch.agreement == RULED)) * Reason.UNSURE),
@@ -315,7 +313,7 @@ class TreeDecider(Decider):
 
     def onnx_outputs(self, features: Tensor, characters: Tensor | None, top_k: int) -> dict[str, Tensor]:
         tables = tables_of(self.method.tree)
-        chances = Chances.of(tables, self.method.shortlist(features), self.calibrator.logit_scale)
+        chances = Chances.of(tables, self.method.scored(features), self.calibrator.logit_scale)
         nodes = self._methods_answers(features, chances)
         recalled = torch.full_like(nodes, self.root)
         if characters is not None and self.archive:
@@ -326,7 +324,7 @@ class TreeDecider(Decider):
             nodes = torch.where(recalled != self.root, recalled, nodes)
         outputs = {"node": nodes, "confidence": self._confidence(chances, nodes, recalled)}
         if top_k:
-            top_k = min(top_k, self.method.listed - self.method.tree.internal_labels)
+            top_k = min(top_k, self.method.scored_labels - self.method.tree.internal_labels)
             top = self._likeliest(chances, recalled, tables.levels > 0, top_k)
             outputs["top_nodes"], outputs["top_confidence"] = top
         return outputs
@@ -372,6 +370,31 @@ class TreeDecider(Decider):
             answers.sureness,
             answers.reason == Reason.UNFAMILIAR,
         )
+
+    def _logits_within(self, logits: Tensor, batch: Cases) -> Tensor:
+        """Those of all labels, with -inf outside each row's `within`."""
+        tables = tables_of(self.method.tree, logits.device)
+        inside = Chances(tables, tables.labels[None], logits).under(batch.within)
+        return logits.float().masked_fill(~inside, -torch.inf)
+
+    def _kept_within(self, scored: Scored, batch: Cases) -> Scored:
+        """A search may have found no label within a row's node, so such a row takes the best of all there."""
+        if scored.is_whole:
+            return scored._replace(logits=self._logits_within(scored.logits, batch))
+        logits, scale = (
+            self._logits_within(self.method.label_logits(batch.features), batch),
+            self.calibrator.logit_scale,
+        )
+        best = logits.topk(self.method.scored_labels)
+        rest = (logits.scatter(1, best.indices, -torch.inf) * scale).logsumexp(1, keepdim=True) / scale
+        is_kept = (batch.within != self.root)[:, None]
+        return Scored(*map(torch.where, [is_kept] * 3, (best.indices, best.values, rest), scored))
+
+    def _chances_of_all(self, batch: Cases) -> Chances:
+        scored = Scored.whole(self._logits_within(self.method.label_logits(batch.features), batch))
+        tables = tables_of(self.method.tree, batch.features.device)
+        chances = Chances.of(tables, scored, self.calibrator.logit_scale)
+        return chances.with_known(batch.recalled, batch.agreement)
 
     def _chains(self, chances: Chances) -> Chains:
         return chains_of(chances if self.softness == 1 else chances.softened(self.softness))

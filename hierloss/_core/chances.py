@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hierloss._core.decoder import Proposals, decide, majority_node, subtree_probabilities
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tables import Tables, take_columns
 
 
@@ -19,7 +19,7 @@ class Chances:
         self._masses: Tensor | None = None
 
     @staticmethod
-    def of(tables: Tables, listed: Shortlist, scale: Tensor | float) -> "Chances":
+    def of(tables: Tables, listed: Scored, scale: Tensor | float) -> "Chances":
         """The softmax of a method's logits, times `scale`."""
         p = (listed.with_rest * scale).softmax(1)
         if listed.is_whole:

@@ -4,6 +4,8 @@ A label that was drawn at random stands for several, in the softmax's total and 
 holds it; but a set never weighs as more labels than it has. With all labels drawn, the loss is exact.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +18,20 @@ from hierloss._core.targets import Labels, Shares
 from hierloss._core.tree_module import Constant
 
 _LEAST_INSIDE, _LEAST_OUTSIDE = 1e-30, 1e-6  # the mass outside a set is a difference, and so is less exact
+
+
+class _Sets(NamedTuple):
+    """The score columns that hold a drawn label, as the bags of `F.embedding_bag`."""
+
+    columns: Tensor
+    labels: Tensor  # each set's places among the drawn labels, end to end
+    starts: Tensor
+    weights: Tensor  # how many of the set's labels each stands for
+
+    def sums(self, values: Tensor) -> Tensor:
+        """From `[drawn, rows]` to `[sets, rows]`."""
+        weights = self.weights.to(values)
+        return F.embedding_bag(self.labels, values, self.starts, mode="sum", per_sample_weights=weights)
 
 
 class SampledLoss:
@@ -50,16 +66,12 @@ class SampledLoss:
         logits = logits.to(belief.dtype) + head.bias[drawn.columns, None]
         log_p = logits - (logits + drawn.weights.log()[:, None]).logsumexp(0)
 
-        sets, labels, starts, shares = self._sets_of(drawn)
-
-        def in_sets(values: Tensor) -> Tensor:
-            return F.embedding_bag(labels, values, starts, mode="sum", per_sample_weights=shares.to(values))
-
-        inside, positive = in_sets(log_p.exp()), in_sets(belief)
+        sets = self._sets_of(drawn)
+        inside, positive = sets.sums(log_p.exp()), sets.sums(belief)
         odds = inside.clamp_min(_LEAST_INSIDE).log() - (1 - inside).clamp_min(_LEAST_OUTSIDE).log()
         scores, belief = odds / self._margin, belief * drawn.weights[:, None]
         hinges = positive * (1 - scores).relu() + (belief.sum(0) - positive).relu() * (1 + scores).relu()
-        hinge = (hinges.sum(1) * tables.membership[sets].sum(1)).sum() / self._tree.height
+        hinge = (hinges.sum(1) * tables.membership[sets.columns].sum(1)).sum() / self._tree.height
         return (1 - self._ce_share) * hinge - self._ce_share * (belief * log_p).sum()
 
     def _drawn_and_belief(self, truth: Labels | Shares, matched: Tensor) -> tuple[Drawn, Tensor]:
@@ -78,8 +90,7 @@ class SampledLoss:
             belief = belief.lerp(uniform.expand_as(belief), self._smoothing)
         return drawn, belief
 
-    def _sets_of(self, drawn: Drawn) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The score columns that hold a drawn label; and as bags, their labels, starts and weights."""
+    def _sets_of(self, drawn: Drawn) -> _Sets:
         tables = tables_of(self._tree, drawn.columns.device)
         paths = tables.target_columns[tables.labels[drawn.columns]]
         labels, levels = F.pad(paths.diff() != 0, (1, 0), value=True).nonzero().T
@@ -88,4 +99,4 @@ class SampledLoss:
         weights = drawn.weights[labels[order]]
         random = weights.new_zeros(len(sets)).index_add_(0, bags, (weights > 1).float())
         most = (self._sizes.on(sets.device)[sets] - counts + random) / random  # inf or NaN if it has none
-        return sets, labels[order], counts.cumsum(0) - counts, weights.fmin(most[bags])
+        return _Sets(sets, labels[order], counts.cumsum(0) - counts, weights.fmin(most[bags]))

@@ -1,5 +1,6 @@
-"""Work that follows a shortlist of labels, and not all of them: which to train against, and which to score.
+"""Work that follows a few labels, and not all of them.
 
+Training takes a *shortlist*, which is `Drawn` for a batch. An answer takes the labels that are `Scored`.
 A label is known here by its *column*, its place among a head's outputs.
 """
 
@@ -12,16 +13,21 @@ from torch.nn import functional as F
 
 from hierloss._core.tree_module import Constant
 
-LISTED = 64  # labels that are scored for a row's answer
+SCORED = 64  # labels that are scored for a row's answer
 _FEW = 2**14  # labels, up to which a search scores them all
 _PROBES = 12  # clusters that a search looks into
 _NEAR = 4  # relatives that each true label offers as rivals
+_SPOT_CHECK = (
+    1021  # every so many labels' weights show whether a head has changed; a prime, to avoid patterns
+)
+_RARER = 1.25  # in training, clusters are made again after this many times as many changes
 
 
 class Matches(NamedTuple):
     """Labels that resemble each row, `[rows, matches]`, and what that adds to their logits.
 
-    An encoder that finds such labels puts them after its other features. A label may be there twice.
+    An encoder that finds such labels ends its features in them: first all columns, as floats, and then all
+    values. A label may be there twice.
     """
 
     columns: Tensor
@@ -46,7 +52,7 @@ class Matches(NamedTuple):
         return ((columns[..., None] == self.columns[:, None]) * self.values[:, None]).sum(-1)
 
 
-class Shortlist(NamedTuple):
+class Scored(NamedTuple):
     """The logits of each row's likeliest labels, or of all labels."""
 
     columns: Tensor  # `[rows, listed]`, distinct within a row; `[1, labels]` for all
@@ -54,9 +60,9 @@ class Shortlist(NamedTuple):
     rest: Tensor  # `[rows, 1]`: a logit for all other labels together; `[rows, 0]` for all
 
     @staticmethod
-    def whole(logits: Tensor) -> "Shortlist":
+    def whole(logits: Tensor) -> "Scored":
         columns = torch.arange(logits.shape[1], device=logits.device)
-        return Shortlist(columns[None], logits.float(), logits[:, :0].float())
+        return Scored(columns[None], logits.float(), logits[:, :0].float())
 
     @property
     def is_whole(self) -> bool:
@@ -98,11 +104,15 @@ class Sampler:
         steps = (2 ** (7 * torch.rand(len(own), _NEAR, device=device))).long()  # 1 to 127, mostly few
         steps[:, ::2] *= -1
         near = order[(self._ranks.on(device)[own, None] + steps) % labels]
-        rivals = torch.cat([near.flatten(), matched.flatten()])
-        chosen = torch.cat([own, rivals[torch.randperm(len(rivals), device=device)[:half]]]).unique()
+        matched = _some(matched, 3 * half // 4)
+        chosen = torch.cat([own, matched, _some(near, half - len(matched))]).unique()
         columns = torch.cat([chosen, torch.randint(labels, (half,), device=device)]).unique()
         each = (labels - len(chosen)) / max(len(columns) - len(chosen), 1)
         return Drawn(columns, torch.where(torch.isin(columns, chosen), 1, each))
+
+
+def _some(values: Tensor, most: int) -> Tensor:
+    return values.flatten()[torch.randperm(values.numel(), device=values.device)[:most]]
 
 
 class Clusters:
@@ -167,27 +177,28 @@ class Search:
     def __reduce__(self) -> tuple[Any, ...]:
         return Search, ()  # a copy makes its own clusters
 
-    def __call__(self, head: Any, features: Tensor, matches: Matches, count: int = LISTED) -> Shortlist:
+    def __call__(self, head: Any, features: Tensor, matches: Matches, count: int = SCORED) -> Scored:
         """Its `rest` is the least listed logit."""
+        count = min(count, len(head.bias))
         if len(head.bias) <= _FEW or torch.compiler.is_exporting():
-            best = matches.added_to(head.label_logits(features)).float().topk(min(count, len(head.bias)))
-            return Shortlist(best.indices, best.values, best.values[:, -1:])
+            best = matches.added_to(head.label_logits(features)).float().topk(count)
+            return Scored(best.indices, best.values, best.values[:, -1:])
         found = self._current(head).search(head.centered(features), count)[1]
         any_others = torch.arange(count, device=found.device).expand_as(found)  # in case it found too few
         columns = torch.cat([found, matches.columns, any_others], 1).sort().values
         logits = logits_at(head, features, matches, columns)
         best = logits.masked_fill(F.pad(columns.diff() == 0, (1, 0)), -torch.inf).topk(count)
-        return Shortlist(columns.gather(1, best.indices), best.values, best.values[:, -1:])
+        return Scored(columns.gather(1, best.indices), best.values, best.values[:, -1:])
 
     @torch.no_grad()
     def _current(self, head: Any) -> Clusters:
-        state = [head.bias.device, *(float(x.sum()) for x in (head.bias, head.weight[::1021]))]
+        state = [head.bias.device, *(float(x.sum()) for x in (head.bias, head.weight[::_SPOT_CHECK]))]
         self._changes += (has_changed := state != self._state)
         is_due = not head.training or self._changes >= self._due or state[0] != self._state[0]
         if self._clusters is None or (has_changed and is_due):
             self._clusters = None  # which frees the old ones first
             self._clusters, self._state = Clusters(head.label_vectors(), head.bias), state
-            self._due = math.ceil(1.25 * self._changes)
+            self._due = math.ceil(_RARER * self._changes)
         return self._clusters
 
 

@@ -165,6 +165,10 @@ class Encoder(nn.Module):
         """What `embed_with_signs` gives, from what `embed_around` gave."""
         return unweighted, signs
 
+    def holds_means(self) -> bool:
+        """Whether its state has the mean n-grams of each label's rows."""
+        return False
+
     def drop_names(self) -> None:
         """Give no more `matches`."""
 
@@ -190,6 +194,12 @@ class Encoder(nn.Module):
         return None
 
     # Saving
+
+    def unchanging_state(self) -> list[Tensor]:
+        """The tensors of its state that training leaves as they are."""
+        body, parts = self.get_body(), [x for x in self.modules() if isinstance(x, Encoder)]
+        tables = [getattr(part, name) for part in parts for name in part._cpu_tables]  # noqa: SLF001
+        return tables + list(body.state_dict(keep_vars=True).values() if body and body.frozen else ())
 
     def describe(self) -> dict[str, Any]:
         """Plain values from which `rebuild` makes it again, but for its weights. By default its `options`."""

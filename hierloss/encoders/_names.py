@@ -32,7 +32,7 @@ _ROWS_A_LABEL, _AT_ONCE = 200, 8_000_000  # for the means: the most rows, and th
 class Names(Encoder):
     """Finds a text's `Matches`. A comparison's value is by how much a label's cosine beats the last listed.
 
-    Its tables hold sums for each label, and nothing of a single row.
+    Its tables hold sums for each label, and so for a label with one row most of that row's hashed n-grams.
 
     Args:
         labels: How many there are.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from lightning_utilities import apply_to_collection
 from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -43,7 +44,8 @@ class ViewsBatch(NamedTuple):
 
     text: Any  # token ids, or `Embedded` features; None without a `TextEncoder`
     bags: list[Bags | Tensor]
-    matches: Matches | Tensor | None = None  # by the spelling; of training rows just their rivals' columns
+    matches: Matches | None = None  # by the spelling
+    rivals: Tensor | None = None  # of training rows, in their place: `Names.rivals`
     unknown: Tensor | None = None  # `Spelling.unknown_shares`
 
     def to(self, device: torch.device | str, **_: Any) -> "ViewsBatch":
@@ -54,19 +56,16 @@ class _Read(NamedTuple):
     """What the bags and the names make of some rows."""
 
     weights: list[sparse.csr_array]
-    matches: list[Tensor]  # the parts of `Matches`, or the rivals alone, or nothing
-    unknown: Tensor
+    matches: Matches | None
+    rivals: Tensor | None
+    unknown: Tensor | None
 
-    def batch(self, text: Any, rows: Tensor | None = None) -> ViewsBatch:
-        weights, matches, unknown = self
-        if rows is not None:
-            weights, matches, unknown = (
-                [x[rows.numpy()] for x in weights],
-                [x[rows] for x in matches],
-                unknown[rows],
-            )
-        found = Matches(*matches) if len(matches) == 2 else next(iter(matches), None)
-        return ViewsBatch(text, list(map(as_bags, weights)), found, unknown)
+    def take(self, rows: Tensor) -> "_Read":
+        weights = [x[rows.numpy()] for x in self.weights]
+        return _Read(weights, *apply_to_collection(self[1:], Tensor, lambda x: x[rows]))
+
+    def batch(self, text: Any) -> ViewsBatch:
+        return ViewsBatch(text, list(map(as_bags, self.weights)), *self[1:])
 
 
 class Views(Encoder):
@@ -157,6 +156,9 @@ class Views(Encoder):
             )
             names.fit(self.spelling, rows, None if sources is None else (earlier, sources))
 
+    def holds_means(self) -> bool:
+        return bool(self.names and self.names.means)
+
     def drop_names(self) -> None:
         self._hold(None)
 
@@ -195,7 +197,7 @@ class Views(Encoder):
         read = self._read(inputs, training=training)
         return Prepared(
             len(inputs),
-            lambda rows: read.batch(body and body.batch(rows), rows),
+            lambda rows: read.take(rows).batch(body and body.batch(rows)),
             lengths=body.lengths if body else None,
         )
 
@@ -212,17 +214,18 @@ class Views(Encoder):
         """The texts are hashed once, for the spelling and for the names."""
         others = [self.columns.weigh(inputs)] if self.columns else []
         if not self.spelling:
-            return _Read(others, [], torch.zeros(len(inputs), 2))
-        weights, matches, unknown = [], list[Any](), []
+            return _Read(others, None, None, torch.zeros(len(inputs), 2))
+        weights, matches, rivals, unknown = [], [], [], []
         for counts in self.spelling.counted(inputs):
             weights.append(self.spelling.weigh_counts(counts))
-            unknown.append(
-                torch.zeros(counts.shape[0], 0) if training else self.spelling.unknown_shares(counts)
-            )
-            if self.names:
-                matches.append([self.names.rivals(counts)] if training else self.names.by_spelling(counts))
+            if training:
+                rivals += [self.names.rivals(counts)] if self.names else []
+            else:
+                matches += [self.names.by_spelling(counts)] if self.names else []
+                unknown.append(self.spelling.unknown_shares(counts))
         spelt = sparse.vstack(weights, format="csr") if weights[1:] else weights[0]
-        return _Read([spelt, *others], list(map(torch.cat, zip(*matches, strict=True))), torch.cat(unknown))
+        found = Matches(*map(torch.cat, zip(*matches, strict=True))) if matches else None
+        return _Read([spelt, *others], found, *(torch.cat(x) if x else None for x in (rivals, unknown)))
 
     def embed_around(
         self, body: Tensor | None, inputs: Sequence[str], device: torch.device = CPU
@@ -239,10 +242,10 @@ class Views(Encoder):
         meaning = self.text.unweighted(batch.text) if self.text else None
         parts = [] if meaning is None else [self.hidden(meaning)]
         parts += [bag(x) for bag, x in zip(self.bags, batch.bags, strict=True)]
-        if self.names and isinstance(batch.matches, Matches):
+        if self.names and batch.matches:
             parts += [x.float() for x in self.names.with_meaning(batch.matches, meaning)]
-        elif isinstance(rivals := batch.matches, Tensor):
-            columns = rivals.repeat(1, self.matches)[:, : self.matches].float()
+        elif batch.rivals is not None:  # as matches that add nothing
+            columns = batch.rivals.repeat(1, self.matches)[:, : self.matches].float()
             parts += [columns, torch.zeros_like(columns)]
         return torch.cat(parts, 1)
 
@@ -259,9 +262,9 @@ class Views(Encoder):
     def fit_trust(self, method: Any, unweighted: Tensor, target: Tensor, task: Any) -> None:
         if len(self.masks) == 1 and not self.names:
             return
-        some = sample_of(len(target), max(64, _MOST_LOGITS // method.listed))
+        some = sample_of(len(target), max(64, _MOST_LOGITS // method.scored_labels))
         rows, target = (x[some].to(device_of(self)) for x in (unweighted, target))
-        listed = method.shortlist(self.weighted_by_trust(rows))
+        listed = method.scored(self.weighted_by_trust(rows))
         truth, counted = (x.cpu() for x in task.truth_among(listed, target))
         parts = [method.logits_at(rows * mask, listed.columns).float() for mask in self.masks]
         if self.names:

@@ -23,7 +23,7 @@ from hierloss._core.loss import (
     weighted_rows,
 )
 from hierloss._core.sampled import SampledLoss
-from hierloss._core.shortlist import LISTED, Search, Shortlist, logits_at
+from hierloss._core.shortlist import SCORED, Scored, Search, logits_at
 from hierloss._core.targets import Beliefs, Classes, Labels, Shares, Targets, is_soft
 from hierloss._core.tensors import (
     ONE_BLOCK,
@@ -38,6 +38,7 @@ from hierloss.methods._method import Batches, Headed
 
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
+_NO_REST = -30.0  # on the logit of the labels that are not scored, if there are none
 
 
 class Outputs(NamedTuple):
@@ -128,13 +129,14 @@ class Cascade(_HingeCascade):
             **({"shortlist": shortlist} if shortlist else {}),
         )
         self._margin, self._ce_share, self._targets = margin, cross_entropy, self.criterion.targets
-        self._sampled, self._search = None, Search()
+        self.has_shortlist, self._sampled, self._search = bool(shortlist), None, Search()
         if shortlist:
             self._targets = Targets(tree, weight=weight, ignore_index=ignore_index, classes=classes)
             self._sampled = SampledLoss(
                 tree, shortlist, margin, cross_entropy, label_smoothing, self._targets.weight
             )
-            self._add_buffer("rest", torch.zeros((), device="cpu"))  # see `fit_rest`
+            rest = 0.0 if len(tree.labels) > SCORED else _NO_REST
+            self._add_buffer("rest", torch.tensor(rest, device="cpu"))  # see `fit_rest`
         self._step = CoupledStep(tree, margin, cross_entropy)
         levels = tables_of(tree).membership.sum(1).float()  # in which each column takes part
         self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
@@ -170,7 +172,7 @@ class Cascade(_HingeCascade):
         return weighted_mean(summed, truth.weights)
 
     def outputs(self, features: Tensor, target: Tensor | None = None) -> Outputs:
-        """The loss if there is a target, the logits and the answers, for one pass through the head."""
+        """The loss if there is a target, all logits and the answers; without a shortlist, in one pass."""
         logits, loss = self.label_logits(features), None
         if self._sampled:
             return Outputs(
@@ -196,18 +198,18 @@ class Cascade(_HingeCascade):
         if self._sampled:
             self.rest += fit_rest(self, rows)
         scale = fit_method_scale(self, rows)
-        lists = (self.shortlist(features[target != -100]) for features, target in rows)
+        lists = (self.scored(features[target != -100]) for features, target in rows)
         self.decoder.imitate(
             (self._scores(x), Chances.of(self._tables(x.logits.device), x, scale).majority()) for x in lists
         )
 
     @property
-    def listed(self) -> int:
-        return min(LISTED, super().listed) if self._sampled else super().listed
+    def scored_labels(self) -> int:
+        return min(SCORED, super().scored_labels) if self._sampled else super().scored_labels
 
-    def shortlist(self, features: Tensor) -> Shortlist:
+    def scored(self, features: Tensor) -> Scored:
         if not self._sampled:
-            return super().shortlist(features)
+            return super().scored(features)
         found = self._search(self.head, *self._split(features))
         return found._replace(rest=found.rest + self.rest)
 
@@ -221,14 +223,22 @@ class Cascade(_HingeCascade):
     def sparse_parameters(self) -> list[nn.Parameter]:
         return [self.head.weight] if self._sampled else []
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The same weights serve with a shortlist and without."""
+        if not self._sampled:
+            state.pop(prefix + "rest", None)
+        elif prefix + "head.weight" in state:
+            state.setdefault(prefix + "rest", self._starting_values["rest"].cpu)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
     def _to_decode(self, features: Tensor) -> Scores:
         if not self._sampled:
             return self.head.scores_of(self.label_logits(features))
         with torch.no_grad():
-            found = self._scores(self.shortlist(features.reshape(-1, features.shape[-1])))
+            found = self._scores(self.scored(features.reshape(-1, features.shape[-1])))
         return Proposals(*(x.view(*features.shape[:-1], self.tree.height) for x in found))
 
-    def _scores(self, listed: Shortlist) -> Scores:
+    def _scores(self, listed: Scored) -> Scores:
         if listed.is_whole:
             return self.head.scores_of(listed.logits)
         p, nodes = cast(ListedChances, Chances.of(self._tables(listed.logits.device), listed, 1)).proposals()

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from hierloss._core.head import CascadeHead
 from hierloss._core.hierarchy import Hierarchy
-from hierloss._core.shortlist import Matches, Shortlist
+from hierloss._core.shortlist import Matches, Scored
 from hierloss._core.targets import Classes, checked_classes, checked_target
 from hierloss._core.tensors import CPU, Blocks, check_rows, check_width
 from hierloss._core.tree_module import TreeModule
@@ -59,17 +59,19 @@ class Method(TreeModule, ABC):
 
     # What follows is not public. It lets a method save work.
 
+    has_shortlist = False  # whether it trains against some labels, and scores some
+
     @property
-    def listed(self) -> int:
-        """How many labels `shortlist` gives."""
+    def scored_labels(self) -> int:
+        """How many labels `scored` gives."""
         return len(self._tables(CPU).labels)
 
-    def shortlist(self, features: Tensor) -> Shortlist:
+    def scored(self, features: Tensor) -> Scored:
         """The logits that answers and calibration go by."""
-        return Shortlist.whole(self.label_logits(features))
+        return Scored.whole(self.label_logits(features))
 
     def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
-        """The logits of the `columns` of another `shortlist`."""
+        """The logits of the `columns` of another call of `scored`."""
         return self.label_logits(features)
 
     def loss_of_blocks(self, features: Tensor, target: Tensor, blocks: Blocks) -> Tensor:

@@ -10,7 +10,7 @@ from hierloss._core.graph import LabelGraph
 from hierloss._core.graph_modules import GraphHead, GraphHingeLoss, GraphLogisticLoss
 from hierloss._core.lineage import lineage_of
 from hierloss._core.loss import reduce_rows
-from hierloss._core.shortlist import LISTED, Matches, Sampler, Search, Shortlist, logits_at
+from hierloss._core.shortlist import SCORED, Matches, Sampler, Scored, Search, logits_at
 from hierloss._core.tensors import Blocks
 from hierloss.methods._method import Batches, HiddenLayer
 
@@ -49,7 +49,8 @@ class SetMethod(nn.Module):
         self._draw = (
             Sampler(self._lineage.parents.cpu[1:, 0].argsort(stable=True), shortlist) if shortlist else None
         )
-        self.listed = min(LISTED, len(graph) - 1) if shortlist else len(graph) - 1
+        self.has_shortlist = bool(shortlist)
+        self.scored_labels = min(SCORED, len(graph) - 1) if shortlist else len(graph) - 1
 
     def sparse_parameters(self) -> list[nn.Parameter]:
         return [self.head.weight] if self._draw else []
@@ -102,9 +103,9 @@ class SetMethod(nn.Module):
         logits = matches.added_to(self.head.unordered(features))
         return logits if self._draw else self.head.ordered(logits)
 
-    def shortlist(self, features: Tensor) -> Shortlist:
+    def scored(self, features: Tensor) -> Scored:
         if not self._draw:
-            return Shortlist.whole(self.label_logits(features))
+            return Scored.whole(self.label_logits(features))
         return self._search(self.head, *self._split(features))
 
     def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class SetMethod(nn.Module):
         return logits_at(self.head, *self._split(features), columns)
 
     def predict(self, features: Tensor) -> Tensor:
-        listed = self.shortlist(features)
+        listed = self.scored(features)
         return (
             listed.logits > 0
             if listed.is_whole

@@ -55,7 +55,7 @@ class BestEpoch(L.Callback):
         trainer.should_stop |= any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if trainer.current_epoch == 0:
+        if not (trainer.current_epoch or trainer.global_step):
             self.history, self.weights, self.distance, self.score = [], {}, math.inf, math.inf
 
     def on_validation_epoch_end(self, trainer: L.Trainer, module: Any) -> None:
@@ -64,10 +64,7 @@ class BestEpoch(L.Callback):
         distance = float(trainer.callback_metrics[self.distance_key])
         score = float(trainer.callback_metrics[self.figure]) if self.figure else 0.0
         if score <= self.score:
-            body = module.encoder.get_body()
-            unchanging = (
-                {id(x) for x in body.state_dict(keep_vars=True).values()} if body and body.frozen else ()
-            )
+            unchanging = set(map(id, module.encoder.unchanging_state()))
             state = module.state_dict(keep_vars=True)
             changing = {
                 key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in unchanging

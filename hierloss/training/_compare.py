@@ -20,7 +20,7 @@ from hierloss.encoders import Encoder
 from hierloss.training._features import FeatureStore
 from hierloss.training._folder import locked
 from hierloss.training._plan import Plan, make_plan
-from hierloss.training._results import Results, finished
+from hierloss.training._results import Results, model_and_results
 from hierloss.training._run import read_and_plan
 from hierloss.training._stages import build_body, train_stages, with_views
 from hierloss.training._trainer import build_trainer, describe_device, quietly
@@ -87,7 +87,7 @@ def trial(
     encoder, timer = with_views(shared or build_body(plan, store), plan, store), Timer()
     trainer = build_trainer(plan, store.corpus, folder=folder, verbose=True)
     module, folds = train_stages(plan, store, encoder, trainer, callbacks=[timer])
-    _, results = finished(encoder, module, store, folds)
+    _, results = model_and_results(encoder, module, store, folds)
     assert results is not None
     return results, timer.time_elapsed()
 

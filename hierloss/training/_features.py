@@ -122,9 +122,8 @@ class FeatureStore:
             return body.whiten(self._raw(body, split, shared=shared))
         kept, rows = self._kept.setdefault(body, {}), len(self.corpus.splits["train"].keys)
         if split not in kept and split == "train" and rows > SAMPLE_ROWS:
-            kept[split] = _OnDisk(
-                body.whiten(self._raw_of(body, x)) for x in torch.arange(rows).split(_AT_ONCE)
-            )
+            steps = torch.arange(rows).split(_AT_ONCE)
+            kept[split] = _OnDisk(body.whiten(self._raw_of(body, x, shared=shared)) for x in steps)
         elif split not in kept:
             kept[split] = body.whiten(self._raw(body, split, shared=shared))
         return kept[split]
@@ -152,9 +151,9 @@ class FeatureStore:
             return self._for_folds.pop((body, split))
         return self._embed(body, self.inputs(split), shared=shared)
 
-    def _raw_of(self, body: Encoder, rows: Tensor) -> Tensor:
-        """Of some training rows. Every process must call this."""
-        return self._embed(body, take_inputs(self.inputs("train"), rows.numpy()), shared=True)
+    def _raw_of(self, body: Encoder, rows: Tensor, *, shared: bool = True) -> Tensor:
+        """Of some training rows."""
+        return self._embed(body, take_inputs(self.inputs("train"), rows.numpy()), shared=shared)
 
     def _embed(self, body: Encoder, inputs: Any, *, shared: bool) -> Tensor:
         rank, world = rank_and_world() if shared else (0, 1)
@@ -200,7 +199,7 @@ class _FoldStore(FeatureStore):
         is_trained = torch.isin(torch.tensor(list(self._whole.mistyped)), self._rows["train"])
         return self._whole.raw_for_folds(body, split)[is_trained]
 
-    def _raw_of(self, body: Encoder, rows: Tensor) -> Tensor:
+    def _raw_of(self, body: Encoder, rows: Tensor, *, shared: bool = True) -> Tensor:
         if not body.frozen:
-            return super()._raw_of(body, rows)
+            return super()._raw_of(body, rows, shared=shared)
         return self._whole.raw_for_folds(body, "train")[self._rows["train"][rows]]

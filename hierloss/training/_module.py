@@ -157,10 +157,12 @@ class HierarchicalModule(L.LightningModule):
 
     def _find_sparse_weights(self) -> None:
         self._row_steps = RowSteps(self.method.sparse_parameters())
-        # DDP would send these large buffers in every step, although every process computes the same.
-        unshared = [name for name, _ in self.named_buffers() if name.endswith("names.titles")]
-        unshared += [name for name, x in self.named_parameters() if x in set(self._row_steps.weights)]
-        self._ddp_params_and_buffers_to_ignore = unshared
+        sparse = [name for name, x in self.named_parameters() if x in set(self._row_steps.weights)]
+        # DDP would send the titles in every step, although every process computes the same.
+        self._ddp_params_and_buffers_to_ignore = [*sparse, *self._titles()]
+
+    def _titles(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.named_buffers() if name.endswith("names.titles")}
 
     def _data(self) -> CorpusDataModule | None:
         data = getattr(self._trainer, "datamodule", None)
@@ -358,8 +360,8 @@ class HierarchicalModule(L.LightningModule):
     @torch.no_grad()
     def tune(self, unweighted: Tensor, target: Tensor) -> None:
         """Fit the trust in each view and the method's decision rule to validation rows. It is not public."""
-        of_body = set((self._encoder.get_body() or nn.Module()).buffers())
-        before = {name: x.clone() for name, x in self.named_buffers() if x not in of_body}
+        large = set((self._encoder.get_body() or nn.Module()).buffers()) | set(self._titles().values())
+        before = {name: x.clone() for name, x in self.named_buffers() if x not in large}
         self._encoder.fit_trust(self.method, unweighted, target, self.task)
         self.method.tune(in_batches(self.method, self._encoder.weighted_by_trust(unweighted), target))
         self.tuned |= {name for name, x in before.items() if not x.equal(self.get_buffer(name))}
@@ -389,7 +391,7 @@ class HierarchicalModule(L.LightningModule):
 
     def _follow(self, saved: dict[str, Any]) -> None:
         """Go on without the names and the shortlist that the plan chose, if a checkpoint has neither."""
-        if self._encoder.matches or self.method.sparse_parameters():
+        if self._encoder.matches or self.method.has_shortlist:
             options = saved["method"]["options"]
             if not (options.get("matches") or options.get("shortlist")):
                 self.method = rebuild_method(saved["method"], saved["tree"])

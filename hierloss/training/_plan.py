@@ -38,18 +38,11 @@ from hierloss._settings import (
 from hierloss.encoders._encoder import Encoder, fast_dtype, is_frozen
 from hierloss.encoders._own import as_encoder, encoder_class, encoder_key
 from hierloss.methods import Cascade
-from hierloss.methods._keys import build_own_method, method_key
+from hierloss.methods._keys import build_own_method
 from hierloss.training._callbacks import Scheduler
 
-RUN_OPTIONS = (
-    "kind",
-    "lr",
-    "weight_decay",
-    "freeze",
-    "spelling",
-    "typos",
-    "names",
-)  # and no arguments of an encoder
+# The `encoder.*` settings that are no arguments of an encoder.
+RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos", "names")
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
 _LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
@@ -175,10 +168,12 @@ def usual_batch_size(*, cheap: bool) -> int:
     return 256 if cheap else 64
 
 
-def choose_folds(settings: Settings, source: Gathered, *, warm: bool = False) -> tuple[int, str | None]:
+def choose_folds(
+    settings: Settings, source: Gathered, *, warm: bool = False, any_size: bool = False
+) -> tuple[int, str | None]:
     """How many folds a run is to have, or 0 to split validation rows off; and a note on why it has none.
 
-    `warm` says whether it starts from a model's weights.
+    `warm` says whether it starts from a model's weights, and `any_size` whether very many rows have folds.
     """
     data, is_fixed_mlp, has_val = settings.data, _is_fixed_mlp(settings, source), "val" in source.splits
     obstacle = _obstacle_to_folds(settings, has_val=has_val, warm=warm)
@@ -192,7 +187,7 @@ def choose_folds(settings: Settings, source: Gathered, *, warm: bool = False) ->
         wants_folds = is_fixed_mlp and not has_val
     else:
         rows = len(source.splits["train"].keys) if "train" in source.splits else 0
-        wants_folds = _is_frozen(settings) and 0 < rows < _NO_FOLDS
+        wants_folds = _is_frozen(settings) and rows > 0 and (any_size or rows < _NO_FOLDS)
     if data.folds == 0 or not wants_folds:
         return 0, None
     if obstacle:
@@ -341,12 +336,8 @@ def _choose_inherited(
         choices.inherit("encoder", {key: built.get(key) for key in ("spelling", "typos", "names")}, source)
         hidden = built.get("hidden") or options.get("hidden")
         choices.inherit("method", {"hidden": hidden, "margin": options.get("margin")}, source)
-        if method_key(earlier.method) in ("cascade", "sets"):
-            choices.inherit(
-                "method",
-                {"shortlist": options.get("shortlist", 0)} if "shortlist" in choices.groups["method"] else {},
-                source,
-            )
+        if earlier.columns.sets and "shortlist" in choices.groups["method"]:  # its logits mean another thing
+            choices.inherit("method", {"shortlist": options.get("shortlist", 0)}, source)
     if earlier and settings.encoder.kind == "text":
         choices.suggest("encoder", name=f"{settings.start_from}/encoder")
 
@@ -376,10 +367,10 @@ def _choose_for_labels(choices: _Choices, corpus: Corpus) -> None:
     encoder, method = choices.groups["encoder"], choices.groups["method"]
     is_large = _label_count(corpus) > _MANY_LABELS and not corpus.columns.partial_labels
     choices.suggest("method", shortlist=_SHORTLIST if is_large else 0)
-    can = method["name"] in ("cascade", "softmax") and bool(encoder.get("spelling"))
+    takes_names = method["name"] in ("cascade", "softmax") and bool(encoder.get("spelling"))
     has_titles = bool((corpus.splits["train"].places[:, 0] < 0).any())
-    choices.suggest("encoder", names=can and (has_titles or bool(method.get("shortlist"))))
-    if encoder.get("names") and not can:
+    choices.suggest("encoder", names=takes_names and (has_titles or bool(method.get("shortlist"))))
+    if encoder.get("names") and not takes_names:
         raise ValueError("encoder.names needs the spelling, and method=cascade or method=softmax")
 
 

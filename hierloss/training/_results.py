@@ -259,7 +259,7 @@ class _SetResults(Results):
         ]
 
 
-def finished(
+def model_and_results(
     encoder: Encoder,
     module: HierarchicalModule,
     store: FeatureStore,

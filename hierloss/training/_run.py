@@ -11,13 +11,13 @@ from hierloss._classifier.decider import APPROXIMATE
 from hierloss._data.corpus import Corpus, read_source
 from hierloss._settings import Settings
 from hierloss._tables.spelling import printable
-from hierloss._upgrade import upgraded_run
+from hierloss._upgrade import has_no_caps, upgraded_run
 from hierloss.encoders._own import encoder_key
 from hierloss.methods._keys import method_key
 from hierloss.training._features import FeatureStore
 from hierloss.training._folder import RunFolder
 from hierloss.training._plan import Plan, choose_folds, input_kind, make_plan
-from hierloss.training._results import finished
+from hierloss.training._results import model_and_results
 from hierloss.training._stages import build_body, train_stages, with_views
 from hierloss.training._start import Start
 from hierloss.training._trainer import build_trainer, describe_device, is_first_process, quietly
@@ -52,7 +52,9 @@ def train(settings: Settings, *, verbose: bool = True) -> Classifier:
             resume_from=folder.resume_from,
             say=say if verbose else None,
         )
-        model, results = finished(encoder, module, store, folds, start.archive(corpus) if start else None)
+        model, results = model_and_results(
+            encoder, module, store, folds, start.archive(corpus) if start else None
+        )
         if results:
             results.earlier = earlier_scores
             model.metrics = results.metrics()
@@ -81,7 +83,7 @@ def read_and_plan(settings: Settings, resumed_config: str = "") -> tuple[Corpus,
     source = source._replace(origin=source.origin.including(settings.start_from))
     start = Start(earlier, source) if earlier else None
     warm = bool(start and start.is_warm)
-    folds, note = choose_folds(settings, source, warm=warm)
+    folds, note = choose_folds(settings, source, warm=warm, any_size=has_no_caps(resumed_config))
     source.notes.extend(filter(None, [note]))
     # A run that starts afresh may validate on rows that the earlier model has seen.
     seen = earlier.trained_on if earlier and (warm or folds) else None

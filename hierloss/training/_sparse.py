@@ -42,7 +42,8 @@ class RowSteps:
             weight.grad = None
             if not (state or self._has_stepped) or isinstance(optimizer, torch.optim.LBFGS):
                 weight.grad = grad.to_dense()
-                self._has_stepped = bool(grad.values().isfinite().all())  # or else a scaler skips the step
+                if not self._has_stepped:  # a scaler may yet skip this step
+                    optimizer.register_step_post_hook(self._note_step)
                 continue
             rows = grad.indices()[0]
             by_row = {key: x for key, x in state.items() if _has_rows_of(x, weight)}
@@ -50,6 +51,9 @@ class RowSteps:
             state.update({key: x.index_select(0, rows) for key, x in by_row.items()})
             weight.data = weight.data.index_select(0, rows)
             weight.grad = grad.values()
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
 
     def widen(self, optimizer: torch.optim.Optimizer) -> None:
         while self._whole:

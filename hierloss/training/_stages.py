@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from hierloss._classifier.cases import in_batches
 from hierloss._classifier.decider import Unseen
-from hierloss._core.shortlist import Shortlist
+from hierloss._core.shortlist import Scored
 from hierloss._core.tensors import concatenated
 from hierloss._data.inputs import sampled
 from hierloss._data.splits import first_of_each, joined
@@ -151,7 +151,7 @@ class _OutOfFold(nn.Module):
 
     def __init__(self, methods: list[Any], scales: list[float]) -> None:
         super().__init__()
-        self.tree, self.listed, self._scales = methods[0].tree, methods[0].listed, scales
+        self.tree, self.scored_labels, self._scales = methods[0].tree, methods[0].scored_labels, scales
         self.folds: Any = nn.ModuleList(methods)
         self.register_buffer("_here", torch.zeros((), device=device_of(methods[0])))  # a method may have none
 
@@ -161,16 +161,16 @@ class _OutOfFold(nn.Module):
     def label_logits(self, features: Tensor) -> Tensor:
         return self._by_fold(features, lambda fold, x: self.folds[fold].label_logits(x) * self._scales[fold])
 
-    def shortlist(self, features: Tensor) -> Shortlist:
-        if not self.folds[0].sparse_parameters():
-            return Shortlist.whole(self.label_logits(features))
+    def scored(self, features: Tensor) -> Scored:
+        if not self.folds[0].has_shortlist:
+            return Scored.whole(self.label_logits(features))
 
         def of(fold: int, rows: Tensor) -> Tensor:
-            listed = self.folds[fold].shortlist(rows)
+            listed = self.folds[fold].scored(rows)
             return torch.cat([listed.columns.float(), listed.with_rest * self._scales[fold]], 1)
 
-        columns, logits, rest = self._by_fold(features, of).split(self.listed, 1)
-        return Shortlist(columns.long(), logits, rest)
+        columns, logits, rest = self._by_fold(features, of).split(self.scored_labels, 1)
+        return Scored(columns.long(), logits, rest)
 
     def tune(self, batches: Batches) -> None:
         """Nothing: each was tuned on its own fold."""

@@ -15,7 +15,7 @@ from hierloss._core import shortlist
 from hierloss._core.chances import Chances, ListedChances
 from hierloss._core.hierarchy import tables_of
 from hierloss._core.lineage import lineage_of
-from hierloss._core.shortlist import Clusters, Sampler, Shortlist
+from hierloss._core.shortlist import Clusters, Sampler, Scored
 from hierloss.methods._sets import SetMethod
 from hierloss.metrics import SetDistance, SetF1
 from tests.core.test_graphs import graphs
@@ -29,7 +29,7 @@ def twins(tree, size, **options):
     with torch.no_grad():
         whole.head.weight.normal_(0, 0.3)
         whole.head.bias.normal_()
-    listed.load_state_dict(whole.state_dict(), strict=False)
+    listed.load_state_dict(whole.state_dict())
     return whole, listed
 
 
@@ -50,7 +50,6 @@ def test_with_every_label_on_the_list_the_loss_and_the_answers_are_the_cascades(
     target[0] = -100
     target = torch.randn(7, len(ref.labels)).softmax(1) if kind == "soft" else target
     assert_close(*(loss_and_slopes(x, features, target) for x in (listed, whole)), atol=1e-3, rtol=1e-3)
-    listed.rest.fill_(-50)
     assert listed.predict(features).equal(whole.predict(features))
 
 
@@ -97,7 +96,7 @@ def test_a_model_of_ones_own_learns_with_sgd_and_its_search_follows_it(monkeypat
         optimizer.zero_grad()
         head.loss(centres[target := torch.randint(600, (64,))], target).backward()
         optimizer.step()
-    listed = head.eval().shortlist(centres)
+    listed = head.eval().scored(centres)
     assert (listed.columns[:, 0] == everyone).float().mean() > 0.9
     assert_close(listed.logits, head.label_logits(centres).gather(1, listed.columns), atol=1e-4, rtol=1e-4)
     assert head.predict(centres.view(2, 300, 32)).shape == (2, 300) and head.predict(centres[:0]).shape == (
@@ -109,7 +108,7 @@ def test_the_labels_off_the_list_get_the_probability_that_they_have():
     listed, features = twins(LARGE, 64)[1].requires_grad_(False), torch.randn(4000, 8)
     rows = [(features, listed.label_logits(features).softmax(1).multinomial(1)[:, 0])]
     listed.tune(rows)
-    found = Chances.of(tables_of(LARGE), listed.shortlist(features), fit_method_scale(listed, rows))
+    found = Chances.of(tables_of(LARGE), listed.scored(features), fit_method_scale(listed, rows))
     true = listed.label_logits(features).softmax(1).gather(1, found.nodes)
     assert true.sum(1).mean() < 0.8 and (found.p - true).abs().sum(1).mean() < 0.06
 
@@ -155,11 +154,11 @@ def test_a_node_is_in_the_set_unless_no_listed_label_below_it_is(ref, seed):
     size, (target, truth) = len(ref.names), labels_and_sets(ref)
     columns = torch.rand(9, size).argsort()[:, : size // 2 + 1]
     p = torch.rand(columns.shape)
-    found = SetChances.of(ref.graph, Shortlist(columns, p, p[:, :1]), p)
+    found = SetChances.of(ref.graph, Scored(columns, p, p[:, :1]), p)
     expected = 1 - (1 - p[..., None] * ref.above[columns]).prod(1)
     assert_close(torch.zeros(9, size + 1).scatter(1, found.nodes, found.p)[:, 1:], expected)
     listed = [
-        ref.graph.decode(nodes[shown]) for nodes, shown in zip(found.nodes, found.listed(0.5), strict=True)
+        ref.graph.decode(nodes[shown]) for nodes, shown in zip(found.nodes, found.shown(0.5), strict=True)
     ]
     assert listed == ref.graph.decode_sets(expected >= 0.5)
     auprc = ranking_figures(found.tally_ranking(ref.graph, target), ref.graph)["micro_auprc"]

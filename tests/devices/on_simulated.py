@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import hierloss
 from hierloss import Classifier, metrics
+from hierloss._core import shortlist
 from hierloss.encoders import TextEncoder, _spelling
 from hierloss.hf import AutoModelForHierarchicalClassification, compute_metrics
 from hierloss.methods._keys import METHODS
@@ -101,6 +102,23 @@ def test_no_other_kind_of_step_waits(labels, tmp_path):
     hierloss.fit(rows, encoder="spelling", max_epochs=1, batch_size=32, trainer_options=trainer, **options)
     assert step.log.operations
     assert step.log.waits == []
+
+
+@pytest.mark.parametrize("label_sep", [None, "|"])
+def test_a_run_with_a_shortlist(label_sep, tiny_encoder, monkeypatch):
+    """The simulated device has no sparse tensors, so the gradients are dense here."""
+    monkeypatch.setattr(shortlist, "_FEW", 2)
+    monkeypatch.setattr(
+        nn.functional, "embedding", lambda ids, weight, *_, **__: torch.embedding(weight, ids)
+    )
+    options = {
+        "method_options": {"shortlist": 4},
+        "trainer_options": trainer_options("bf16-mixed"),
+        "folds": 2,
+    }
+    encoder, test = TextEncoder(tiny_encoder, freeze=True), toy_rows(50, 1)
+    model = hierloss.fit(toy_rows(300), encoder=encoder, label_sep=label_sep, max_epochs=1, **options)
+    assert model.evaluate(test)["top1_accuracy"] > 0.7
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -70,6 +70,13 @@ def test_a_large_tree_gets_a_shortlist_and_labels_without_rows_are_found_by_thei
     assert elsewhere.top1.str.startswith(WORDS[309]).all()
 
 
+def test_a_row_is_answered_alike_whatever_is_asked_of_its_neighbours_or_of_the_ranking(large):
+    model, rows = Classifier.load(large / "model"), many_labels(60, 1)
+    alone = model.predict(rows)
+    for other in (model.predict(rows, top_k=70), model.predict(rows, within=[WORDS[309]] + [""] * 59)):
+        pd.testing.assert_frame_equal(other[alone.columns][1:], alone[1:])
+
+
 def test_it_is_exported_and_goes_on_from_a_few_rows_without_forgetting(large, tmp_path, monkeypatch):
     model, rows = Classifier.load(large / "model"), many_labels(200, 3, range(150))
     again = hierloss.fit(
@@ -97,7 +104,8 @@ def test_sets_of_many_labels(_few_are_many, tmp_path):
     assert figures["ndcg_at_5"] > 0.85 and figures["micro_f1"] > 0.8 and figures["micro_auprc"] > 0.8
     p, edges = model.probabilities(rows), model.tree.edges
     assert (p[:, edges[:, 0]] >= p[:, edges[:, 1]] - 1e-6).all()
-    assert model.predict(rows[:2], top_k=70).top70.all()
+    found = model.predict(rows[:20], top_k=70)
+    assert found.top70.all() and found.confidence.equals(model.predict(rows[:20]).confidence)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop", "Adagrad", "Rprop"])
@@ -112,6 +120,16 @@ def test_any_optimiser_steps_the_used_rows_as_it_would_alone_and_no_others(name)
         rows.narrow(ours), ours.step(), rows.widen(ours), plain.step()
         assert_close(whole[used], part)
         assert not step or whole[[0, 8]].equal(others)
+
+
+def test_a_first_step_that_a_scaler_skips_does_not_count():
+    rows = RowSteps([weight := torch.nn.Parameter(torch.ones(9, 3))])
+    optimizer = torch.optim.AdamW([weight])
+    for step in (lambda: None, optimizer.step, optimizer.step):
+        weight.grad = None
+        torch.nn.functional.embedding(torch.tensor([4]), weight, sparse=True).sum().backward()
+        rows.narrow(optimizer), step(), rows.widen(optimizer)
+    assert optimizer.state[weight]["exp_avg"].count_nonzero(1).tolist() == [0] * 4 + [3] + [0] * 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])
