@@ -178,10 +178,9 @@ class Names(Encoder):
 
     def _listed(self, query: sparse.csr_array, number: int, count: int) -> tuple[Tensor, Tensor]:
         """The columns and cosines of each row's best labels in one list. Where too few match, they are 0."""
-        shifted = query.data, query.indices + number * len(self.idf), query.indptr
-        found = _greatest(
-            sparse.csr_array(shifted, (query.shape[0], len(self.starts) - 1)), self._index, count
-        )
+        used, places = np.unique(query.indices, return_inverse=True)  # the product would copy the whole index
+        query = sparse.csr_array((query.data, places, query.indptr), (query.shape[0], len(used)))
+        found = _greatest(query, self._index[used + number * len(self.idf)], count)
         is_there = np.arange(count) < np.diff(found.indptr)[:, None]
         columns, cosines = np.zeros(is_there.shape, "i8"), np.zeros(is_there.shape, "f4")
         columns[is_there], cosines[is_there] = found.indices, found.data

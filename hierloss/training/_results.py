@@ -3,9 +3,8 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
-from copy import deepcopy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from textwrap import shorten
@@ -74,11 +73,8 @@ class Results(ABC):
         scores = {"": self.scores, "_earlier": self.earlier, "_constant": {name: self.constant.distance}}
         is_tuned = self.folds or self.corpus.has_tuning_rows
         if is_tuned and isinstance(getattr(model.method, "decoder", None), CascadeDecoder):
-            untuned = deepcopy(self.decider.method)
-            for decoder in (part for part in untuned.modules() if isinstance(part, CascadeDecoder)):
-                decoder.thresholds.copy_(CascadeDecoder(self.tree).thresholds)
-            answers = _answers(replace(self.decider, method=untuned), self.cases)
-            scores["_theorem6"] = self.task.score(answers, self.target)
+            with _papers_thresholds(self.decider.method):
+                scores["_theorem6"] = self.task.score(_answers(self.decider, self.cases), self.target)
         if (
             self.decider is model.decider
             and (bare := model.encoder.from_body_alone(self.cases.features)) is not None
@@ -274,6 +270,19 @@ def model_and_results(
     return model, (_SetResults if model.columns.sets else _TreeResults)(
         model, store, module.best, folds, test
     )
+
+
+@contextmanager
+def _papers_thresholds(method: Any) -> Iterator[None]:
+    """Give a method Theorem 6's thresholds for a while. A copy of it could take gigabytes."""
+    tuned = {part: part.thresholds.clone() for part in method.modules() if isinstance(part, CascadeDecoder)}
+    for decoder in tuned:
+        decoder.thresholds.copy_(CascadeDecoder(method.tree).thresholds)
+    try:
+        yield
+    finally:
+        for decoder, thresholds in tuned.items():
+            decoder.thresholds.copy_(thresholds)
 
 
 def _answers(decider: Decider, cases: Cases) -> Answers:
