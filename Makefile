@@ -13,12 +13,21 @@ QUICK := core/test_hierarchy core/test_loss core/test_decoder data/test_corpus d
 # Only the modules that get imported are compiled, which pays only if their bytecode is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-gpu benchmark-large benchmark-office benchmark-quality benchmark-speed
+.PHONY: demo docs pictures test test-quick test-gpu benchmark-large benchmark-office benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
 
-test: .venv/.test
+# The manual, as build/site/index.html. A broken link is an error.
+docs: .venv/.test
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md docs notebooks build/pages
+	$(BIN)/mkdocs build
+
+pictures: .venv/.benchmarks
+	$(BIN)/python -m benchmarks.quality.pictures $(ARGS)
+
+test: .venv/.test docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -n 2

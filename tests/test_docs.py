@@ -65,13 +65,3 @@ def test_the_commands_for_experiments_run(cli, docs_folder, optuna, monkeypatch)
         cli(*shlex.split(line), "trainer.max_epochs=1")
     assert Path("sweep/3/metrics.json").exists()
     assert "encoder.dropout" in Path("search/optimization_results.yaml").read_text()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -46,10 +46,11 @@ class Calibrator(TreeModule):
         classes: The node id of each logit, if they are not `tree.labels`. A tree from
             `Hierarchy.from_classes` needs none.
 
-    >>> tree = Hierarchy.from_classes(["a", "b > c", "b > d"])
-    >>> calibrator = Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), torch.arange(3).repeat(40))
-    >>> tree.decode(calibrator.predict(torch.tensor([[0.0, 5.0, 0.0], [1.0, 2.0, 2.0]])))
-    ['b > c', 'b']
+    Examples:
+        >>> tree = Hierarchy.from_classes(["a", "b > c", "b > d"])
+        >>> calibrator = Calibrator(tree).fit(5 * torch.eye(3).repeat(40, 1), torch.arange(3).repeat(40))
+        >>> tree.decode(calibrator.predict(torch.tensor([[0.0, 5.0, 0.0], [1.0, 2.0, 2.0]])))
+        ['b > c', 'b']
     """
 
     logit_scale: Tensor

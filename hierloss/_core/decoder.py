@@ -144,9 +144,10 @@ class CascadeDecoder(TreeModule):
         thresholds: One number, or one per level. The default is Theorem 6's, which are cautious.
         dim: The dimension of the columns; 1 for scores `[batch, columns, height, width]`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> tree.decode(CascadeDecoder(tree)(torch.tensor([[0.0, -1.0, 0.9, 0.2, -0.2]])))
-    ['b']
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> tree.decode(CascadeDecoder(tree)(torch.tensor([[0.0, -1.0, 0.9, 0.2, -0.2]])))
+        ['b']
     """
 
     thresholds: Tensor
@@ -268,9 +269,10 @@ class MajorityDecoder(TreeModule):
         classes: The node id of each column, if they are not `tree.labels`. A tree from
             `Hierarchy.from_classes` needs none.
 
-    >>> tree = Hierarchy.from_classes(["b > c", "b > d", "a"])
-    >>> tree.decode(MajorityDecoder(tree)(torch.tensor([[0.3, 0.3, 0.4]])))
-    ['b']
+    Examples:
+        >>> tree = Hierarchy.from_classes(["b > c", "b > d", "a"])
+        >>> tree.decode(MajorityDecoder(tree)(torch.tensor([[0.3, 0.3, 0.4]])))
+        ['b']
     """
 
     def __init__(self, tree: Hierarchy, *, classes: Classes | None = None) -> None:

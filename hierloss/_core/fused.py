@@ -295,10 +295,11 @@ def fused_cascade_loss(
             or `Adagrad`. Leave it off under DDP.
         reduction: As for `CascadeHingeLoss`, and so are `ignore_index` and `level_weights`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> weight = torch.tensor([[0.0], [-1.0], [1.0], [0.5], [-1.0]])
-    >>> fused_cascade_loss(torch.ones(1, 1), weight, None, tree.encode(["c"]), tree)
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> weight = torch.tensor([[0.0], [-1.0], [1.0], [0.5], [-1.0]])
+        >>> fused_cascade_loss(torch.ones(1, 1), weight, None, tree.encode(["c"]), tree)
+        tensor(0.5000)
     """
     check_reduction(reduction)
     rows, weight, bias = Linear.checked(features, weight, bias, tree)
@@ -325,11 +326,12 @@ def blocked_proposals(features: Tensor, weight: Tensor, bias: Tensor | None, tre
 
     A `CascadeDecoder` takes the result in place of the scores, both to decode and to tune.
 
-    >>> from hierloss import CascadeDecoder
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> weight = torch.tensor([[0.0], [-1.0], [1.0], [0.9], [-1.0]])
-    >>> tree.decode(CascadeDecoder(tree)(blocked_proposals(torch.ones(1, 1), weight, None, tree)))
-    ['b > c']
+    Examples:
+        >>> from hierloss import CascadeDecoder
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> weight = torch.tensor([[0.0], [-1.0], [1.0], [0.9], [-1.0]])
+        >>> tree.decode(CascadeDecoder(tree)(blocked_proposals(torch.ones(1, 1), weight, None, tree)))
+        ['b > c']
     """
     linear = Linear.checked(features, weight, bias, tree)
 

@@ -25,14 +25,15 @@ class LabelGraph:
     name or code; so a parent's id is below its child's. A set of nodes is a row of `len(graph) - 1`
     columns, without the root, that holds every ancestor of its members.
 
-    >>> graph = LabelGraph.from_edges([("all", "Pet"), ("all", "Bird"), ("Pet", "Hen"), ("Bird", "Hen")])
-    >>> graph.encode(["Hen", "Pet"])
-    tensor([3, 2])
-    >>> graph.encode_sets([["Hen"], ["Pet"]])
-    tensor([[1., 1., 1.],
-            [0., 1., 0.]])
-    >>> graph.decode_sets(torch.tensor([[1, 1, 0]]))
-    [['Bird', 'Pet']]
+    Examples:
+        >>> graph = LabelGraph.from_edges([("all", "Pet"), ("all", "Bird"), ("Pet", "Hen"), ("Bird", "Hen")])
+        >>> graph.encode(["Hen", "Pet"])
+        tensor([3, 2])
+        >>> graph.encode_sets([["Hen"], ["Pet"]])
+        tensor([[1., 1., 1.],
+                [0., 1., 0.]])
+        >>> graph.decode_sets(torch.tensor([[1, 1, 0]]))
+        [['Bird', 'Pet']]
     """
 
     root = 0

@@ -72,9 +72,10 @@ class GraphHead(GraphModule):
         in_features: The width of the features.
         graph: The labels: a `LabelGraph` or a `Hierarchy`.
 
-    >>> graph = LabelGraph.from_edges([("all", "Pet"), ("all", "Bird"), ("Pet", "Hen"), ("Bird", "Hen")])
-    >>> head, target = GraphHead(8, graph), graph.encode_sets([["Hen"], ["Pet"]])
-    >>> GraphHingeLoss(graph)(head(torch.randn(2, 8)), target).backward()
+    Examples:
+        >>> graph = LabelGraph.from_edges([("all", "Pet"), ("all", "Bird"), ("Pet", "Hen"), ("Bird", "Hen")])
+        >>> head, target = GraphHead(8, graph), graph.encode_sets([["Hen"], ["Pet"]])
+        >>> GraphHingeLoss(graph)(head(torch.randn(2, 8)), target).backward()
     """
 
     def __init__(self, in_features: int, graph: LabelGraph | Hierarchy) -> None:
@@ -168,9 +169,10 @@ class GraphHingeLoss(_GraphLoss):
         graph: The labels: a `LabelGraph`, or a `Hierarchy`, whose edge lengths are then the weights w.
         reduction: Over the rows, each of which is a sum over the nodes.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c"])
-    >>> GraphHingeLoss(tree)(torch.tensor([[-2.0, 0.5, -1.0]]), tree.encode_sets([["c"]]))
-    tensor(2.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c"])
+        >>> GraphHingeLoss(tree)(torch.tensor([[-2.0, 0.5, -1.0]]), tree.encode_sets([["c"]]))
+        tensor(2.5000)
     """
 
     def _terms(self, scores: Tensor, target: Tensor) -> Tensor:
@@ -194,9 +196,10 @@ class GraphDecoder(GraphModule):
         graph: The labels: a `LabelGraph` or a `Hierarchy`.
         threshold: For log-odds, 0 is a probability of ½, which gives the least expected set distance.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c"])
-    >>> GraphDecoder(tree)(torch.tensor([[0.5, -0.1, 2.0]]))
-    tensor([[ True, False, False]])
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c"])
+        >>> GraphDecoder(tree)(torch.tensor([[0.5, -0.1, 2.0]]))
+        tensor([[ True, False, False]])
     """
 
     def __init__(self, graph: LabelGraph | Hierarchy, *, threshold: float = 0.0) -> None:

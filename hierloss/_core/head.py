@@ -152,9 +152,10 @@ class CascadeHead(TreeModule):
             relatives share what they learn. By default only a coupled head does that.
         margin: The log-odds at which a coupled head's score is 1.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> CascadeHead(8, tree, kind="coupled")(torch.zeros(2, 8)).shape
-    torch.Size([2, 5])
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> CascadeHead(8, tree, kind="coupled")(torch.zeros(2, 8)).shape
+        torch.Size([2, 5])
     """
 
     center: Tensor

@@ -47,19 +47,20 @@ class Hierarchy:
     the ids run level by level from the root, 0. Within a level they follow the parent's id, then the name
     (the code, where there are codes), so the order of the input does not matter.
 
-    >>> tree = Hierarchy.from_classes(["Plant > Oak", "Animal > Dog", "Animal > Cat"])
-    >>> tree.encode(["Animal > Dog", "Oak"])
-    tensor([1, 0])
-    >>> tree.decode([1, 4, tree.root])
-    ['Animal > Dog', 'Animal', '']
-    >>> print(tree)
-    6 nodes with the root, 3 leaves, height 2
-    (root)
-      Animal
-        Dog
-        Cat
-      Plant
-        Oak
+    Examples:
+        >>> tree = Hierarchy.from_classes(["Plant > Oak", "Animal > Dog", "Animal > Cat"])
+        >>> tree.encode(["Animal > Dog", "Oak"])
+        tensor([1, 0])
+        >>> tree.decode([1, 4, tree.root])
+        ['Animal > Dog', 'Animal', '']
+        >>> print(tree)
+        6 nodes with the root, 3 leaves, height 2
+        (root)
+          Animal
+            Dog
+            Cat
+          Plant
+            Oak
     """
 
     def __init__(
@@ -138,9 +139,10 @@ class Hierarchy:
         Args:
             classes: Each class's path, code or name, in the order of their indices.
 
-        >>> taxonomy = Hierarchy.from_edges([("all", "Pet"), ("Pet", "Dog"), ("Pet", "Cat"), ("all", "Oak")])
-        >>> taxonomy.with_classes(["Oak", "Dog"]).decode(range(4))
-        ['Oak', 'Pet > Dog', '', 'Pet']
+        Examples:
+            >>> whole = Hierarchy.from_edges([("all", "Pet"), ("Pet", "Dog"), ("Pet", "Cat"), ("all", "Oak")])
+            >>> whole.with_classes(["Oak", "Dog"]).decode(range(4))
+            ['Oak', 'Pet > Dog', '', 'Pet']
         """
         if isinstance(classes, str):
             raise TypeError(f"expected a list of classes, got one string; write [{classes!r}]")
@@ -272,9 +274,10 @@ class Hierarchy:
     def multi_hot(self, ids: Tensor) -> Tensor:
         """Floats `[..., n - 1]`: for each node but the root, 1 if it is the given node or above it.
 
-        >>> Hierarchy.from_paths(["a", "b > c"]).multi_hot(torch.tensor([3, 0]))
-        tensor([[0., 1., 1.],
-                [0., 0., 0.]])
+        Examples:
+            >>> Hierarchy.from_paths(["a", "b > c"]).multi_hot(torch.tensor([3, 0]))
+            tensor([[0., 1., 1.],
+                    [0., 0., 0.]])
         """
         ids = checked_nodes(ids, len(self))
         hot = torch.zeros(*ids.shape, len(self), device=ids.device)

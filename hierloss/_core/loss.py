@@ -75,9 +75,10 @@ class CascadeHingeLoss(TreeModule):
             `tree.labels`. A tree from `Hierarchy.from_classes` needs none.
         dim: The dimension of the columns; 1 for scores `[batch, columns, height, width]`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> CascadeHingeLoss(tree)(torch.tensor([[0.0, -1.0, 1.0, 0.5, -1.0]]), tree.encode(["c"]))
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> CascadeHingeLoss(tree)(torch.tensor([[0.0, -1.0, 1.0, 0.5, -1.0]]), tree.encode(["c"]))
+        tensor(0.5000)
     """
 
     def __init__(

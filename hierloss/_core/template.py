@@ -29,17 +29,18 @@ class CascadeTemplate(TreeModule):
             confidence is above its threshold and its class is one of the level's.
         thresholds: One number, or one per level.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> cascade = CascadeTemplate(
-    ...     tree,
-    ...     loss=lambda u, classes: torch.nn.functional.cross_entropy(u, classes, reduction="none"),
-    ...     predictor=lambda u: u.softmax(1).max(1),
-    ...     thresholds=0.5,
-    ... )
-    >>> cascade.level_sizes
-    (3, 5)
-    >>> tree.decode(cascade([torch.tensor([[0.0, 0.0, 3.0]]), torch.zeros(1, 5)]))
-    ['b']
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> cascade = CascadeTemplate(
+        ...     tree,
+        ...     loss=lambda u, classes: torch.nn.functional.cross_entropy(u, classes, reduction="none"),
+        ...     predictor=lambda u: u.softmax(1).max(1),
+        ...     thresholds=0.5,
+        ... )
+        >>> cascade.level_sizes
+        (3, 5)
+        >>> tree.decode(cascade([torch.tensor([[0.0, 0.0, 3.0]]), torch.zeros(1, 5)]))
+        ['b']
     """
 
     thresholds: Tensor

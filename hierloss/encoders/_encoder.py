@@ -39,14 +39,15 @@ class Encoder(nn.Module):
     `fit_statistics` and `reads_text` where the defaults do not suit. A plain `nn.Module` does as well, and
     may have any of the three. The members after `embed` are what a run asks of it, and are not public.
 
-    >>> class Lengths(Encoder):
-    ...     def prepare(self, inputs):
-    ...         return torch.tensor([[float(len(name))] for name in inputs])
-    ...
-    ...     def forward(self, batch):
-    ...         return batch.log1p()
-    >>> Lengths().embed(["a.wav", "bc.wav"]).shape
-    torch.Size([2, 1])
+    Examples:
+        >>> class Lengths(Encoder):
+        ...     def prepare(self, inputs):
+        ...         return torch.tensor([[float(len(name))] for name in inputs])
+        ...
+        ...     def forward(self, batch):
+        ...         return batch.log1p()
+        >>> Lengths().embed(["a.wav", "bc.wav"]).shape
+        torch.Size([2, 1])
     """
 
     out_features: int  # `fit` finds this out by itself

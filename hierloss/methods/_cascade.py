@@ -85,11 +85,12 @@ class Cascade(_HingeCascade):
         matches: For a run's own use.
         weight: As for `CascadeHingeLoss`, and so are the others and soft targets.
 
-    >>> tree = Hierarchy.from_classes(["b > c", "a", "b > d"])
-    >>> head, features = Cascade(8, tree), torch.zeros(2, 8)
-    >>> head.loss(features, torch.tensor([0, 2])).backward()
-    >>> tree.decode(head.predict(features))
-    ['b', 'b']
+    Examples:
+        >>> tree = Hierarchy.from_classes(["b > c", "a", "b > d"])
+        >>> head, features = Cascade(8, tree), torch.zeros(2, 8)
+        >>> head.loss(features, torch.tensor([0, 2])).backward()
+        >>> tree.decode(head.predict(features))
+        ['b', 'b']
     """
 
     rest: Tensor

@@ -81,9 +81,10 @@ class SetDistance(_NodeCounts):
         graph: The labels: a `LabelGraph` or a `Hierarchy`.
         ignore_nodes: The ids of nodes that do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c"])
-    >>> SetDistance(tree)(tree.encode_sets([["a", "b"]]), tree.encode_sets([["c"]]))
-    tensor(2.)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c"])
+        >>> SetDistance(tree)(tree.encode_sets([["a", "b"]]), tree.encode_sets([["c"]]))
+        tensor(2.)
     """
 
     higher_is_better = False

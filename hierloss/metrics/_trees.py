@@ -27,9 +27,10 @@ class Accuracy(TreeMetric):
         average: `"micro"` weighs rows alike; `"macro"` weighs alike the nodes that occur as a truth.
         ignore_index: A target whose rows do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> Accuracy(tree, average="macro")(tree.encode(["a", "a", "b"]), tree.encode(["a", "a", "c"]))
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> Accuracy(tree, average="macro")(tree.encode(["a", "a", "b"]), tree.encode(["a", "a", "c"]))
+        tensor(0.5000)
     """
 
     higher_is_better = True
@@ -76,9 +77,10 @@ class LevelAccuracy(_RowMean):
         level: From 1 to the tree's height.
         ignore_index: A target whose rows do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> LevelAccuracy(tree, level=1)(tree.encode(["d", "a"]), tree.encode(["c", "c"]))
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> LevelAccuracy(tree, level=1)(tree.encode(["d", "a"]), tree.encode(["c", "c"]))
+        tensor(0.5000)
     """
 
     plot_upper_bound = 1.0
@@ -98,9 +100,10 @@ class LevelAccuracy(_RowMean):
 class Correctness(_RowMean):
     """The share of rows whose answer is the truth or one of its ancestors, of which the root is one.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> Correctness(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> Correctness(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
+        tensor(0.5000)
     """
 
     plot_upper_bound = 1.0
@@ -117,9 +120,10 @@ class Correctness(_RowMean):
 class MeanDepth(_RowMean):
     """The mean level of the answers, right or wrong; the root's is 0.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> MeanDepth(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
-    tensor(1.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> MeanDepth(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
+        tensor(1.5000)
     """
 
     def __init__(self, tree: Hierarchy, *, ignore_index: int | None = -100, **kwargs: Any) -> None:
@@ -161,9 +165,10 @@ class TreeDistance(_Distance):
         tree: The labels.
         ignore_index: A target whose rows do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> TreeDistance(tree)(tree.encode(["b", "a"]), tree.encode(["c", "c"]))
-    tensor(2.)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> TreeDistance(tree)(tree.encode(["b", "a"]), tree.encode(["c", "c"]))
+        tensor(2.)
     """
 
     def __init__(self, tree: Hierarchy, *, ignore_index: int | None = -100, **kwargs: Any) -> None:
@@ -182,9 +187,10 @@ class TreeDistanceAtK(LogitMetric, _Distance):
         ignore_index: A target whose rows do not count.
         classes: The node id of each logit, if they are not in the order of `tree.labels`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> TreeDistanceAtK(tree, k=2)(torch.tensor([[0.0, 2.0, 1.0]]), tree.encode(["c"]))
-    tensor(1.)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> TreeDistanceAtK(tree, k=2)(torch.tensor([[0.0, 2.0, 1.0]]), tree.encode(["c"]))
+        tensor(1.)
     """
 
     def __init__(
@@ -272,9 +278,10 @@ class HierarchicalPrecision(_Overlap):
             mean over the nodes below the root that are on the path of some answer or truth.
         ignore_index: A target whose rows do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> HierarchicalPrecision(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
-    tensor(0.6667)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> HierarchicalPrecision(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
+        tensor(0.6667)
     """
 
     _weights = (1, 0)
@@ -285,9 +292,10 @@ class HierarchicalRecall(_Overlap):
 
     It takes the arguments of `HierarchicalPrecision`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> HierarchicalRecall(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
-    tensor(0.5000)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> HierarchicalRecall(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
+        tensor(0.5000)
     """
 
     _weights = (0, 1)
@@ -298,9 +306,10 @@ class HierarchicalFScore(_Overlap):
 
     It takes the arguments of `HierarchicalPrecision`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> HierarchicalFScore(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
-    tensor(0.5714)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> HierarchicalFScore(tree)(tree.encode(["b", "d"]), tree.encode(["c", "c"]))
+        tensor(0.5714)
     """
 
     _weights = (1, 1)
@@ -355,11 +364,12 @@ class ConfusionMatrix(TreeMetric):
         level: From 1 to the tree's height.
         ignore_index: A target whose rows do not count.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> ConfusionMatrix(tree, level=1)(tree.encode(["a", "d", ()]), tree.encode(["c", "c", "a"]))
-    tensor([[0, 0, 0],
-            [1, 0, 0],
-            [0, 1, 1]])
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> ConfusionMatrix(tree, level=1)(tree.encode(["a", "d", ()]), tree.encode(["c", "c", "a"]))
+        tensor([[0, 0, 0],
+                [1, 0, 0],
+                [0, 1, 1]])
     """
 
     def __init__(
@@ -427,9 +437,10 @@ class RankingError(LogitMetric):
         ignore_index: A target whose rows do not count.
         classes: The node id of each logit, if they are not in the order of `tree.labels`.
 
-    >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
-    >>> RankingError(tree)(torch.tensor([[1.0, 2.0, 0.0]]), tree.encode(["c"]))
-    tensor(0.1667)
+    Examples:
+        >>> tree = Hierarchy.from_paths(["a", "b > c", "b > d"])
+        >>> RankingError(tree)(torch.tensor([[1.0, 2.0, 0.0]]), tree.encode(["c"]))
+        tensor(0.1667)
     """
 
     higher_is_better = False
