@@ -362,7 +362,7 @@ class TrainerSettings:
     devices: Any = 1
     num_nodes: int = 1
     strategy: Any = "auto"
-    precision: Any = "auto"  # mixed on a GPU, else 32-true
+    precision: Any = "auto"  # mixed on a GPU, and to fine-tune on a CPU that has bfloat16
 
     def __post_init__(self) -> None:
         _at_least(1, "trainer.", self, "max_epochs", "num_nodes")

@@ -120,7 +120,7 @@ def given_settings(text: str, saved: dict[str, Any], now: dict[str, Any]) -> dic
     """
     if "plan" in saved:
         given = as_given(saved)
-        was_default = has_no_caps(text) and given["data"]["test_fraction"] == 0.1
+        was_default = is_before_format_5(text) and given["data"]["test_fraction"] == 0.1
         if was_default and now["data"]["test_fraction"] is None:
             given["data"]["test_fraction"] = None
         return given
@@ -146,8 +146,8 @@ def _is_format_1(config: str) -> bool:
     return config.startswith(f"{SETTINGS_HEADING}.\n")
 
 
-def has_no_caps(config: str) -> bool:
-    """Whether this config.yaml is of a run that treated very many rows as it did few."""
+def is_before_format_5(config: str) -> bool:
+    """Of a run's config.yaml. Such a run treated very many rows as it did few, and had no frozen stage."""
     return bool(re.match(rf"{SETTINGS_HEADING}(, format [234])?\.", config))
 
 
@@ -159,13 +159,15 @@ def upgraded_run(config: str, settings: Settings) -> tuple[Settings, Callable[..
     """The settings and the `split_corpus` with which to resume the run whose config.yaml has this text."""
     from hierloss._data.corpus import split_corpus
 
-    if not has_no_caps(config):
+    if not is_before_format_5(config):
         return settings, split_corpus
 
     def split_tenths(source: "Gathered", data: DataSettings, **options: Any) -> "Corpus":
         return split_corpus(source, _unset_to(data, val_fraction=0.1), **options)
 
     encoder, method = _unset_to(settings.encoder, names=False), _unset_to(settings.method, shortlist=0)
+    if re.search(rf"^  name: {TEXT_MODEL}$", config, re.MULTILINE):  # whatever the texts' script
+        encoder = _unset_to(encoder, name=TEXT_MODEL)
     settings = replace(
         settings, data=_unset_to(settings.data, test_fraction=0.1), encoder=encoder, method=method
     )

@@ -40,6 +40,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _float32():
+    """So that the tests do the same on every processor."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hierloss.training._plan.cpu_has_bfloat16", lambda: False)
+        yield
+
+
 @pytest.fixture(scope="module", params=["cpu", "device"])
 def either_path(request):
     """Runs a test twice on the CPU: with the CPU's short cuts, and with the operations that a GPU gets."""
@@ -164,6 +172,7 @@ def cli(capsys):
 def docs_folder(toy, tiny_encoder, tmp_path, monkeypatch):
     """A working folder with rows.csv, and a tiny encoder in place of the default."""
     from hierloss.encoders import _text
+    from hierloss.training import _plan
 
     shutil.copy(toy / "train.csv", tmp_path / "rows.csv")
     monkeypatch.chdir(tmp_path)
@@ -175,3 +184,4 @@ def docs_folder(toy, tiny_encoder, tmp_path, monkeypatch):
 
     for opener in ("open_pretrained", "ModelFiles"):
         monkeypatch.setattr(_text, opener, on_tiny(getattr(_text, opener)))
+    monkeypatch.setattr(_plan, "open_tokenizer", on_tiny(_plan.open_tokenizer))

@@ -1,5 +1,6 @@
 """Runs on real data sets, with the defaults."""
 
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -17,7 +18,8 @@ Figures = dict[str, float]
 
 
 def with_memory(measure: Callable[[], Figures]) -> Figures:
-    """For a fresh process."""
+    """For a fresh process, whose output goes nowhere: Omikuji's progress bars would bury the tables."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return measure() | {"peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
 
 

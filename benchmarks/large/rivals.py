@@ -23,6 +23,7 @@ def fit(library: str, texts: list[str], labels: list[list[str]]) -> Ranker:
 def _omikuji(rows: sparse.csr_matrix, labels: sparse.csr_matrix) -> Callable[..., list[list[int]]]:
     import omikuji
 
+    rows, labels = (x[rows.getnnz(1) > 0] for x in (rows, labels))  # it cannot read a row without features
     with TemporaryDirectory() as folder, (file := Path(folder, "rows.txt")).open("wb") as out:
         out.write(b"%d %d %d\n" % (*rows.shape, labels.shape[1]))
         dump_svmlight_file(rows, labels, out, multilabel=True)

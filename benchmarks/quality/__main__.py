@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.quality import office, partial, scratch, short_run, trainer
+from benchmarks.quality import fine_tuning, office, partial, scratch, short_run, trainer
 from benchmarks.quality import sets as label_sets
 from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.trials import DataSet
@@ -13,7 +13,7 @@ from hierloss.training._trainer import quietly
 
 TEXT_SETS = [
     *["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"],
-    *["ecoicop", "isco_job_titles", "msha", "mwpd_products"],
+    *["ecoicop", "isco_job_titles", "msha", "mwpd_products", "hwu64", "uk_soc", "hs"],
 ]
 TEXT_SYSTEMS = [
     "cascade",
@@ -41,6 +41,7 @@ TRUST = {
 SECTIONS = [
     "text",
     "trust",
+    "fine-tuning",
     "encoders",
     "taxonomy",
     "products",
@@ -77,6 +78,8 @@ def main() -> None:
             _text(text)
         if "trust" in args.sections and (text := sets(TEXT_SETS)):
             _trust(text)
+        if "fine-tuning" in args.sections:
+            _fine_tuning([(data, rows) for name, rows in fine_tuning.CUTS for data in sets([name])])
         if "linear" in args.sections and (numeric := sets(["clef", "lshtc_small"])):
             _linear(numeric)
         if "encoders" in args.sections and (two := sets(["isco_job_titles", "ecoicop"])):
@@ -116,6 +119,22 @@ def _text(sets: list[DataSet]) -> None:
                     *(" / ".join(format(x, style) for x in cell if x is not None) or "–" for cell in cells),
                 ]
             )
+
+
+def _fine_tuning(cuts: list[tuple[DataSet, int | None]]) -> None:
+    """A cell has the tree distance, how often the likeliest label is right, and the seconds."""
+
+    def cell(data: DataSet, rows: int | None, system: str) -> str:
+        if system == "SetFit" and not (rows and rows <= fine_tuning.FEW_ROWS):
+            return "–"
+        found = data.kept(
+            f"{system}, {rows or 'all'} rows", lambda: fine_tuning.figures(data.folder, rows, system)
+        )
+        return f"{found['tree_distance']:.3f}, {found['accuracy']:.1%}, {found['seconds']:.0f} s"
+
+    _header(["system", *(f"{data.name}, {rows:,} rows" if rows else data.name for data, rows in cuts)])
+    for system in fine_tuning.OWN | fine_tuning.RIVALS:
+        _row([system, *(cell(*cut, system) for cut in cuts)])
 
 
 def _linear(sets: list[DataSet]) -> None:

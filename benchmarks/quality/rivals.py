@@ -35,7 +35,7 @@ Predictor = Callable[[Rows], Tensor]  # a node for each row, or a logit for each
 
 class Rival(NamedTuple):
     fit: Callable[[Hierarchy, Rows, Rows, Any, int], Predictor]  # (tree, train, val, setting, seed)
-    grid: tuple[float, float, float]  # its most important hyperparameter, the best guess first
+    grid: tuple[float, ...]  # its most important hyperparameter, the best guess first
     needs_text: bool = False
     seeded: bool = False
 

@@ -28,7 +28,9 @@ def _tfidf_svm(tree: Hierarchy, train: Rows, val: Rows, c: float, seed: int) -> 
     # Kept sparse: LinearSVC's own dense weights for all labels would take gigabytes.
     weights, biases = zip(*((sparse.csr_array(svm.coef_), svm.intercept_[0]) for svm in svms), strict=True)
     weight = sparse.vstack(weights).T.tocsr()
-    return lambda rows: _of_all(tree, labels, (vectorizer.transform(rows.texts) @ weight).toarray() + biases)
+    return lambda rows: of_all_labels(
+        tree, labels, (vectorizer.transform(rows.texts) @ weight).toarray() + biases
+    )
 
 
 def _one_vs_rest(counts: sparse.csr_matrix, positive: np.ndarray, c: float) -> LinearSVC:
@@ -61,7 +63,7 @@ def _fasttext(tree: Hierarchy, train: Rows, val: Rows, epochs: int, seed: int) -
         model = fasttext.train_supervised(str(file), **options, seed=seed, thread=1, verbose=0)
     labels = torch.tensor([int(label.removeprefix("__label__")) for label in model.labels])
     weight = model.get_output_matrix().T
-    return lambda rows: _of_all(
+    return lambda rows: of_all_labels(
         tree, labels, np.stack([model.get_sentence_vector(spaced(text)) for text in rows.texts]) @ weight
     )
 
@@ -91,7 +93,7 @@ def _torch_text_classifiers(tree: Hierarchy, train: Rows, val: Rows, lr: float, 
     )
 
 
-def _of_all(tree: Hierarchy, labels: Tensor, scores: np.ndarray) -> Tensor:
+def of_all_labels(tree: Hierarchy, labels: Tensor, scores: np.ndarray) -> Tensor:
     """The scores of some labels as those of all. A label without training rows gets the lowest."""
     logits = torch.full((len(scores), len(tree.labels)), float(scores.min()))
     return logits.index_copy_(1, torch.searchsorted(tree.labels, labels), torch.from_numpy(scores).float())

@@ -1,4 +1,4 @@
-"""The demo's data: ICD-10-CM inclusion terms, labelled with their three-character categories."""
+"""The demo's data: ICD-10-CM's inclusion terms and subcategories, labelled with their categories."""
 
 import re
 from importlib.util import find_spec
@@ -33,7 +33,8 @@ def demo_data(data: DataSettings) -> TextData:
             span = block if "-" in block else f"{block}-{block}"  # a block of one has its category's code
             for category in icd.get_children(block, prioritize_blocks=True):
                 for code in [category, *icd.get_descendants(category)]:
-                    for term in icd.get_inclusion_term(code):
+                    is_subcategory = len(code) == len("I21.0")  # longer ones differ in little but the side
+                    for term in [title(code)] * is_subcategory + icd.get_inclusion_term(code):
                         categories.setdefault(term, category)
                         parents |= {span: chapter, category: span}
                         titles |= {span: title(block, block=True), category: title(category)}

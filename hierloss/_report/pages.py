@@ -53,7 +53,7 @@ _EXAMPLES = 10
 
 
 @contextmanager
-def _canvas(width: float, height: float) -> Iterator[tuple[Figure, Axes]]:
+def canvas(width: float, height: float) -> Iterator[tuple[Figure, Axes]]:
     """A figure of this size in inches, to be drawn and saved within the block."""
     with matplotlib.style.context(_SETTINGS, after_reset=True):
         figure = Figure(figsize=(width, height), layout="constrained")
@@ -63,7 +63,7 @@ def _canvas(width: float, height: float) -> Iterator[tuple[Figure, Axes]]:
 def tradeoff_plot(curve: list[OperatingPoint], default: OperatingPoint, field: str, label: str) -> str:
     """Correctness against another `field` of the points."""
     points = [point for point in curve if point.coverage > 0]
-    with _canvas(*_SIZE) as (figure, ax):
+    with canvas(*_SIZE) as (figure, ax):
         x, y = [getattr(point, field) for point in points], [point.correctness for point in points]
         ax.plot(x, y, color=BLUE, marker="o" if len(set(points)) < 10 else "", markersize=4)
         if default.coverage > 0:
@@ -85,7 +85,7 @@ def tradeoff_plot(curve: list[OperatingPoint], default: OperatingPoint, field: s
 def reliability_plot(bins: list[Bin]) -> str:
     """Correctness against stated confidence, with the range that chance allows."""
     _, stated, right, low, high = zip(*bins, strict=True)
-    with _canvas(*_SIZE) as (figure, ax):
+    with canvas(*_SIZE) as (figure, ax):
         ax.plot([0, 1], [0, 1], "--", color=MUTED, linewidth=1, label="Ideal")
         ax.vlines(stated, low, high, color=PALE_BLUE, linewidth=3)
         ax.plot(stated, right, "o", color=BLUE, markersize=5, label="This model")
@@ -100,7 +100,7 @@ def reliability_plot(bins: list[Bin]) -> str:
 
 def counts_plot(bins: list[Bin]) -> str:
     """The number of answers in each tenth of confidence."""
-    with _canvas(*_SIZE) as (figure, ax):
+    with canvas(*_SIZE) as (figure, ax):
         middles = [(min(int(group.confidence * 10), 9) + 0.5) / 10 for group in bins]
         bars = ax.bar(middles, [group.rows for group in bins], width=0.09, color=BLUE)
         ax.bar_label(bars, fmt="{:,.0f}", fontsize=7, padding=2)
@@ -117,7 +117,7 @@ def learning_plot(history: list[dict[str, float]], best_epoch: int, key: str, la
     values = {entry["epoch"]: entry[key] for entry in history if math.isfinite(entry.get(key, math.nan))}
     if not values:
         return None
-    with _canvas(*_SIZE) as (figure, ax):
+    with canvas(*_SIZE) as (figure, ax):
         marker = "o" if len(values) <= 30 else ""
         ax.plot(list(values), list(values.values()), color=BLUE, marker=marker, markersize=4)
         if best_epoch in values:
@@ -150,7 +150,7 @@ def write_comparison_plot(output: Output, results: DataFrame, distance: str = "t
         f"{mean:.3f}" + (f" ± {error:.3f}" if error else "") + f"  in {seconds:,.1f} s"
         for mean, error, seconds in zip(distances, errors, ranked["seconds"], strict=True)
     ]
-    with _canvas(8, 0.9 + 0.34 * len(ranked)) as (figure, ax):
+    with canvas(8, 0.9 + 0.34 * len(ranked)) as (figure, ax):
         colors = [BLUE if mean == distances.min() else PALE_BLUE for mean in distances]
         ax.barh(places, distances, height=0.62, color=colors)
         ax.hlines(places, distances - errors, distances + errors, color=INK, linewidth=1.5)

@@ -352,6 +352,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether its products are quicker than those of float32. Other CPUs emulate them, slowly."""
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
 def _computed_in(
     dtype: torch.dtype, device: torch.device, function: Callable[[Any], Tensor], inputs: Any
 ) -> Tensor:

@@ -5,12 +5,14 @@ their files hold, and those can name a kernel to download and run.
 """
 
 import json
+import re
 import sys
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +39,8 @@ _ACTIVATIONS = {cls.__name__: cls for cls in (nn.Identity, nn.Tanh, nn.ReLU, nn.
 @torch.inference_mode(False)
 def open_pretrained(name: str, *, revision: str | None, weights: bool) -> tuple[Any, Any]:
     """The tokenizer and the float32 model called `name`. The weights that it never uses are frozen."""
-    import transformers as hf  # takes seconds, which models of numeric features can do without
-
-    try:
-        config = read_config(name, revision=revision)
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer files")
+    with _refusing(name):
+        config, tokenizer = read_config(name, revision=revision), _tokenizer(name, revision)
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if weights:
             options |= {"revision": revision, "config": config}
@@ -58,12 +55,46 @@ def open_pretrained(name: str, *, revision: str | None, weights: bool) -> tuple[
             tensor.data = tensor.data.clone()  # or it stays mapped to its file, which Windows cannot replace
         freeze_unused(model)
         check_complete(model, absent)
+    return tokenizer, model
+
+
+def open_tokenizer(name: str) -> Any:
+    with _refusing(name):
+        return _tokenizer(name, None)
+
+
+def _tokenizer(name: str, revision: str | None) -> Any:
+    import transformers as hf  # takes seconds, which models of numeric features can do without
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer files")
+    return tokenizer
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ValueError(
             f"cannot load the encoder {name!r}; give a text model on huggingface.co or a folder ({reason})"
         ) from error
-    return tokenizer, model
+
+
+def unknown_script(tokenizer: Any, texts: Sequence[str]) -> str | None:
+    """What shows that a tokenizer lacks the script of a sample of these texts, if anything does.
+
+    A word of such a script is unknown, or takes a token for each letter or byte.
+    """
+    sample = islice(texts, 0, None, 1 + len(texts) // 2000)
+    words = [" ".join(re.findall(r"[^\W\d_]{2,}", text[:200])) for text in sample]
+    ids = list(chain(*tokenizer(words, add_special_tokens=False)["input_ids"]))
+    letters = sum(1 + (unicodedata.east_asian_width(c) == "W") for c in "".join(words) if c != " ")
+    if (unknown := ids.count(tokenizer.unk_token_id) / max(len(ids), 1)) > 0.1:
+        return f"{unknown:.0%} of the tokens are unknown"
+    return "it spells the words out" if len(ids) > 0.7 * letters else None
 
 
 def read_config(name: str, **hub_options: Any) -> Any:

@@ -1,8 +1,6 @@
 """Hugging Face models as text encoders."""
 
 import json
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
@@ -37,6 +35,7 @@ from hierloss.encoders._pretrained import (
     most_tokens,
     no_progress_bars,
     open_pretrained,
+    unknown_script,
     without_adapters,
 )
 
@@ -175,13 +174,7 @@ class TextEncoder(WhitenedEncoder):
                 f"{cut:.0%} of the texts are cut short at {self.max_length} tokens. "
                 "If their ends matter, raise encoder.max_length, as far as the model allows."
             )
-        # A word of a script that the tokenizer lacks is unknown, or takes a token for each letter or byte.
-        words = [" ".join(re.findall(r"[^\W\d_]{2,}", text[:200])) for text in texts]
-        ids = list(chain(*self.tokenizer(words, add_special_tokens=False)["input_ids"]))
-        letters = sum(1 + (unicodedata.east_asian_width(c) == "W") for c in "".join(words) if c != " ")
-        unknown = ids.count(self.tokenizer.unk_token_id) / max(len(ids), 1)
-        if unknown > 0.1 or len(ids) > 0.7 * letters:
-            sign = f"{unknown:.0%} of the tokens are unknown" if unknown > 0.1 else "it spells the words out"
+        if sign := unknown_script(self.tokenizer, texts):
             notes.append(
                 f"The encoder does not know these texts' script: {sign}. "
                 f"Try encoder=multilingual, which is {ENCODER_PRESETS['multilingual'].name}."

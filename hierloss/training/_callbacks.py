@@ -35,6 +35,7 @@ class BestEpoch(L.Callback):
     has a distance of NaN, and is kept only if none has one.
 
     Attributes:
+        epoch: That of the weights that are kept; 0 for the frozen model that fine-tuning has to beat.
         distance: The validation distance of the weights that are kept; infinite before there is one.
         figures: Each epoch's validation figures.
         borrowed: A fold's `figures`, which a stage without validation rows logs as its own.
@@ -55,7 +56,7 @@ class BestEpoch(L.Callback):
         trainer.should_stop |= any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if not (trainer.current_epoch or trainer.global_step):
+        if self.history and not (trainer.current_epoch or trainer.global_step):  # it is fitted anew
             self.history, self.weights, self.distance, self.score = [], {}, math.inf, math.inf
 
     def on_validation_epoch_end(self, trainer: L.Trainer, module: Any) -> None:
@@ -64,15 +65,17 @@ class BestEpoch(L.Callback):
         distance = float(trainer.callback_metrics[self.distance_key])
         score = float(trainer.callback_metrics[self.figure]) if self.figure else 0.0
         if score <= self.score:
-            unchanging = set(map(id, module.encoder.unchanging_state()))
-            state = module.state_dict(keep_vars=True)
-            changing = {
-                key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in unchanging
-            }
-            self.weights = {}  # which frees the earlier ones first
-            self.weights = {key: x.detach().to("cpu", copy=True) for key, x in changing.items()}
-            self.epoch, self.distance, self.score = trainer.current_epoch + 1, distance, score
+            self.keep(module, trainer.current_epoch + 1, distance, score)
         self._distances.append(distance)
+
+    def keep(self, module: Any, epoch: int, distance: float, score: float) -> None:
+        """Take this module's weights as the ones to beat."""
+        unchanging = set(map(id, module.encoder.unchanging_state()))
+        state = module.state_dict(keep_vars=True)
+        changing = {key: x for key, x in state.items() if isinstance(x, Tensor) and id(x) not in unchanging}
+        self.weights = {}  # which frees the earlier ones first
+        self.weights = {key: x.detach().to("cpu", copy=True) for key, x in changing.items()}
+        self.epoch, self.distance, self.score = epoch, distance, score
 
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         module.on_train_epoch_end()  # Lightning would call it, and so log the loss, only after this

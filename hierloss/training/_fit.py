@@ -135,6 +135,7 @@ def build_module(
 ) -> HierarchicalModule:
     """The `HierarchicalModule` that `hierloss.fit` would train with `folds=0`, for a Trainer of your own.
 
+    It is one stage, so its fine-tuning has no frozen model to start from or to beat.
     It has the recipe's method and rates, keeps its best epoch, and gives the recipe's limit on epochs as
     `.epochs`. It takes its seed from `data`. The other arguments are as for `fit`, and `options` are its
     `optimizer` and `scheduler`, and the options of those, of the encoder and of the method.
@@ -145,9 +146,8 @@ def build_module(
         raise TypeError(f"build_module has no argument {min(options)!r}")
     if not _reads_text(parts):
         raise ValueError("a TextDataModule needs an encoder that reads text; give yours reads_text = True")
-    plan = make_plan(
-        _recorded(Settings(seed=data.seed, data=data.settings, trainer=trainer, **parts)), data.corpus
-    )
+    settings = _recorded(Settings(seed=data.seed, data=data.settings, trainer=trainer, **parts))
+    plan = make_plan(settings, data.corpus, frozen_first=False)
     return HierarchicalModule.planned(plan, with_views(build_body(plan, data.store), plan, data.store))
 
 

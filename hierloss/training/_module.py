@@ -225,10 +225,7 @@ class HierarchicalModule(L.LightningModule):
         if body:
             body.use_mixed_precision("mixed" in self.trainer.precision)
         if data and isinstance(self.encoder, Encoder):
-            if choices := data.corpus.source.choices:
-                self._split_codes = _SplitCodes(data.tree, choices)
-            if not self._started:
-                self._start(data.store, body)
+            self.start(data.store)
             data.embed_frozen(self.encoder)
             if body and body.frozen:
                 self._fit_titles()
@@ -239,9 +236,13 @@ class HierarchicalModule(L.LightningModule):
             body.settle()
         self._started = True
 
-    def _start(self, store: FeatureStore, body: Encoder | None) -> None:
-        """Initialise the method from the class means, unless only the encoder trains."""
-        target = store.corpus.splits["train"].target[store.sample]
+    def start(self, store: FeatureStore) -> None:
+        """Start the method from the class means, once, unless only the encoder trains. It is not public."""
+        if choices := store.corpus.source.choices:
+            self._split_codes = _SplitCodes(store.corpus.tree, choices)
+        if self._started:
+            return
+        body, target = self._encoder.get_body(), store.corpus.splits["train"].target[store.sample]
         if body is None:
             features = torch.zeros(len(target), 0)
         elif body.is_settled() and not self._refits_whitening:
@@ -252,6 +253,7 @@ class HierarchicalModule(L.LightningModule):
             features = store.fit_whitening(body)
         if not is_frozen(self.method) or is_frozen(self.encoder):
             self._initialize(features, store.corpus.truth(target))
+        self._started = True
 
     def _fit_titles(self) -> None:
         if (data := self._data()) and (body := self._encoder.get_body()):

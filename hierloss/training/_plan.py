@@ -24,19 +24,22 @@ from hierloss._classifier.tasks import Task, task_of
 from hierloss._data.columns import Kind
 from hierloss._data.corpus import Corpus
 from hierloss._data.gather import Gathered
+from hierloss._data.inputs import SAMPLE_ROWS
 from hierloss._data.rows import given_labels
 from hierloss._data.targets import encode_labels
 from hierloss._settings import (
     ENCODER_PRESETS,
     METHOD_RATES,
     SCHEDULERS,
+    TEXT_MODEL,
     HeadedSettings,
     Settings,
     as_list,
     not_for_sets,
 )
-from hierloss.encoders._encoder import Encoder, fast_dtype, is_frozen
+from hierloss.encoders._encoder import Encoder, cpu_has_bfloat16, fast_dtype, is_frozen
 from hierloss.encoders._own import as_encoder, encoder_class, encoder_key
+from hierloss.encoders._pretrained import open_tokenizer, unknown_script
 from hierloss.methods import Cascade
 from hierloss.methods._keys import build_own_method
 from hierloss.training._callbacks import Scheduler
@@ -44,7 +47,9 @@ from hierloss.training._callbacks import Scheduler
 # The `encoder.*` settings that are no arguments of an encoder.
 RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos", "names")
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
-_LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
+_MODEL_RATES = {TEXT_MODEL: 2e-4, ENCODER_PRESETS["large"].name: 4e-5}
+_FROM_SCRATCH_RATE = 1e-3
+_MULTILINGUAL = ENCODER_PRESETS["multilingual"].name
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
 _MANY_ROWS = 8000  # from here on there are fewer folds, to save time
@@ -59,6 +64,8 @@ _PASSED_TO_FOLDS = (
     "gradient_clip_algorithm",
     "gradient_clip_val",
 )
+# Those that a frozen stage gets too: a run that is meant to be short should be so from its start.
+_PASSED_TO_FROZEN = ("fast_dev_run", "limit_train_batches", "max_steps", "max_time", "plugins")
 _FINAL_MODEL_ONLY = (
     "callbacks",
     "default_root_dir",
@@ -105,6 +112,7 @@ class Plan:
     keeps_best: bool  # or else the last epoch
     trainer: dict[str, Any]  # the arguments of Lightning's
     one_process: bool
+    frozen: "Plan | None" = None  # of the model that fine-tuning has to beat
     first_fold: "Plan | None" = None  # finds how long the last model trains
     fold_models: int = 0  # how many of the folds get a model
     record: dict[str, Any]  # the settings as they are used, for config.yaml and the loggers
@@ -138,6 +146,8 @@ class Plan:
             f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
         ]
+        if self.record["plan"]["chosen"].get("encoder.name") == _MULTILINGUAL:
+            lines.append("That encoder is multilingual, as the default does not know these texts' script.")
         if shortlist := self.record["method"].get("shortlist"):
             lines.append(f"A batch trains against its own labels and a shortlist of {shortlist:,} others.")
         if self.record["scheduler"]["_target_"]:
@@ -257,9 +267,17 @@ class _Choices:
 
 
 def make_plan(
-    settings: Settings, corpus: Corpus, earlier: Classifier | None = None, *, warm: bool = False
+    settings: Settings,
+    corpus: Corpus,
+    earlier: Classifier | None = None,
+    *,
+    warm: bool = False,
+    frozen_first: bool = True,
 ) -> Plan:
-    """`earlier` is the model to start from: with `warm` from all its weights, and otherwise from its body."""
+    """`earlier` is the model to start from: with `warm` from all its weights, and otherwise from its body.
+
+    `frozen_first` says whether fine-tuning may begin with a frozen stage.
+    """
     if settings.data.folds and not corpus.fold_count:
         raise ValueError(
             f"there are too few distinct rows for {settings.data.folds} folds; use fewer, or add rows"
@@ -269,17 +287,22 @@ def make_plan(
     given = earlier.encoder.get_body() if earlier else settings.given_encoder
     _choose_inherited(choices, settings, earlier, given, warm=warm)
     _choose_for_data(choices, settings, corpus)
+    if kind == "text" and encoder["name"] is None and _needs_multilingual(corpus):
+        choices.suggest("encoder", name=_MULTILINGUAL)
     if kind not in ("own", "spelling"):
         choices.suggest("encoder", **_defaults_of(encoder_class(kind)))
     choices.suggest("encoder", spelling=256, typos=0.3, freeze=False)
     frozen = _is_frozen(settings) or bool(encoder.get("freeze"))
+    fine_tunes = kind == "text" and not frozen
+    # Of more rows than a sample, the frozen features could fill a disk.
+    frozen_first &= fine_tunes and not warm and corpus.has_tuning_rows and corpus.rows["train"] <= SAMPLE_ROWS
     choices.suggest("method", hidden=512 if kind == "text" and frozen else 0)
     _choose_for_labels(choices, corpus)
     if not corpus.columns.sets:
         choices.suggest("method", **_defaults_of(Cascade))
     optimizer = _optimizer(settings.optimizer)
     factor = _SGD_FACTOR if optimizer.func is torch.optim.SGD else 1
-    _choose_rates(choices, given, _special_rates(settings, corpus), factor)
+    _choose_rates(choices, given, _special_rates(settings, corpus, frozen_first=frozen_first), factor)
 
     views = _views(encoder, method, corpus)
     if views and kind == "text" and "hidden" in method:
@@ -301,16 +324,37 @@ def make_plan(
         optimizer=optimizer,
         batch_size=choices.groups["data"]["batch_size"],
         workers=settings.data.num_workers,
-        **_length(choices, settings, corpus, fine_tunes=kind == "text" and not frozen),
+        **_length(choices, settings, corpus, fine_tunes=fine_tunes),
         keeps_best=not is_fixed_mlp,  # its decay keeps it from overfitting, so few rows would only add noise
-        trainer=_trainer(settings),
+        trainer=_trainer(settings, fine_tunes=fine_tunes),
         one_process=settings.trainer.one_process,
         record={},
     )
     plan.method(1, 0)  # so that its options are refused before an encoder is loaded
     if corpus.fold_count:
         plan = _with_folds(plan, corpus, is_fixed_mlp=is_fixed_mlp)
+    if frozen_first:
+        plan = replace(plan, frozen=_frozen_plan(settings, corpus, earlier, choices))
     return replace(plan, record=_record(settings, corpus, choices, plan))
+
+
+def _frozen_plan(settings: Settings, corpus: Corpus, earlier: Classifier | None, choices: _Choices) -> Plan:
+    """That of the same run with a frozen encoder, and with layers that take the same weights."""
+    encoder = _changed(settings.encoder, freeze=True, name=choices.groups["encoder"]["name"])
+    method = _changed(settings.method, hidden=choices.groups["method"].get("hidden"))
+    plan = make_plan(replace(settings, encoder=encoder, method=method), corpus, earlier)
+    passed = {key: x for key, x in plan.trainer.items() if key in _PASSED_TO_FROZEN}
+    trainer = plan.for_fold().trainer | passed | {"strategy": deepcopy(plan.trainer["strategy"])}
+    return replace(plan, trainer=trainer, record={})
+
+
+def _changed(group: Any, **values: Any) -> Any:
+    """A group of settings with those of these values that it has a place for."""
+    return replace(group, **{key: x for key, x in values.items() if hasattr(group, key)})
+
+
+def _needs_multilingual(corpus: Corpus) -> bool:
+    return bool(unknown_script(open_tokenizer(TEXT_MODEL), corpus.splits["train"].inputs))
 
 
 def _encoder_name(settings: Settings, encoder: dict[str, Any]) -> str:
@@ -378,9 +422,11 @@ def _label_count(corpus: Corpus) -> int:
     return len(corpus.tree) - 1 if corpus.columns.sets else len(corpus.tree.labels)
 
 
-def _special_rates(settings: Settings, corpus: Corpus) -> tuple[float, float] | None:
+def _special_rates(settings: Settings, corpus: Corpus, *, frozen_first: bool) -> tuple[float, float] | None:
     """AdamW's rate and weight decay, where they are not the usual ones."""
     rows = corpus.rows["train"]
+    if frozen_first and isinstance(settings.method, HeadedSettings):
+        return 7e-4, 0.0  # the spelling has been learnt, and a slow head leaves more for the encoder
     if not rows and settings.encoder.kind == "text" and isinstance(settings.method, HeadedSettings):
         return 1e-3, 0.0
     if settings.encoder.kind == "mlp" and _is_dense_sets(settings, corpus.source):
@@ -394,8 +440,8 @@ def _choose_rates(choices: _Choices, given: Any, special: tuple[float, float] | 
     """`factor` suits AdamW's rates to the optimiser."""
     encoder = choices.groups["encoder"]
     rate, decay = _ENCODER_RATES.get(encoder["kind"], (_FROM_SCRATCH_RATE, 0.01))
-    if encoder.get("name") == ENCODER_PRESETS["large"].name:
-        rate = _LARGE_RATE
+    if encoder.get("name") in _MODEL_RATES:
+        rate = _MODEL_RATES[encoder["name"]]
     elif given is not None and any(
         hasattr(x, "from_pretrained") and hasattr(x, "config") for x in given.modules()
     ):
@@ -558,7 +604,7 @@ def _length(choices: _Choices, settings: Settings, corpus: Corpus, *, fine_tunes
     return {"epochs": epochs, "stopping": stopping, "scheduler": None}
 
 
-def _trainer(settings: Settings) -> dict[str, Any]:
+def _trainer(settings: Settings, *, fine_tunes: bool) -> dict[str, Any]:
     options = {key: getattr(settings.trainer, key) for key in _TRAINER_SETTINGS} | settings.trainer_arguments
     if options["accelerator"] == "auto":
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
@@ -572,6 +618,8 @@ def _trainer(settings: Settings) -> dict[str, Any]:
             options["precision"] = (
                 "bf16-mixed" if fast_dtype(torch.device("cuda")) == torch.bfloat16 else "16-mixed"
             )
+        elif options["accelerator"] == "cpu" and fine_tunes and cpu_has_bfloat16():
+            options["precision"] = "bf16-mixed"
     return options
 
 
@@ -609,6 +657,11 @@ def _record(settings: Settings, corpus: Corpus, choices: _Choices, plan: Plan) -
         )
         length = f"{until}, for at most {plan.epochs} epochs"
     stages = [f"It trains {length}."]
+    if plan.frozen:
+        stages = [
+            "It trains the frozen model first, and keeps that unless it is beaten.",
+            f"It fine-tunes {length}.",
+        ]
     if plan.first_fold:
         stages = [
             f"It validates on {plan.fold_models} of {corpus.fold_count} folds.",

@@ -16,7 +16,7 @@ from torch import Tensor
 from hierloss._calibration.calibrator import is_correct
 from hierloss._calibration.promise import CUTS, Evidence, Refusal, acceptable_nodes
 from hierloss._classifier.archive import RULED, Archive
-from hierloss._classifier.cases import Answers, Cases
+from hierloss._classifier.cases import Answers, Cases, Reason
 from hierloss._classifier.classifier import Classifier
 from hierloss._classifier.decider import APPROXIMATE, Decider
 from hierloss._classifier.tasks import RANKED, score_table
@@ -96,14 +96,15 @@ class Results(ABC):
         """The epoch that was kept, the headline figures and five of the answers."""
         title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
         name, (answer, distance) = self.task.distance.replace("_", " "), self.constant
-        lines = [f"Kept epoch {self.best.epoch}.", "", score_table(title, self.scores)]
+        kept = f"epoch {self.best.epoch}" if self.best.epoch else "the frozen model, which no epoch beat"
+        lines = [f"Kept {kept}.", "", score_table(title, self.scores)]
         lines += [f"The best constant answer, {answer}, has a {name} of {distance:.3f}.", *self._remarks()]
         if self.earlier:
             lines.append(
                 f"On the same rows the earlier model has a {name} of {self.earlier[self.task.distance]:.3f}, "
                 f"and is exactly right on {self.earlier['accuracy']:.1%}."
             )
-        for row in torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist():
+        for row in self._example_rows():
             if self.texts:
                 lines += ["", shorten(self.texts[row], 100, placeholder="…"), *self._example(row)]
         return "\n".join(lines)
@@ -121,6 +122,9 @@ class Results(ABC):
 
     def _remarks(self) -> list[str]:
         return []
+
+    def _example_rows(self) -> list[int]:
+        return torch.linspace(0, len(self.target) - 1, 5).long().unique().tolist()
 
     @abstractmethod
     def _example(self, row: int) -> list[str]:
@@ -202,7 +206,22 @@ class _TreeResults(Results):
     def _remarks(self) -> list[str]:
         shares = {precision: self._coded(precision).share for precision in _FULL_CODE_PRECISIONS}
         coded = (f"{'refused' if x is None else format(x, '.1%')} at {p:.0%}" for p, x in shares.items())
-        return [f"Rows that get a full code, by precision: {', '.join(coded)}."]
+        lines = [f"Rows that get a full code, by precision: {', '.join(coded)}."]
+        for precision in (0.95, 0.9, 0.8):
+            if (point := self._promised(precision)) and point.coverage:
+                return [
+                    f"A precision of {precision:.0%} is granted: {point.coverage:.1%} of these rows get "
+                    f"an answer, and {point.correctness:.1%} of those are correct.",
+                    *lines,
+                ]
+        return lines
+
+    def _example_rows(self) -> list[int]:
+        """The first two that are exactly right, and the first that is broader, wrong and flagged."""
+        nodes, flagged = self.answers.nodes, self.answers.flagged
+        exact, correct = nodes == self.target, is_correct(self.tree, nodes, self.target)
+        kinds = {exact & ~flagged: 2, correct & ~exact & ~flagged: 1, ~correct & ~flagged: 1, flagged: 1}
+        return [row for kind, count in kinds.items() for row in kind.nonzero()[:count, 0].tolist()]
 
     def _example(self, row: int) -> list[str]:
         node, truth = self.answers.nodes[row], self.target[row]
@@ -211,6 +230,8 @@ class _TreeResults(Results):
             f"  answer: {self._brief(node)}"
             + (f" ({self.answers.confidence[row]:.0%} sure)" if is_answer else "")
         ]
+        if self.answers.flagged[row]:
+            lines[0] += f"; flagged for review ({Reason(int(self.answers.reason[row]))})"
         if node != truth:
             is_broader = is_answer and is_correct(self.tree, node, truth)
             lines.append(f"  {'within it' if is_broader else 'truth'}: {self._brief(truth)}")

@@ -11,7 +11,7 @@ from hierloss._classifier.decider import APPROXIMATE
 from hierloss._data.corpus import Corpus, read_source
 from hierloss._settings import Settings
 from hierloss._tables.spelling import printable
-from hierloss._upgrade import has_no_caps, upgraded_run
+from hierloss._upgrade import is_before_format_5, upgraded_run
 from hierloss.encoders._own import encoder_key
 from hierloss.methods._keys import method_key
 from hierloss.training._features import FeatureStore
@@ -83,12 +83,13 @@ def read_and_plan(settings: Settings, resumed_config: str = "") -> tuple[Corpus,
     source = source._replace(origin=source.origin.including(settings.start_from))
     start = Start(earlier, source) if earlier else None
     warm = bool(start and start.is_warm)
-    folds, note = choose_folds(settings, source, warm=warm, any_size=has_no_caps(resumed_config))
+    is_old = is_before_format_5(resumed_config)
+    folds, note = choose_folds(settings, source, warm=warm, any_size=is_old)
     source.notes.extend(filter(None, [note]))
     # A run that starts afresh may validate on rows that the earlier model has seen.
     seen = earlier.trained_on if earlier and (warm or folds) else None
     corpus = split(source, settings.data, earlier=seen, folds=folds)
-    return corpus, make_plan(settings, corpus, earlier, warm=warm), start
+    return corpus, make_plan(settings, corpus, earlier, warm=warm, frozen_first=not is_old), start
 
 
 def _say(text: str) -> None:

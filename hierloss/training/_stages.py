@@ -1,6 +1,7 @@
 """Carrying out a plan: building the encoder, and training its stages.
 
-A frozen encoder's features are cheap, so with folds every row can both validate and train.
+A frozen encoder's features are cheap, so with folds every row can both validate and train. For the same
+reason fine-tuning first trains the frozen model, and keeps that unless it is beaten.
 """
 
 import math
@@ -79,15 +80,45 @@ def train_stages(
     resume_from: Path | None = None,
     say: Say | None = None,
 ) -> tuple[HierarchicalModule, Folds | None]:
-    """Train any folds, and then the model itself with `trainer`."""
+    """Train any folds or the frozen model, and then the model itself with `trainer`."""
     folds = train_folds(plan, store, encoder.get_body(), say) if plan.first_fold else None
     plan = replace(plan, epochs=folds.epochs) if folds else plan
-    module = HierarchicalModule.planned(plan, encoder, *callbacks, refits_whitening=folds is not None)
+    if plan.frozen and not resume_from:  # a checkpoint holds what there is to beat
+        module = _after_frozen(plan, FeatureStore(store.corpus), encoder, callbacks, say)
+    else:
+        module = HierarchicalModule.planned(plan, encoder, *callbacks, refits_whitening=folds is not None)
     module.best.verbose, module.best.shows_limit = say is not None, bool(folds or not plan.stopping)
     if folds:
         module.best.borrowed = folds.first.figures
         module.load_state_dict(folds.tuned, strict=False)
     return _fit(plan, store, module, trainer, resume_from), folds
+
+
+def _after_frozen(
+    plan: Plan, store: FeatureStore, encoder: Encoder, callbacks: Sequence[L.Callback], say: Say | None
+) -> HierarchicalModule:
+    """The module to fine-tune, with the frozen model as its best so far.
+
+    It starts from that model, but for the head's weights on the body's features, which go back to the class
+    means. They fit the training rows so closely that the body would get little to learn from.
+    """
+    body = encoder.get_body()
+    assert plan.frozen and body
+    trained = [weight for weight in body.parameters() if weight.requires_grad]  # with adapters, only some
+    body.requires_grad_(False)
+    frozen = HierarchicalModule.planned(plan.frozen, encoder)
+    best = _fit(plan.frozen, store, frozen).best
+    module = HierarchicalModule.planned(plan, encoder, *callbacks)
+    module.start(store)  # while the rows' features are at hand
+    for weight, learnt in zip(module.method.parameters(), frozen.method.parameters(), strict=True):
+        if weight.shape[1:] == (encoder.out_features - 2 * encoder.matches,):
+            weight.data[:, body.out_features :] = learnt.data[:, body.out_features :]
+    for weight in trained:
+        weight.requires_grad_(True)
+    module.best.keep(frozen, 0, best.distance, best.score)
+    if say:
+        say(f"Frozen: validation {plan.task.distance.replace('_', ' ')} {best.distance:.3f}")
+    return module
 
 
 def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say | None) -> Folds:

@@ -85,7 +85,7 @@ def test_too_few_rows(tmp_path, rows, options):
 
 def test_the_demo_has_categories_under_blocks_and_chapters():
     corpus = read_corpus(DemoData(), "text")
-    assert 2000 < sum(corpus.rows.values()) < 3000
+    assert 3000 < sum(corpus.rows.values()) < 4000
     ancestors = corpus.tree.ancestors[corpus.tree.encode(["I21"])[0]]
     assert [corpus.tree.codes[node] for node in ancestors] == ["", "9", "I20-I25", "I21"]
 
