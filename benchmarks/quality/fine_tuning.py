@@ -30,7 +30,7 @@ _EPOCHS, _BATCH, _HEAD_RATE = 5, 32, 1e-2
 
 def _in_half() -> torch.autocast:
     """The rivals get the precision that hierloss chooses."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bfloat16())
+    return torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bfloat16(), cache_enabled=False)
 
 
 def _transformers(tree: Hierarchy, train: Rows, val: Rows, lr: float, seed: int) -> Predictor:
@@ -66,6 +66,7 @@ def _transformers(tree: Hierarchy, train: Rows, val: Rows, lr: float, seed: int)
         )
         trainer.remove_callback(hf.PrinterCallback)
         trainer.train()
+    trainer.args.train_sampling_strategy = "sequential"  # or `predict` would reorder the rows too
     return lambda rows: torch.from_numpy(trainer.predict(dataset(rows)).predictions)
 
 

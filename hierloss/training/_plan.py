@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 from lightning.pytorch.plugins import Precision
 from scipy import sparse
@@ -64,8 +65,16 @@ _PASSED_TO_FOLDS = (
     "gradient_clip_algorithm",
     "gradient_clip_val",
 )
-# Those that a frozen stage gets too: a run that is meant to be short should be so from its start.
-_PASSED_TO_FROZEN = ("fast_dev_run", "limit_train_batches", "max_steps", "max_time", "plugins")
+# Those that cut a run or its validation short, so that it could not be compared with a frozen one.
+_CUTTING = (
+    "check_val_every_n_epoch",
+    "fast_dev_run",
+    "limit_train_batches",
+    "limit_val_batches",
+    "max_steps",
+    "max_time",
+    "overfit_batches",
+)
 _FINAL_MODEL_ONLY = (
     "callbacks",
     "default_root_dir",
@@ -294,8 +303,7 @@ def make_plan(
     choices.suggest("encoder", spelling=256, typos=0.3, freeze=False)
     frozen = _is_frozen(settings) or bool(encoder.get("freeze"))
     fine_tunes = kind == "text" and not frozen
-    # Of more rows than a sample, the frozen features could fill a disk.
-    frozen_first &= fine_tunes and not warm and corpus.has_tuning_rows and corpus.rows["train"] <= SAMPLE_ROWS
+    frozen_first &= fine_tunes and not warm and _allows_frozen_stage(settings, corpus)
     choices.suggest("method", hidden=512 if kind == "text" and frozen else 0)
     _choose_for_labels(choices, corpus)
     if not corpus.columns.sets:
@@ -338,14 +346,22 @@ def make_plan(
     return replace(plan, record=_record(settings, corpus, choices, plan))
 
 
+def _allows_frozen_stage(settings: Settings, corpus: Corpus) -> bool:
+    """The frozen features of very many rows could fill a disk, and a spawned stage reports no score."""
+    spawns = any(word in str(settings.trainer.strategy) for word in ("spawn", "fork", "notebook"))
+    given, usual = settings.trainer_arguments, _defaults_of(Trainer)
+    is_cut = any(given.get(name, usual[name]) != usual[name] for name in _CUTTING)
+    return corpus.has_tuning_rows and corpus.rows["train"] <= SAMPLE_ROWS and not (is_cut or spawns)
+
+
 def _frozen_plan(settings: Settings, corpus: Corpus, earlier: Classifier | None, choices: _Choices) -> Plan:
     """That of the same run with a frozen encoder, and with layers that take the same weights."""
     encoder = _changed(settings.encoder, freeze=True, name=choices.groups["encoder"]["name"])
     method = _changed(settings.method, hidden=choices.groups["method"].get("hidden"))
-    plan = make_plan(replace(settings, encoder=encoder, method=method), corpus, earlier)
-    passed = {key: x for key, x in plan.trainer.items() if key in _PASSED_TO_FROZEN}
-    trainer = plan.for_fold().trainer | passed | {"strategy": deepcopy(plan.trainer["strategy"])}
-    return replace(plan, trainer=trainer, record={})
+    frozen = replace(settings, encoder=encoder, method=method, scheduler=SCHEDULERS["auto"])
+    plan, passed = make_plan(frozen, corpus, earlier), (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS, "plugins")
+    trainer = {key: x for key, x in plan.trainer.items() if key in passed}
+    return replace(plan, trainer=trainer | {"strategy": deepcopy(trainer["strategy"])}, record={})
 
 
 def _changed(group: Any, **values: Any) -> Any:

@@ -96,7 +96,8 @@ class Results(ABC):
         """The epoch that was kept, the headline figures and five of the answers."""
         title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
         name, (answer, distance) = self.task.distance.replace("_", " "), self.constant
-        kept = f"epoch {self.best.epoch}" if self.best.epoch else "the frozen model, which no epoch beat"
+        is_frozen = self.best.weights and not self.best.epoch
+        kept = "the frozen model, which no epoch beat" if is_frozen else f"epoch {self.best.epoch}"
         lines = [f"Kept {kept}.", "", score_table(title, self.scores)]
         lines += [f"The best constant answer, {answer}, has a {name} of {distance:.3f}.", *self._remarks()]
         if self.earlier:
@@ -220,8 +221,13 @@ class _TreeResults(Results):
         """The first two that are exactly right, and the first that is broader, wrong and flagged."""
         nodes, flagged = self.answers.nodes, self.answers.flagged
         exact, correct = nodes == self.target, is_correct(self.tree, nodes, self.target)
-        kinds = {exact & ~flagged: 2, correct & ~exact & ~flagged: 1, ~correct & ~flagged: 1, flagged: 1}
-        return [row for kind, count in kinds.items() for row in kind.nonzero()[:count, 0].tolist()]
+        kinds = [
+            (exact & ~flagged, 2),
+            (correct & ~exact & ~flagged, 1),
+            (~correct & ~flagged, 1),
+            (flagged, 1),
+        ]
+        return [row for kind, count in kinds for row in kind.nonzero()[:count, 0].tolist()]
 
     def _example(self, row: int) -> list[str]:
         node, truth = self.answers.nodes[row], self.target[row]

@@ -84,7 +84,8 @@ def train_stages(
     folds = train_folds(plan, store, encoder.get_body(), say) if plan.first_fold else None
     plan = replace(plan, epochs=folds.epochs) if folds else plan
     if plan.frozen and not resume_from:  # a checkpoint holds what there is to beat
-        module = _after_frozen(plan, FeatureStore(store.corpus), encoder, callbacks, say)
+        uncached = FeatureStore(store.corpus)  # fine-tuning leaves no vectors of users' texts on disk
+        module = _after_frozen(plan, uncached, encoder, callbacks, say)
     else:
         module = HierarchicalModule.planned(plan, encoder, *callbacks, refits_whitening=folds is not None)
     module.best.verbose, module.best.shows_limit = say is not None, bool(folds or not plan.stopping)
@@ -99,8 +100,9 @@ def _after_frozen(
 ) -> HierarchicalModule:
     """The module to fine-tune, with the frozen model as its best so far.
 
-    It starts from that model, but for the head's weights on the body's features, which go back to the class
-    means. They fit the training rows so closely that the body would get little to learn from.
+    It keeps the spelling and the other columns as that model learnt them, with the head's weights on them.
+    The rest of the head starts again from the class means: it fits the training rows so closely that the body
+    would get little to learn from.
     """
     body = encoder.get_body()
     assert plan.frozen and body
@@ -110,15 +112,20 @@ def _after_frozen(
     best = _fit(plan.frozen, store, frozen).best
     module = HierarchicalModule.planned(plan, encoder, *callbacks)
     module.start(store)  # while the rows' features are at hand
-    for weight, learnt in zip(module.method.parameters(), frozen.method.parameters(), strict=True):
-        if weight.shape[1:] == (encoder.out_features - 2 * encoder.matches,):
-            weight.data[:, body.out_features :] = learnt.data[:, body.out_features :]
+    for head, learnt in zip(_heads(module), _heads(frozen), strict=True):
+        head.weight.data[:, body.out_features :] = learnt.weight.data[:, body.out_features :]
     for weight in trained:
         weight.requires_grad_(True)
     module.best.keep(frozen, 0, best.distance, best.score)
     if say:
         say(f"Frozen: validation {plan.task.distance.replace('_', ' ')} {best.distance:.3f}")
     return module
+
+
+def _heads(module: HierarchicalModule) -> list[Any]:
+    """The built-in linear heads of its method."""
+    parts = [part for part in module.method.modules() if hasattr(part, "randomize")]
+    return [getattr(part, "head", part) for part in parts]
 
 
 def train_folds(plan: Plan, store: FeatureStore, body: Encoder | None, say: Say | None) -> Folds:

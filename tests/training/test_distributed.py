@@ -99,6 +99,8 @@ def test_two_processes_agree_with_one_on_the_same_model(cli, overrides, toy, tmp
     assert [file.parent.name for file in tmp_path.rglob("model.json")] == ["model"]
 
     together = HierarchicalModule.load_from_checkpoint(tmp_path / "checkpoints/last.ckpt")
+    best = torch.load(tmp_path / "checkpoints/last.ckpt")["callbacks"]["BestEpoch"]
+    together.load_state_dict(best["weights"], strict=False)  # which may be the frozen model's
     thresholds = together.method.decoder.thresholds.clone()
     data = TextDataModule(*(toy / f"{split}.csv" for split in ("train", "val", "test")))
     alone = together.classifier(data)

@@ -32,9 +32,23 @@ def test_the_frozen_model_is_kept_where_fine_tuning_does_harm(fit, tmp_path, cap
         assert model.probabilities(rows) == pytest.approx(frozen.probabilities(rows), abs=1e-4)
 
 
+def test_an_epoch_that_beats_the_frozen_model_is_kept(fit):
+    options = {"max_epochs": 4, "batch_size": 32, "method_options": {"hidden": 0}}
+    bare = {"spelling": 0, "words": 0}
+    frozen = fit(encoder_options=bare | {"freeze": True}, folds=0, **options).metrics
+    tuned = fit(encoder_options=bare | {"lr": 1e-2}, **options).metrics
+    assert tuned["best_epoch"] > 0 and tuned["val/tree_distance"] < frozen["val/tree_distance"]
+
+
 def test_the_frozen_stage_leaves_no_vectors_on_disk(fit, tmp_path):
     fit(encoder_options={}, max_epochs=1, cache_dir=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("cut", [{"max_steps": 3}, {"limit_val_batches": 0}])
+def test_a_run_that_is_cut_short_keeps_its_own_weights(fit, tiny_encoder, cut):
+    model = fit(encoder_options={}, max_epochs=1, trainer_options=cut)
+    assert model.encoder.text.cache_key() != TextEncoder(tiny_encoder).cache_key()
 
 
 def test_only_the_weights_that_were_to_train_are_thawed(toy, tiny_encoder):

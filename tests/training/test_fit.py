@@ -24,7 +24,7 @@ def test_fit_the_command_and_a_trainer_of_ones_own_give_the_same_model(
     rows, encoder, new = toy_rows(400), TextEncoder(tiny_encoder, freeze=freeze), toy_rows(200, 9).text
     rows.to_csv("rows.csv", index=False)
     settings = [f"encoder.name={tiny_encoder}", f"encoder.freeze={freeze}", "seed=3", "data.batch_size=40"]
-    printed = cli("train", "data=text", "data.train=rows.csv", *settings, "output_dir=run")
+    cli("train", "data=text", "data.train=rows.csv", *settings, "output_dir=run")
     expected = Classifier.load("run/model").predict(new, top_k=2)
 
     state = torch.get_rng_state()
@@ -37,16 +37,15 @@ def test_fit_the_command_and_a_trainer_of_ones_own_give_the_same_model(
     assert not torch.are_deterministic_algorithms_enabled()
     assert {file.name for file in tmp_path.iterdir()} == {"rows.csv", "run"}
 
-    if freeze:  # a Trainer of one's own has no folds
-        model = hierloss.fit(rows, encoder=encoder, seed=3, batch_size=40, folds=0, verbose=False)
-        expected = model.predict(new, top_k=2)
+    one_stage = {"folds": 0, "trainer_options": {"limit_val_batches": 1.0}}  # as under a Trainer of one's own
+    expected = hierloss.fit(rows, encoder=encoder, seed=3, batch_size=40, **one_stage).predict(new, top_k=2)
     data = TextDataModule(rows, seed=3, batch_size=40)
     module = build_module(data, encoder)
     L.Trainer(max_epochs=module.epochs, accelerator="cpu", logger=False, enable_progress_bar=False).fit(
         module, data
     )
     pd.testing.assert_frame_equal(module.classifier(data).predict(new, top_k=2), expected, check_exact=True)
-    assert freeze or printed.count("Epoch") == len(module.best.history) <= module.epochs
+    assert len(module.best.history) <= module.epochs
 
 
 def test_features_from_a_file_a_frame_or_arrays_give_the_commands_model(cli, tmp_path):

@@ -36,9 +36,9 @@ def kill():
     raise Killed
 
 
-def at_step(monkeypatch, step, action):
+def at_step(monkeypatch, step, action, in_any_stage=True):
     def hook(module, *_):
-        if module.global_step == step:
+        if module.global_step == step and (in_any_stage or not module.encoder.text.frozen):
             action()
 
     monkeypatch.setattr(HierarchicalModule, "on_train_batch_start", hook)
@@ -56,7 +56,7 @@ def test_a_killed_run_resumes_to_the_same_result(cli, overrides, run, tmp_path, 
         if moment == "saving":
             patch.setattr(Classifier, "save", lambda *_: kill())
         else:
-            at_step(patch, moment, kill)
+            at_step(patch, moment, kill, in_any_stage=moment == 3)
         with pytest.raises(Killed):
             main(command)
     assert ("Epoch 1/3" in cli(*command, "resume=true")) == (moment == 3)
@@ -157,7 +157,7 @@ def test_a_killed_overwrite_leaves_the_earlier_run_whole_and_can_be_resumed(cli,
     folder = shutil.copytree(run, tmp_path / "run")
     command = ["train", *overrides, f"output_dir={folder}", "seed=1"]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        at_step(patch, 20, kill)
+        at_step(patch, 20, kill, in_any_stage=False)
         main([*command, "overwrite=true"])
     assert contents(folder) == contents(run)
     assert "Epoch 1/3" not in cli(*command, "resume=true")

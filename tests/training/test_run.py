@@ -40,7 +40,8 @@ def test_a_run_leaves_its_outputs_and_keeps_its_best_epoch(run):
     assert found["test/tree_distance"] < 0.9
     assert found["test_theorem6/mean_depth"] != found["test/mean_depth"]
     best = torch.load(run / "checkpoints/last.ckpt")["callbacks"]["BestEpoch"]
-    assert found["val/tree_distance"] == min(epoch["val/tree_distance"] for epoch in best["history"])
+    assert found["val/tree_distance"] <= min(epoch["val/tree_distance"] for epoch in best["history"])
+    assert found["val/tree_distance"] == best["distance"]
     saved = load_file(run / "model/method.safetensors")
     assert torch.equal(saved["method.head.weight"], best["weights"]["method.head.weight"])
 

@@ -54,7 +54,7 @@ def test_a_run_from_an_earlier_model(cli, overrides, run, tmp_path):
         Classifier.load(folder / "model").predict(revised.text + " new", top_k=1)
         for folder in (run, tmp_path)
     )
-    assert list(after.top1.str.replace("Mammal > ", "")) == list(before.top1)
+    assert (after.top1.str.replace("Mammal > ", "") == before.top1).mean() > 0.99  # the trust is fitted anew
 
 
 def test_rows_that_any_earlier_model_trained_on_are_never_split_off(tmp_path, capsys):
