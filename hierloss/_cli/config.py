@@ -151,7 +151,7 @@ def _check_files(settings: Settings) -> None:
         files |= {Path(shards(x)[0]).expanduser(): key for x in names}
     for file, key in files.items():
         if not file.exists():
-            raise FileNotFoundError(f"there is no file {file}")
+            raise FileNotFoundError(f"there is no file {'that matches ' * ('*' in str(file))}{file}")
         is_table = key in ("train", "val", "test") and file.is_file()  # a pipe can be read only once
         if is_table and isinstance(data, TextData) and not settings.start_from:  # whose columns may serve
             columns = Columns(as_names(data.text or "text"), as_names(data.label or "label"), "text")

@@ -260,7 +260,7 @@ class Table:
         if (header := self.find(name)) is not None:
             return header
         hint = f"; the nearest is {quote(near)}" if (near := nearest(name, self.header)) else ""
-        if not near and isinstance(self.file, Path):
+        if not near and isinstance(self.file, Path) and self.file.suffix != ".parquet":
             hint = f" (the limit on rows above a header is {HEADER_WITHIN - 1})"
         raise ValueError(
             f"{self.file} has no column {name!r}; its columns are {quote_all(self.header, most=20)}{hint}"

@@ -48,8 +48,7 @@ from hierloss.training._callbacks import Scheduler
 # The `encoder.*` settings that are no arguments of an encoder.
 RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos", "names")
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
-_MODEL_RATES = {TEXT_MODEL: 2e-4, ENCODER_PRESETS["large"].name: 4e-5}
-_FROM_SCRATCH_RATE = 1e-3
+_LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
 _MULTILINGUAL = ENCODER_PRESETS["multilingual"].name
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
@@ -303,14 +302,13 @@ def make_plan(
     choices.suggest("encoder", spelling=256, typos=0.3, freeze=False)
     frozen = _is_frozen(settings) or bool(encoder.get("freeze"))
     fine_tunes = kind == "text" and not frozen
-    frozen_first &= fine_tunes and not warm and _allows_frozen_stage(settings, corpus)
     choices.suggest("method", hidden=512 if kind == "text" and frozen else 0)
     _choose_for_labels(choices, corpus)
     if not corpus.columns.sets:
         choices.suggest("method", **_defaults_of(Cascade))
     optimizer = _optimizer(settings.optimizer)
     factor = _SGD_FACTOR if optimizer.func is torch.optim.SGD else 1
-    _choose_rates(choices, given, _special_rates(settings, corpus, frozen_first=frozen_first), factor)
+    _choose_rates(choices, given, _special_rates(settings, corpus), factor)
 
     views = _views(encoder, method, corpus)
     if views and kind == "text" and "hidden" in method:
@@ -341,7 +339,7 @@ def make_plan(
     plan.method(1, 0)  # so that its options are refused before an encoder is loaded
     if corpus.fold_count:
         plan = _with_folds(plan, corpus, is_fixed_mlp=is_fixed_mlp)
-    if frozen_first:
+    if frozen_first and fine_tunes and not warm and _allows_frozen_stage(settings, corpus):
         plan = replace(plan, frozen=_frozen_plan(settings, corpus, earlier, choices))
     return replace(plan, record=_record(settings, corpus, choices, plan))
 
@@ -438,11 +436,9 @@ def _label_count(corpus: Corpus) -> int:
     return len(corpus.tree) - 1 if corpus.columns.sets else len(corpus.tree.labels)
 
 
-def _special_rates(settings: Settings, corpus: Corpus, *, frozen_first: bool) -> tuple[float, float] | None:
+def _special_rates(settings: Settings, corpus: Corpus) -> tuple[float, float] | None:
     """AdamW's rate and weight decay, where they are not the usual ones."""
     rows = corpus.rows["train"]
-    if frozen_first and isinstance(settings.method, HeadedSettings):
-        return 7e-4, 0.0  # the spelling has been learnt, and a slow head leaves more for the encoder
     if not rows and settings.encoder.kind == "text" and isinstance(settings.method, HeadedSettings):
         return 1e-3, 0.0
     if settings.encoder.kind == "mlp" and _is_dense_sets(settings, corpus.source):
@@ -456,8 +452,8 @@ def _choose_rates(choices: _Choices, given: Any, special: tuple[float, float] | 
     """`factor` suits AdamW's rates to the optimiser."""
     encoder = choices.groups["encoder"]
     rate, decay = _ENCODER_RATES.get(encoder["kind"], (_FROM_SCRATCH_RATE, 0.01))
-    if encoder.get("name") in _MODEL_RATES:
-        rate = _MODEL_RATES[encoder["name"]]
+    if encoder.get("name") == ENCODER_PRESETS["large"].name:
+        rate = _LARGE_RATE
     elif given is not None and any(
         hasattr(x, "from_pretrained") and hasattr(x, "config") for x in given.modules()
     ):
