@@ -13,7 +13,7 @@ from hierloss.training._trainer import quietly
 
 TEXT_SETS = [
     *["clinc150_small", "naics", "onet_titles", "onet_tasks", "wordnet_leaf"],
-    *["ecoicop", "isco_job_titles", "msha", "mwpd_products", "hwu64", "uk_soc", "hs"],
+    *["ecoicop", "isco_job_titles", "msha", "mwpd_products"],
 ]
 TEXT_SYSTEMS = [
     "cascade",
