@@ -30,10 +30,10 @@ def test_the_promise_and_the_confidence_follow_the_audit(coder, rows):
 
 def test_a_promise_for_use_within_a_node(coder):
     rows = office_rows(1500, 1).assign(Sector=lambda table: table.label.str[:2])
-    renewed, options = coder.calibrate(rows[:700], within="Sector"), {"precision": 0.97, "leaves_only": True}
+    renewed, options = coder.calibrate(rows[:700], within="Sector"), {"precision": 0.98, "leaves_only": True}
     with warnings.catch_warnings(action="error"):
         scores = renewed.evaluate(rows[700:], within="Sector", **options)
-    assert scores["answered_correctness"] > 0.96
+    assert scores["answered_correctness"] > 0.97
     assert scores["answered"] > coder.evaluate(rows[700:], **options)["answered"]
     with pytest.warns(UserWarning, match="not calibrated for use without --within"):
         renewed.predict(rows, **options)
