@@ -52,6 +52,7 @@ _LARGE_RATE, _FROM_SCRATCH_RATE = 4e-5, 1e-3
 _MULTILINGUAL = ENCODER_PRESETS["multilingual"].name
 _SGD_FACTOR = 100  # on AdamW's rates. The decays are divided by it, so that weights fade as fast
 _SMALL_TABLE = 10_000  # rows, up to which an MLP for sets trains for a fixed number of epochs
+_FEW_ROWS_A_LABEL = 20  # on average, below which fine-tuning has a slower head
 _MANY_ROWS = 8000  # from here on there are fewer folds, to save time
 _NO_FOLDS = 100_000  # and from here on none: there are rows to spare
 _MANY_LABELS, _SHORTLIST = 5000, 1024  # from which a batch trains against a shortlist, and its length
@@ -308,6 +309,9 @@ def make_plan(
         choices.suggest("method", **_defaults_of(Cascade))
     optimizer = _optimizer(settings.optimizer)
     factor = _SGD_FACTOR if optimizer.func is torch.optim.SGD else 1
+    frozen_first = frozen_first and fine_tunes and not warm and _allows_frozen_stage(settings, corpus)
+    if frozen_first and factor == 1 and isinstance(settings.method, HeadedSettings):
+        _choose_for_rare_labels(choices, corpus)
     _choose_rates(choices, given, _special_rates(settings, corpus), factor)
 
     views = _views(encoder, method, corpus)
@@ -339,7 +343,7 @@ def make_plan(
     plan.method(1, 0)  # so that its options are refused before an encoder is loaded
     if corpus.fold_count:
         plan = _with_folds(plan, corpus, is_fixed_mlp=is_fixed_mlp)
-    if frozen_first and fine_tunes and not warm and _allows_frozen_stage(settings, corpus):
+    if frozen_first:
         plan = replace(plan, frozen=_frozen_plan(settings, corpus, earlier, choices))
     return replace(plan, record=_record(settings, corpus, choices, plan))
 
@@ -430,6 +434,13 @@ def _choose_for_labels(choices: _Choices, corpus: Corpus) -> None:
     choices.suggest("encoder", names=takes_names and (has_titles or bool(method.get("shortlist"))))
     if encoder.get("names") and not takes_names:
         raise ValueError("encoder.names needs the spelling, and method=cascade or method=softmax")
+
+
+def _choose_for_rare_labels(choices: _Choices, corpus: Corpus) -> None:
+    """A head soon knows a few rows by heart, and would leave the encoder nothing to learn."""
+    if corpus.rows["train"] < _FEW_ROWS_A_LABEL * _label_count(corpus):
+        choices.suggest("method", lr=7e-4)
+        choices.suggest("encoder", lr=2e-4 if choices.groups["encoder"]["name"] == TEXT_MODEL else None)
 
 
 def _label_count(corpus: Corpus) -> int:

@@ -78,6 +78,12 @@ def test_the_plan_takes_a_multilingual_encoder_for_a_script_that_the_default_lac
         assert plan.encoder_name == TEXT_MODEL and "is multilingual" not in plan.describe()
 
 
+@pytest.mark.parametrize(("rows", "rates"), [(100, (7e-4, 2e-4)), (400, (3e-3, 1e-4))])
+def test_the_head_is_slower_where_labels_have_few_rows(rows, rates):
+    plan = read_and_plan(settings_of(train=toy_rows(rows)))[1]
+    assert (plan.rates["lr"], plan.rates["encoder_lr"]) == rates and plan.frozen.rates["lr"] == 3e-3
+
+
 def test_a_processor_with_bfloat16_fine_tunes_in_it(fit, monkeypatch, capsys):
     monkeypatch.setattr(_plan, "cpu_has_bfloat16", lambda: True)
     cpu = {"trainer_options": {"accelerator": "cpu"}, "max_epochs": 2, "batch_size": 32}
