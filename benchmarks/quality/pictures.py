@@ -30,7 +30,11 @@ def backing_off(ax: Axes, model: hierloss.Classifier, text: str) -> None:
         for node, height in zip(children, (1, 2, 0), strict=False):
             colour = BLUE if node in way else MUTED
             ax.plot(
-                [start[0], level - 0.38], [start[1], height], color=colour, lw=0.5 + 4 * p[node], zorder=0
+                [start[0], level - 0.38, level],
+                [start[1], height, height],
+                color=colour,
+                lw=0.5 + 4 * p[node],
+                zorder=0,
             )
             look = {"facecolor": BLUE if node == answer else PALE_BLUE if node in way else "white"}
             words = f"{fill(tree.names[node], 27, max_lines=2, placeholder='…')}\n{p[node]:.0%}"
@@ -60,7 +64,8 @@ def quality_and_time(ax: Axes, page: str) -> None:
     for name, (distance, seconds) in points.items():
         place, colour = (seconds, distance / points["hierloss"][0]), BLUE if "hierloss" in name else ORANGE
         ax.plot(*place, "o", color=colour, markersize=9)
-        ax.annotate(name, place, xytext=(0, 9), textcoords="offset points", ha="center", color=colour)
+        offset = (0, -15 if colour == BLUE else 9)
+        ax.annotate(name, place, xytext=offset, textcoords="offset points", ha="center", color=colour)
     ax.set(xscale="log", xlabel="CPU seconds to train", ylabel="Tree distance, to that of hierloss")
     ax.set_title(f"On {len(rows['hierloss'])} data sets; lower is better", loc="left")
     ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
