@@ -99,14 +99,14 @@ RIVALS = {
 OWN = {"hierloss": {}, "hierloss, frozen": {"encoder_options": {"freeze": True}}}
 
 
-def figures(folder: Path, rows: int | None, system: str, **options: Any) -> Figures:
-    """On the test rows, with the seconds of one run. `options` are further ones for `hierloss.fit`."""
+def figures(folder: Path, rows: int | None, system: str) -> Figures:
+    """On the test rows, with the seconds of one run."""
     tables = {}
     for split, most in ({"train": rows} | _MOST_ROWS).items():
         table = pd.read_csv(folder / f"{split}.csv.gz", dtype=str, keep_default_na=False)
         tables[split] = table.sample(frac=1, random_state=0)[:most]
     tree = read_hierarchy(folder / "taxonomy.txt")
-    measure = partial(_own, OWN[system] | options) if system in OWN else partial(_rival, RIVALS[system])
+    measure = partial(_own, OWN[system]) if system in OWN else partial(_rival, RIVALS[system])
     return measure(tree, **tables)
 
 

@@ -17,9 +17,8 @@ SCORED = 64  # labels that are scored for a row's answer
 _FEW = 2**14  # labels, up to which a search scores them all
 _PROBES = 12  # clusters that a search looks into
 _NEAR = 4  # relatives that each true label offers as rivals
-_SPOT_CHECK = (
-    1021  # every so many labels' weights show whether a head has changed; a prime, to avoid patterns
-)
+# Every so many labels' weights show whether a head has changed. It is a prime, to avoid patterns.
+_SPOT_CHECK = 1021
 _RARER = 1.25  # in training, clusters are made again after this many times as many changes
 
 

@@ -132,9 +132,7 @@ class Plan:
         A fold keeps its last epoch, as the final model does. An earlier one has smaller features and logits,
         so its temperature and its limits of familiar rows would not fit that model.
         """
-        trainer = {
-            key: x for key, x in self.trainer.items() if key in (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS)
-        }
+        trainer = _for_earlier_stage(self.trainer)
         return replace(self, trainer=trainer, record={}, first_fold=None, keeps_best=False, **changes)
 
     def as_built(self, encoder: Encoder) -> "Plan":
@@ -162,6 +160,11 @@ class Plan:
         if self.record["scheduler"]["_target_"]:
             lines.append(f"The rate follows {self.record['plan']['schedule']}.")
         return "\n  ".join([*lines, *self.record["plan"]["stages"]])
+
+
+def _for_earlier_stage(trainer: dict[str, Any], *more: str) -> dict[str, Any]:
+    """Those of the Trainer's arguments that a fold or the frozen stage gets too."""
+    return {key: x for key, x in trainer.items() if key in (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS, *more)}
 
 
 def input_kind(settings: Settings) -> Kind:
@@ -361,8 +364,8 @@ def _frozen_plan(settings: Settings, corpus: Corpus, earlier: Classifier | None,
     encoder = _changed(settings.encoder, freeze=True, name=choices.groups["encoder"]["name"])
     method = _changed(settings.method, hidden=choices.groups["method"].get("hidden"))
     frozen = replace(settings, encoder=encoder, method=method, scheduler=SCHEDULERS["auto"])
-    plan, passed = make_plan(frozen, corpus, earlier), (*_TRAINER_SETTINGS, *_PASSED_TO_FOLDS, "plugins")
-    trainer = {key: x for key, x in plan.trainer.items() if key in passed}
+    plan = make_plan(frozen, corpus, earlier)
+    trainer = _for_earlier_stage(plan.trainer, "plugins")
     return replace(plan, trainer=trainer | {"strategy": deepcopy(trainer["strategy"])}, record={})
 
 
