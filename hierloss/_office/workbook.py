@@ -57,7 +57,8 @@ class Ledger(NamedTuple):
 
         try:
             with Source(file).binary() as stream:
-                cells = CalamineWorkbook.from_filelike(stream).get_sheet_by_name(_LEDGER).to_python()
+                book = CalamineWorkbook.from_filelike(stream)
+                cells = book.get_sheet_by_name(_LEDGER, load_merged_cells=False).to_python()
             return Ledger(**json.loads(base64.b64decode("".join(str(row[0])[1:] for row in cells))))
         except (CalamineError, ValueError, TypeError):
             raise ValueError(

@@ -44,10 +44,10 @@ def read_sheets(source: Source) -> dict[str, Sheet]:
             book = CalamineWorkbook.from_filelike(trimmed)
         for about in book.sheets_metadata:
             if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible:
-                sheet = book.get_sheet_by_name(about.name)
+                sheet, merged = _with_merged_cells(book, about.name)
                 check_cells(source.file, cells := cells + sheet.height * sheet.width)
                 if sheet.start is not None:
-                    sheets[about.name] = _sheet(sheet, surveys.get(about.name, _Survey()))
+                    sheets[about.name] = _sheet(sheet, merged, surveys.get(about.name, _Survey()))
     except (CalamineError, ElementTree.ParseError, LookupError, *DAMAGED) as error:
         raise ValueError(f"{source.file} cannot be read as a workbook ({error}); save it again") from None
     if not sheets:
@@ -60,14 +60,24 @@ def note_on_broken(cells: list[str]) -> list[str]:
     return [f"Cells without a value, read as empty: {len(cells):,}: {listed}."] if cells else []
 
 
-def _sheet(sheet: Any, survey: "_Survey") -> Sheet:
+def _with_merged_cells(book: Any, name: str) -> tuple[Any, list[Any]]:
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # in an ods file
+        return book.get_sheet_by_name(name, load_merged_cells=False), []
+    return sheet, sheet.merged_cell_ranges
+
+
+def _sheet(sheet: Any, merged: list[Any], survey: "_Survey") -> Sheet:
     top, left = sheet.start
     rows = [[None if cell == "" else int_if_whole(cell) for cell in row] for row in sheet.to_python()]
     for line, column, number_format in survey.formats:
         with suppress(IndexError):
             if (value := (row := rows[line - 1 - top])[column - 1 - left]) is not None:
                 row[column - 1 - left] = Formatted(value, number_format)
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+    for (first, column), (last, _) in merged:
         if top <= first < top + len(rows) and left <= column < left + len(rows[0]):
             for row in rows[first + 1 - top : last + 1 - top]:
                 row[column - left] = rows[first - top][column - left]

@@ -1,6 +1,7 @@
 """Tables in other encodings, with stray quotes or broken cells, and past the limits."""
 
 import gzip
+import zipfile
 
 import pytest
 from xlsxwriter import Workbook
@@ -82,6 +83,20 @@ def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
         sheet.write("B5", "y")
 
     assert list(read_table(sheet_of(tmp_path / "t.xlsx", fill)).frame["label"]) == ["x", "x", "x", "y"]
+
+
+def test_an_ods_file_is_read(tmp_path):
+    spaces = " ".join(
+        f'xmlns:{x}="urn:oasis:names:tc:opendocument:xmlns:{x}:1.0"' for x in ("office", "table", "text")
+    )
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    row = f"<table:table-row>{cell}{cell}</table:table-row>"
+    table = f'<table:table table:name="rows">{row.format(*HEADER)}{row.format("a", "011")}</table:table>'
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        file.writestr("content.xml", f"<office:document-content {spaces}>{table}</office:document-content>")
+    assert read_table(tmp_path / "t.ods").frame.to_dict("list") == {"text": ["a"], "label": ["011"]}
 
 
 def test_cells_without_a_value_are_counted_and_named(tmp_path):

@@ -98,7 +98,11 @@ def test_types_survive_parquet_and_xlsx(tmp_path):
     for name in ("a.parquet", "b.xlsx"):
         write(tmp_path / name, read_table(tmp_path / "in.parquet"))
     assert parquet.read_table(tmp_path / "a.parquet").select(source.column_names).equals(source)
-    sheet = CalamineWorkbook.from_path(tmp_path / "b.xlsx").get_sheet_by_index(0).to_python()
+    sheet = (
+        CalamineWorkbook.from_path(tmp_path / "b.xlsx")
+        .get_sheet_by_index(0, load_merged_cells=False)
+        .to_python()
+    )
     assert sheet[1] == [1, 0.5, day, moment, str(2**60 + 1), "", 0, "", True]
     write(tmp_path / "c.parquet", read_table(tmp_path / "b.xlsx"), pd.DataFrame({"again": [1, 2, 3]}))
     assert parquet.read_table(tmp_path / "c.parquet").select(range(4)).equals(source.select(range(4)))
