@@ -48,13 +48,14 @@ def taxonomy_alone(folder: Path) -> dict[str, Figures]:
     return found
 
 
-def products(folder: Path) -> Figures:
+def products(folder: Path, encoder: str) -> Figures:
     """mwpd_products, fine-tuned with the shop's own category."""
     model = hierloss.fit(
         *(folder / f"{split}.csv.gz" for split in ("train", "val", "test")),
         text=["shop_category", "text"],
         categories="shop_category",
         taxonomy=folder / "taxonomy.txt",
+        encoder=encoder,
         encoder_options={"max_length": 40},
         max_epochs=3,
         verbose=False,

@@ -15,6 +15,7 @@ from hierloss._core.shortlist import Scored
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
 _MOST_LOGITS = 2**25  # that are held at once; one number is fitted as well on a part of the rows
+_NEAR_BOUNDS = -30.0, math.log(256)  # with no upper one, a few misses on sure rows would swamp the unsure
 _USUAL_WEIGHT = 4.0  # of a cosine beside logits, as a standard deviation
 
 
@@ -30,22 +31,30 @@ def fit_logit_scale(classes: Tensor, logits_of: Callable[[Tensor], Tensor], batc
 
 @torch.no_grad()
 def fit_method_scale(method: Any, batches: Batches) -> float:
-    """The same for the logits that a method has `scored`."""
-    return _best_scale(*_listed(method.tree.labels, method.scored, batches, method.scored_labels))
+    """The same for the logits that a method has `scored`, on the rows whose target is among those."""
+    logits, places = _listed(method.tree.labels, method.scored, batches, width := method.scored_labels)
+    is_listed = places < width
+    return _best_scale(logits[is_listed, :width], places[is_listed]) if is_listed.any() else 1.0
 
 
 @torch.no_grad()
-def fit_rest(method: Any, batches: Batches) -> float:
-    """What to add to the `rest` of a method's `Scored`, so that it is as likely as they are to miss."""
+def fit_near(method: Any, batches: Batches, scale: float) -> float:
+    """The `near` of `Search.with_rest` that makes the rest as likely as the lists are to miss.
+
+    The method's `scored` must be without one so far.
+    """
     from scipy.optimize import brentq
 
     logits, places = _listed(method.tree.labels, method.scored, batches, method.scored_labels)
-    is_listed = places < logits.shape[1] - 1
-    scale = _best_scale(logits[is_listed, :-1], places[is_listed]) if is_listed.any() else 1.0
-    odds = (scale * logits[:, -1] - (scale * logits[:, :-1]).logsumexp(1)).cpu().double()
-    missed = (int((~is_listed).sum()) + 0.5) / (len(odds) + 1)
-    ends = -float(odds.max()) - 40, -float(odds.min()) + 40
-    return brentq(lambda shift: float((odds + shift).sigmoid().mean()) - missed, *ends) / scale
+    logits = scale * logits.cpu().double()
+    least, spread = (logits[:, -2:] - logits[:, :-1].logsumexp(1, keepdim=True)).T
+    missed = (int((places == logits.shape[1] - 1).sum()) + 0.5) / (len(places) + 1)
+
+    def excess(near: float) -> float:
+        return float(spread.logaddexp(least + near).sigmoid().mean()) - missed
+
+    low, high = _NEAR_BOUNDS
+    return (low if excess(low) >= 0 else high if excess(high) <= 0 else brentq(excess, low, high)) / scale
 
 
 def _listed(

@@ -15,6 +15,7 @@ from hierloss._core.tree_module import Constant
 
 SCORED = 64  # labels that are scored for a row's answer
 _FEW = 2**14  # labels, up to which a search scores them all
+_SAMPLE = 1024  # labels, from which the clusters estimate the mass of those that are not scored
 _PROBES = 12  # clusters that a search looks into
 _NEAR = 4  # relatives that each true label offers as rivals
 # Every so many labels' weights show whether a head has changed. It is a prime, to avoid patterns.
@@ -151,6 +152,12 @@ class Clusters:
         best = scores.view(len(rows), probes * count).topk(count)
         return best.values, self._columns[places.view(len(rows), probes * count).gather(1, best.indices)]
 
+    @torch.no_grad()
+    def sample(self, rows: Tensor) -> Tensor:
+        """The same for some vectors from all groups."""
+        some = slice(None, None, max(1, len(self._bias) // _SAMPLE))
+        return F.linear(rows.float(), self._vectors[some], self._bias[some]).float()
+
 
 def _nearest(vectors: Tensor, centres: Tensor) -> Tensor:
     directions = F.normalize(centres)
@@ -178,16 +185,39 @@ class Search:
 
     def __call__(self, head: Any, features: Tensor, matches: Matches, count: int = SCORED) -> Scored:
         """Its `rest` is the least listed logit."""
+        return self._with_sample(head, features, matches, count)[0]
+
+    def with_rest(self, head: Any, features: Tensor, matches: Matches, near: Tensor, scale: Tensor) -> Scored:
+        """Its `rest` stands for the other labels in a softmax of the logits times `scale`.
+
+        It has their mass, as a sample of them shows it. For the likely labels that a sample or the search
+        misses, it also has the mass of a logit that is `near` more than the least listed one.
+        """
+        listed, sample = self._with_sample(head, features, matches, SCORED)
+        is_listed, others = sample > listed.rest, max(len(head.bias) - SCORED, 1e-30)
+        each = (others / (~is_listed).sum(1, keepdim=True).clamp_min(1)).log()
+        spread = (sample * scale).masked_fill(is_listed, -1e30).logsumexp(1, keepdim=True) + each
+        return listed._replace(
+            rest=torch.cat([spread, (listed.rest + near) * scale], 1).logsumexp(1, True) / scale
+        )
+
+    def _with_sample(
+        self, head: Any, features: Tensor, matches: Matches, count: int
+    ) -> tuple[Scored, Tensor]:
         count = min(count, len(head.bias))
         if len(head.bias) <= _FEW or torch.compiler.is_exporting():
-            best = matches.added_to(head.label_logits(features)).float().topk(count)
-            return Scored(best.indices, best.values, best.values[:, -1:])
-        found = self._current(head).search(head.centered(features), count)[1]
+            logits = matches.added_to(head.label_logits(features)).float()
+            best = logits.topk(count)
+            return Scored(best.indices, best.values, best.values[:, -1:]), logits
+        clusters, rows = self._current(head), head.centered(features)
+        found = clusters.search(rows, count)[1]
         any_others = torch.arange(count, device=found.device).expand_as(found)  # in case it found too few
         columns = torch.cat([found, matches.columns, any_others], 1).sort().values
         logits = logits_at(head, features, matches, columns)
         best = logits.masked_fill(F.pad(columns.diff() == 0, (1, 0)), -torch.inf).topk(count)
-        return Scored(columns.gather(1, best.indices), best.values, best.values[:, -1:])
+        return Scored(columns.gather(1, best.indices), best.values, best.values[:, -1:]), clusters.sample(
+            rows
+        )
 
     @torch.no_grad()
     def _current(self, head: Any) -> Clusters:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from hierloss._calibration.temperature import fit_method_scale, fit_rest
+from hierloss._calibration.temperature import fit_method_scale, fit_near
 from hierloss._core.chances import Chances, ListedChances
 from hierloss._core.coupled import CoupledStep
 from hierloss._core.decoder import CascadeDecoder, MajorityDecoder, Proposals
@@ -38,6 +38,7 @@ from hierloss.methods._method import Batches, Headed
 
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
+_OF_REST = ("rest", "rest_scale")  # the buffers with the `near` and the `scale` of `Search.with_rest`
 _NO_REST = -30.0  # on the logit of the labels that are not scored, if there are none
 
 
@@ -94,6 +95,7 @@ class Cascade(_HingeCascade):
     """
 
     rest: Tensor
+    rest_scale: Tensor
 
     def __init__(
         self,
@@ -137,7 +139,8 @@ class Cascade(_HingeCascade):
                 tree, shortlist, margin, cross_entropy, label_smoothing, self._targets.weight
             )
             rest = 0.0 if len(tree.labels) > SCORED else _NO_REST
-            self._add_buffer("rest", torch.tensor(rest, device="cpu"))  # see `fit_rest`
+            for name, value in zip(_OF_REST, (rest, 1.0), strict=True):
+                self._add_buffer(name, torch.tensor(value, device="cpu"))
         self._step = CoupledStep(tree, margin, cross_entropy)
         levels = tables_of(tree).membership.sum(1).float()  # in which each column takes part
         self._column_weights = Constant(levels * ((1 - cross_entropy) / tree.height))
@@ -196,9 +199,11 @@ class Cascade(_HingeCascade):
         for features, target in batches:
             check_rows(features, target)
             rows.append((features.reshape(-1, features.shape[-1]), self._exact(target).flatten()))
-        if self._sampled:
-            self.rest += fit_rest(self, rows)
         scale = fit_method_scale(self, rows)
+        if self._sampled:
+            self.rest_scale.fill_(scale)
+            self.rest.fill_(_NO_REST / scale)  # as `fit_near` needs
+            self.rest.fill_(fit_near(self, rows, scale))
         lists = (self.scored(features[target != -100]) for features, target in rows)
         self.decoder.imitate(
             (self._scores(x), Chances.of(self._tables(x.logits.device), x, scale).majority()) for x in lists
@@ -211,8 +216,7 @@ class Cascade(_HingeCascade):
     def scored(self, features: Tensor) -> Scored:
         if not self._sampled:
             return super().scored(features)
-        found = self._search(self.head, *self._split(features))
-        return found._replace(rest=found.rest + self.rest)
+        return self._search.with_rest(self.head, *self._split(features), self.rest, self.rest_scale)
 
     def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
         return (
@@ -226,10 +230,11 @@ class Cascade(_HingeCascade):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """The same weights serve with a shortlist and without."""
-        if not self._sampled:
-            state.pop(prefix + "rest", None)
-        elif prefix + "head.weight" in state:
-            state.setdefault(prefix + "rest", self._starting_values["rest"].cpu)
+        for name in _OF_REST:
+            if not self._sampled:
+                state.pop(prefix + name, None)
+            elif prefix + "head.weight" in state:
+                state.setdefault(prefix + name, self._starting_values[name].cpu)
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def _to_decode(self, features: Tensor) -> Scores:

@@ -178,3 +178,18 @@ def test_the_loss_of_sets_on_a_full_list_is_its_definition(ref, seed):
     assert_close(
         method.loss(features, target), (0.2 * logistic - 0.8 * (truth * logits.log_softmax(1)).sum()) / 9
     )
+
+
+@pytest.mark.parametrize("few", [2**14, 100])
+@pytest.mark.parametrize("sharpness", [0.5, 1.0])
+def test_an_unsure_row_is_no_surer_with_a_list_that_seldom_missed(monkeypatch, few, sharpness):
+    monkeypatch.setattr(shortlist, "_FEW", few)
+    whole, listed = twins(Hierarchy.from_classes([f"{x // 50} > {x}" for x in range(5000)]), 64)
+    sure, unsure = 20 * torch.randn(400, 8), 0.3 * torch.randn(50, 8)
+    with torch.no_grad():
+        drawn = (sharpness * whole.label_logits(sure)).softmax(1).multinomial(1)[:, 0]
+        listed.tune([(sure, rows := whole.tree.labels[drawn])])
+        scale, scored = fit_method_scale(listed, [(sure, rows)]), listed.eval().scored(unsure)
+        found = (scale * scored.with_rest).softmax(1)[:, 0]
+        exact = (scale * whole.label_logits(unsure)).softmax(1).gather(1, scored.columns[:, :1])[:, 0]
+    assert (found / exact).log2().abs().max() < 1
