@@ -45,6 +45,7 @@ from hierloss.methods import Cascade
 from hierloss.methods._keys import build_own_method
 from hierloss.training._callbacks import Scheduler
 
+_Rates = dict[str, tuple[float, float]]  # AdamW's rate and weight decay, for the method or the encoder
 # The `encoder.*` settings that are no arguments of an encoder.
 RUN_OPTIONS = ("kind", "lr", "weight_decay", "freeze", "spelling", "typos", "names")
 _ENCODER_RATES = {"text": (1e-4, 0.01), "mlp": (3e-3, 0.1)}  # AdamW's rate and weight decay
@@ -313,9 +314,9 @@ def make_plan(
     optimizer = _optimizer(settings.optimizer)
     factor = _SGD_FACTOR if optimizer.func is torch.optim.SGD else 1
     frozen_first = frozen_first and fine_tunes and not warm and _allows_frozen_stage(settings, corpus)
-    if frozen_first and factor == 1 and isinstance(settings.method, HeadedSettings):
-        _choose_for_rare_labels(choices, corpus)
-    _choose_rates(choices, given, _special_rates(settings, corpus), factor)
+    _choose_rates(
+        choices, given, _special_rates(settings, corpus, encoder, after_frozen=frozen_first), factor
+    )
 
     views = _views(encoder, method, corpus)
     if views and kind == "text" and "hidden" in method:
@@ -439,30 +440,30 @@ def _choose_for_labels(choices: _Choices, corpus: Corpus) -> None:
         raise ValueError("encoder.names needs the spelling, and method=cascade or method=softmax")
 
 
-def _choose_for_rare_labels(choices: _Choices, corpus: Corpus) -> None:
-    """A head soon knows a few rows by heart, and would leave the encoder nothing to learn."""
-    if corpus.rows["train"] < _FEW_ROWS_A_LABEL * _label_count(corpus):
-        choices.suggest("method", lr=7e-4)
-        choices.suggest("encoder", lr=2e-4 if choices.groups["encoder"]["name"] == TEXT_MODEL else None)
-
-
 def _label_count(corpus: Corpus) -> int:
     return len(corpus.tree) - 1 if corpus.columns.sets else len(corpus.tree.labels)
 
 
-def _special_rates(settings: Settings, corpus: Corpus) -> tuple[float, float] | None:
-    """AdamW's rate and weight decay, where they are not the usual ones."""
-    rows = corpus.rows["train"]
-    if not rows and settings.encoder.kind == "text" and isinstance(settings.method, HeadedSettings):
-        return 1e-3, 0.0
+def _special_rates(
+    settings: Settings, corpus: Corpus, encoder: dict[str, Any], *, after_frozen: bool
+) -> _Rates:
+    """Those that are not the usual ones."""
+    rows, is_headed = corpus.rows["train"], isinstance(settings.method, HeadedSettings)
+    if not rows and settings.encoder.kind == "text" and is_headed:
+        return {"method": (1e-3, 0.0)}
+    if after_frozen and is_headed and rows < _FEW_ROWS_A_LABEL * _label_count(corpus):
+        # A head soon knows a few rows by heart, and would leave the encoder nothing to learn.
+        return {"method": (7e-4, 0.0)} | ({"encoder": (2e-4, 0.01)} if encoder["name"] == TEXT_MODEL else {})
     if settings.encoder.kind == "mlp" and _is_dense_sets(settings, corpus.source):
         # Weights fade over about 16 epochs, and faster in a table that is wide for its length.
         width = corpus.splits["train"].inputs.shape[1]
-        return 1e-2, min(1, 1600 / rows) * (1 + 3 * min(width / rows, 1.5))
-    return None
+        return dict.fromkeys(
+            ("method", "encoder"), (1e-2, min(1, 1600 / rows) * (1 + 3 * min(width / rows, 1.5)))
+        )
+    return {}
 
 
-def _choose_rates(choices: _Choices, given: Any, special: tuple[float, float] | None, factor: float) -> None:
+def _choose_rates(choices: _Choices, given: Any, special: _Rates, factor: float) -> None:
     """`factor` suits AdamW's rates to the optimiser."""
     encoder = choices.groups["encoder"]
     rate, decay = _ENCODER_RATES.get(encoder["kind"], (_FROM_SCRATCH_RATE, 0.01))
@@ -472,10 +473,8 @@ def _choose_rates(choices: _Choices, given: Any, special: tuple[float, float] | 
         hasattr(x, "from_pretrained") and hasattr(x, "config") for x in given.modules()
     ):
         rate = _ENCODER_RATES["text"][0]
-    elif special and encoder["kind"] == "mlp":
-        rate, decay = special
-    usual = {"encoder": (rate, decay), "method": special or METHOD_RATES[choices.groups["method"]["name"]]}
-    for group, (rate, decay) in usual.items():
+    usual = {"encoder": (rate, decay), "method": METHOD_RATES[choices.groups["method"]["name"]]}
+    for group, (rate, decay) in (usual | special).items():
         choices.suggest(group, lr=float(f"{rate * factor:.6g}"), weight_decay=float(f"{decay / factor:.6g}"))
 
 
