@@ -40,11 +40,12 @@ TRUST = {
 }
 SECTIONS = [
     "text",
+    "softmax",
     "trust",
     "fine-tuning",
+    "large-encoder",
     "encoders",
     "taxonomy",
-    "products",
     "linear",
     "scratch",
     "trainer",
@@ -76,6 +77,8 @@ def main() -> None:
     with quietly():
         if "text" in args.sections and (text := sets(TEXT_SETS)):
             _text(text)
+        if "softmax" in args.sections and (text := sets([*TEXT_SETS, "hwu64", "uk_soc", "hs"])):
+            _against_softmax(text)
         if "trust" in args.sections and (text := sets(TEXT_SETS)):
             _trust(text)
         if "fine-tuning" in args.sections:
@@ -86,8 +89,8 @@ def main() -> None:
             _encoders(two)
         for data in sets(["naics", "isco_job_titles"]) if "taxonomy" in args.sections else ():
             _taxonomy_alone(data)
-        for data in sets(["mwpd_products"]) if "products" in args.sections else ():
-            _column(data, "fine-tuned", lambda data: office.products(data.folder))
+        for data in sets(list(fine_tuning.WITH_LARGE)) if "large-encoder" in args.sections else ():
+            _column(data, "encoder=large", lambda data: fine_tuning.WITH_LARGE[data.name](data.folder))
         if "scratch" in args.sections and (three := sets(["clef", "clinc150_small", "naics"])):
             _from_scratch(three)
         for data in sets(["clinc150_small"]) if "trainer" in args.sections else ():
@@ -119,6 +122,17 @@ def _text(sets: list[DataSet]) -> None:
                     *(" / ".join(format(x, style) for x in cell if x is not None) or "–" for cell in cells),
                 ]
             )
+
+
+def _against_softmax(sets: list[DataSet]) -> None:
+    def ratio(data: DataSet, split: str) -> float:
+        (cascade,), (softmax,) = (data.figures(system, 1) for system in ("cascade", "softmax"))
+        return cascade[f"{split}/tree_distance"] / softmax[f"{split}/tree_distance"]
+
+    _header(["`cascade` to `softmax`", *(data.name for data in sets), "geometric mean"])
+    for name, split in {"clean": "test", "with typos": "typos"}.items():
+        ratios = [ratio(data, split) for data in sets]
+        _row([name, *(f"{x:.3f}" for x in [*ratios, geometric_mean(ratios)])])
 
 
 def _fine_tuning(cuts: list[tuple[DataSet, int | None]]) -> None:

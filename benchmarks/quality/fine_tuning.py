@@ -1,6 +1,7 @@
 """Fine-tuning beside the frozen model, and beside other libraries with the same encoder."""
 
 import time
+from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import pandas as pd
 import torch
 import transformers as hf
+from sklearn.metrics import f1_score
 from torch import Tensor
 
 import hierloss
@@ -101,13 +103,16 @@ OWN = {"hierloss": {}, "hierloss, frozen": {"encoder_options": {"freeze": True}}
 
 def figures(folder: Path, rows: int | None, system: str) -> Figures:
     """On the test rows, with the seconds of one run."""
+    measure = partial(_own, OWN[system]) if system in OWN else partial(_rival, RIVALS[system])
+    return _on_cut(folder, rows, measure)
+
+
+def _on_cut(folder: Path, rows: int | None, measure: Callable[..., Figures]) -> Figures:
     tables = {}
     for split, most in ({"train": rows} | _MOST_ROWS).items():
         table = pd.read_csv(folder / f"{split}.csv.gz", dtype=str, keep_default_na=False)
         tables[split] = table.sample(frac=1, random_state=0)[:most]
-    tree = read_hierarchy(folder / "taxonomy.txt")
-    measure = partial(_own, OWN[system]) if system in OWN else partial(_rival, RIVALS[system])
-    return measure(tree, **tables)
+    return measure(read_hierarchy(folder / "taxonomy.txt"), **tables)
 
 
 def _own(
@@ -137,3 +142,36 @@ def _rival(rival: Rival, tree: Hierarchy, train: pd.DataFrame, **scored: pd.Data
 
     found, answers = min(map(attempt, rival.grid), key=lambda trial: trial[0]["val"])
     return found | figures_of(tree, test.target, *answers())
+
+
+def _products(folder: Path) -> Figures:
+    """With the shop's own category, and cut short enough for a CPU."""
+    model = hierloss.fit(
+        *(folder / f"{split}.csv.gz" for split in ("train", "val", "test")),
+        text=["shop_category", "text"],
+        categories="shop_category",
+        taxonomy=folder / "taxonomy.txt",
+        encoder="large",
+        encoder_options={"max_length": 40},
+        max_epochs=3,
+        verbose=False,
+    )
+    return _challenge_figures(model, pd.read_csv(folder / "test.csv.gz", keep_default_na=False))
+
+
+def _challenge_figures(model: hierloss.Classifier, test: pd.DataFrame) -> Figures:
+    """The challenge wants a full code for every row, so it gets the likeliest."""
+    tree, p = model.tree, torch.from_numpy(model.probabilities(test))
+    answers, truth = (
+        tree.ancestors[tree.leaves[p[:, tree.leaves].argmax(1)]],
+        tree.ancestors[tree.encode(test.label)],
+    )
+    levels = {f"F1, level {j}": f1_score(truth[:, j], answers[:, j], average="weighted") for j in (1, 2, 3)}
+    return levels | {"mean": sum(levels.values()) / 3, "tree distance": model.metrics["test/tree_distance"]}
+
+
+def _questions(folder: Path) -> Figures:
+    return _on_cut(folder, None, partial(_own, {"encoder": "large"}))
+
+
+WITH_LARGE = {"trec": _questions, "mwpd_products": _products}  # the runs with a base-sized encoder

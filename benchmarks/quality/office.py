@@ -4,8 +4,6 @@ import time
 from pathlib import Path
 
 import pandas as pd
-import torch
-from sklearn.metrics import f1_score
 
 import hierloss
 from benchmarks.quality.scoring import Figures, figures_of
@@ -46,29 +44,3 @@ def taxonomy_alone(folder: Path) -> dict[str, Figures]:
         name = "hierloss, with descriptions" if descriptions else "hierloss, from the titles"
         found[name] = {key: metrics[f"test/{key}"] for key in ("tree_distance", "accuracy")}
     return found
-
-
-def products(folder: Path, encoder: str) -> Figures:
-    """mwpd_products, fine-tuned with the shop's own category."""
-    model = hierloss.fit(
-        *(folder / f"{split}.csv.gz" for split in ("train", "val", "test")),
-        text=["shop_category", "text"],
-        categories="shop_category",
-        taxonomy=folder / "taxonomy.txt",
-        encoder=encoder,
-        encoder_options={"max_length": 40},
-        max_epochs=3,
-        verbose=False,
-    )
-    return challenge_figures(model, pd.read_csv(folder / "test.csv.gz", keep_default_na=False))
-
-
-def challenge_figures(model: hierloss.Classifier, test: pd.DataFrame) -> Figures:
-    """The challenge wants a full code for every row, so it gets the likeliest."""
-    tree, p = model.tree, torch.from_numpy(model.probabilities(test))
-    answers, truth = (
-        tree.ancestors[tree.leaves[p[:, tree.leaves].argmax(1)]],
-        tree.ancestors[tree.encode(test.label)],
-    )
-    levels = {f"F1, level {j}": f1_score(truth[:, j], answers[:, j], average="weighted") for j in (1, 2, 3)}
-    return levels | {"mean": sum(levels.values()) / 3, "tree distance": model.metrics["test/tree_distance"]}

@@ -17,6 +17,7 @@ from benchmarks.quality.text_rivals import TEXT_RIVALS
 from benchmarks.quality.typos import with_typos
 from hierloss._calibration.promise import Refusal
 from hierloss._cli.launch import compose_settings
+from hierloss._core.chances import Chances
 from hierloss._data.corpus import Corpus, read_corpus
 from hierloss._data.inputs import Texts
 from hierloss._data.splits import joined
@@ -102,7 +103,7 @@ class DataSet:
             model, found = results.model, {"seconds": time.process_time() - start}
             for name in {"test", "typos"} & self.data.corpus.splits.keys():
                 cases = self.data.cases(model.encoder, name)
-                p = torch.cat([beliefs.chances.p.cpu() for beliefs in model.decider.beliefs(cases)])
+                p = torch.cat([_of_all_labels(beliefs.chances) for beliefs in model.decider.beliefs(cases)])
                 figures = figures_of(
                     model.tree, cases.target, model.decider.answer(cases, AnswerOptions()).nodes, p
                 )
@@ -136,6 +137,12 @@ class DataSet:
         )
         yield best
         yield from (attempt(best["setting"], seed) for seed in range(1, seeds if rival.seeded else 1))
+
+
+def _of_all_labels(chances: Chances) -> torch.Tensor:
+    """With 0 for those off a shortlist."""
+    columns = torch.searchsorted(labels := chances.tables.labels, chances.nodes).expand_as(chances.p)
+    return chances.p.new_zeros(len(columns), len(labels)).scatter_(1, columns, chances.p).cpu()
 
 
 def _promised(results: Results) -> Figures:
