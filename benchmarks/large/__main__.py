@@ -27,7 +27,7 @@ def tables(data: Path) -> dict[str, dict[str, Callable[[], Figures]]]:
 
     return {
         "tib_sid": sets("tib_sid", spelling=SPELLING),
-        "ncbi_medic": sets("ncbi_medic", frozen=FROZEN, tuned={}),
+        "ncbi_medic": sets("ncbi_medic", frozen=FROZEN, fine_tuned={}),
         "wordnet_leaf": {"all labels": wordnet(0), "shortlist": wordnet(1024)},
         "own_model": {f"Cascade, {x:,} labels": partial(own_model, x) for x in (10**4, 10**5, 10**6)}
         | {"linear, 100,000 labels": partial(own_model, 10**5, linear=True)},

@@ -62,7 +62,9 @@ def main() -> None:
     parser.add_argument(
         "--cache", type=Path, default="runs/quality", help="finished cells; delete it to start anew"
     )
-    parser.add_argument("--finished", action="store_true", help="run no system: print the cells that exist")
+    parser.add_argument(
+        "--finished", action="store_true", help="in text, trust and linear, print only finished cells"
+    )
     args = parser.parse_args()
     if not (args.data / "data").is_dir():
         parser.error(f"{str(args.data)!r} lacks data/; name the right folder with --data")
@@ -144,7 +146,7 @@ def _fine_tuning(cuts: list[tuple[DataSet, int | None]]) -> None:
         found = data.kept(
             f"{system}, {rows or 'all'} rows", lambda: fine_tuning.figures(data.folder, rows, system)
         )
-        return f"{found['tree_distance']:.3f}, {found['accuracy']:.1%}, {found['seconds']:.0f} s"
+        return f"{found['tree_distance']:.3f}, {found['accuracy']:.1%}, {max(found['seconds'], 1):.0f} s"
 
     _header(["system", *(f"{data.name}, {rows:,} rows" if rows else data.name for data, rows in cuts)])
     for system in fine_tuning.OWN | fine_tuning.RIVALS:

@@ -67,7 +67,7 @@ def quality_and_time(ax: Axes, page: str) -> None:
         offset = (0, -15 if colour == BLUE else 9)
         ax.annotate(name, place, xytext=offset, textcoords="offset points", ha="center", color=colour)
     ax.set(xscale="log", xlabel="CPU seconds to train", ylabel="Tree distance, to that of hierloss")
-    ax.set_title(f"On {len(rows['hierloss'])} data sets; lower is better", loc="left")
+    ax.set_title(f"On {len(rows['hierloss'])} training sets; lower is better", loc="left")
     ax.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.margins(0.2)

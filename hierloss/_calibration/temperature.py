@@ -39,9 +39,9 @@ def fit_method_scale(method: Any, batches: Batches) -> float:
 
 @torch.no_grad()
 def fit_near(method: Any, batches: Batches, scale: float) -> float:
-    """The `near` of `Search.with_rest` that makes the rest as likely as the lists are to miss.
+    """The `near` of `Search.with_estimated_rest` that makes the rest as likely as the lists are to miss.
 
-    The method's `scored` must be without one so far.
+    The method's own `near` must add no mass yet.
     """
     from scipy.optimize import brentq
 
@@ -54,7 +54,7 @@ def fit_near(method: Any, batches: Batches, scale: float) -> float:
         return float(spread.logaddexp(least + near).sigmoid().mean()) - missed
 
     low, high = _NEAR_BOUNDS
-    return (low if excess(low) >= 0 else high if excess(high) <= 0 else brentq(excess, low, high)) / scale
+    return low if excess(low) >= 0 else high if excess(high) <= 0 else brentq(excess, low, high)
 
 
 def _listed(

@@ -5,6 +5,7 @@ A label is known here by its *column*, its place among a head's outputs.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -185,39 +186,40 @@ class Search:
 
     def __call__(self, head: Any, features: Tensor, matches: Matches, count: int = SCORED) -> Scored:
         """Its `rest` is the least listed logit."""
-        return self._with_sample(head, features, matches, count)[0]
+        return self._search(head, features, matches, count)[0]
 
-    def with_rest(self, head: Any, features: Tensor, matches: Matches, near: Tensor, scale: Tensor) -> Scored:
+    def with_estimated_rest(
+        self, head: Any, features: Tensor, matches: Matches, near: Tensor, scale: Tensor
+    ) -> Scored:
         """Its `rest` stands for the other labels in a softmax of the logits times `scale`.
 
         It has their mass, as a sample of them shows it. For the likely labels that a sample or the search
-        misses, it also has the mass of a logit that is `near` more than the least listed one.
+        misses, it also has exp(`near`) times the mass of the least listed label.
         """
-        listed, sample = self._with_sample(head, features, matches, SCORED)
-        is_listed, others = sample > listed.rest, max(len(head.bias) - SCORED, 1e-30)
+        listed, sampled = self._search(head, features, matches, SCORED)
+        is_listed, others = (sample := sampled()) > listed.rest, max(len(head.bias) - SCORED, 1e-30)
         each = (others / (~is_listed).sum(1, keepdim=True).clamp_min(1)).log()
         spread = (sample * scale).masked_fill(is_listed, -1e30).logsumexp(1, keepdim=True) + each
-        return listed._replace(
-            rest=torch.cat([spread, (listed.rest + near) * scale], 1).logsumexp(1, True) / scale
-        )
+        parts = torch.cat([spread, listed.rest * scale + near], 1)
+        return listed._replace(rest=parts.logsumexp(1, keepdim=True) / scale)
 
-    def _with_sample(
+    def _search(
         self, head: Any, features: Tensor, matches: Matches, count: int
-    ) -> tuple[Scored, Tensor]:
+    ) -> tuple[Scored, Callable[[], Tensor]]:
+        """The list, and what gives the logits of a sample of all labels."""
         count = min(count, len(head.bias))
         if len(head.bias) <= _FEW or torch.compiler.is_exporting():
             logits = matches.added_to(head.label_logits(features)).float()
             best = logits.topk(count)
-            return Scored(best.indices, best.values, best.values[:, -1:]), logits
+            return Scored(best.indices, best.values, best.values[:, -1:]), lambda: logits
         clusters, rows = self._current(head), head.centered(features)
         found = clusters.search(rows, count)[1]
         any_others = torch.arange(count, device=found.device).expand_as(found)  # in case it found too few
         columns = torch.cat([found, matches.columns, any_others], 1).sort().values
         logits = logits_at(head, features, matches, columns)
         best = logits.masked_fill(F.pad(columns.diff() == 0, (1, 0)), -torch.inf).topk(count)
-        return Scored(columns.gather(1, best.indices), best.values, best.values[:, -1:]), clusters.sample(
-            rows
-        )
+        listed = Scored(columns.gather(1, best.indices), best.values, best.values[:, -1:])
+        return listed, lambda: clusters.sample(rows)
 
     @torch.no_grad()
     def _current(self, head: Any) -> Clusters:

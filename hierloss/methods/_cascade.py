@@ -38,8 +38,8 @@ from hierloss.methods._method import Batches, Headed
 
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
-_OF_REST = ("rest", "rest_scale")  # the buffers with the `near` and the `scale` of `Search.with_rest`
-_NO_REST = -30.0  # on the logit of the labels that are not scored, if there are none
+_OF_REST = ("rest", "rest_scale")  # buffers: the `near` and the `scale` of `Search.with_estimated_rest`
+_NO_REST = -30.0  # a `near` that adds no mass
 
 
 class Outputs(NamedTuple):
@@ -202,7 +202,7 @@ class Cascade(_HingeCascade):
         scale = fit_method_scale(self, rows)
         if self._sampled:
             self.rest_scale.fill_(scale)
-            self.rest.fill_(_NO_REST / scale)  # as `fit_near` needs
+            self.rest.fill_(_NO_REST)  # as `fit_near` needs
             self.rest.fill_(fit_near(self, rows, scale))
         lists = (self.scored(features[target != -100]) for features, target in rows)
         self.decoder.imitate(
@@ -216,7 +216,7 @@ class Cascade(_HingeCascade):
     def scored(self, features: Tensor) -> Scored:
         if not self._sampled:
             return super().scored(features)
-        return self._search.with_rest(self.head, *self._split(features), self.rest, self.rest_scale)
+        return self._search.with_estimated_rest(self.head, *self._split(features), self.rest, self.rest_scale)
 
     def logits_at(self, features: Tensor, columns: Tensor) -> Tensor:
         return (

@@ -31,8 +31,8 @@ class BestEpoch(L.Callback):
 
     Without a `figure` it keeps the last weights.
 
-    Both are part of the checkpoint, so one file is enough to resume from. An epoch without a validation
-    has a distance of NaN, and is kept only if none has one.
+    The history and those weights are part of the checkpoint, so one file is enough to resume from. An epoch
+    without a validation has a distance of NaN, and is kept only if none has one.
 
     Attributes:
         epoch: That of the weights that are kept; 0 for the frozen model that fine-tuning has to beat.
@@ -64,7 +64,8 @@ class BestEpoch(L.Callback):
             return
         distance = float(trainer.callback_metrics[self.distance_key])
         score = float(trainer.callback_metrics[self.figure]) if self.figure else 0.0
-        if score <= self.score:
+        is_frozen = self.weights and not self.epoch  # and a tie does not beat that model
+        if score < self.score or (score == self.score and not is_frozen):
             self.keep(module, trainer.current_epoch + 1, distance, score)
         self._distances.append(distance)
 

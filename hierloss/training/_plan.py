@@ -125,6 +125,7 @@ class Plan:
     frozen: "Plan | None" = None  # of the model that fine-tuning has to beat
     first_fold: "Plan | None" = None  # finds how long the last model trains
     fold_models: int = 0  # how many of the folds get a model
+    is_for_script: bool = False  # whether the encoder was chosen for the texts' script
     record: dict[str, Any]  # the settings as they are used, for config.yaml and the loggers
 
     def for_fold(self, **changes: Any) -> "Plan":
@@ -154,7 +155,7 @@ class Plan:
             f"Plan: the encoder {encoder} and the method {self.method_name}.",
             f"{optimizer} at a rate of {rates}, in batches of {self.batch_size}.",
         ]
-        if self.record["plan"]["chosen"].get("encoder.name") == _MULTILINGUAL:
+        if self.is_for_script:
             lines.append("That encoder is multilingual, as the default does not know these texts' script.")
         if shortlist := self.record["method"].get("shortlist"):
             lines.append(f"A batch trains against its own labels and a shortlist of {shortlist:,} others.")
@@ -300,7 +301,7 @@ def make_plan(
     given = earlier.encoder.get_body() if earlier else settings.given_encoder
     _choose_inherited(choices, settings, earlier, given, warm=warm)
     _choose_for_data(choices, settings, corpus)
-    if kind == "text" and encoder["name"] is None and _needs_multilingual(corpus):
+    if is_for_script := kind == "text" and encoder["name"] is None and _needs_multilingual(corpus):
         choices.suggest("encoder", name=_MULTILINGUAL)
     if kind not in ("own", "spelling"):
         choices.suggest("encoder", **_defaults_of(encoder_class(kind)))
@@ -342,6 +343,7 @@ def make_plan(
         keeps_best=not is_fixed_mlp,  # its decay keeps it from overfitting, so few rows would only add noise
         trainer=_trainer(settings, fine_tunes=fine_tunes),
         one_process=settings.trainer.one_process,
+        is_for_script=is_for_script,
         record={},
     )
     plan.method(1, 0)  # so that its options are refused before an encoder is loaded

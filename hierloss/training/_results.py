@@ -97,7 +97,11 @@ class Results(ABC):
         title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
         name, (answer, distance) = self.task.distance.replace("_", " "), self.constant
         is_frozen = self.best.weights and not self.best.epoch
-        kept = "the frozen model, which no epoch beat" if is_frozen else f"epoch {self.best.epoch}"
+        kept = (
+            f"the frozen model, which no epoch beat on {self.best.figure}"
+            if is_frozen
+            else f"epoch {self.best.epoch}"
+        )
         lines = [f"Kept {kept}.", "", score_table(title, self.scores)]
         lines += [f"The best constant answer, {answer}, has a {name} of {distance:.3f}.", *self._remarks()]
         if self.earlier:
