@@ -13,7 +13,7 @@ QUICK := core/test_hierarchy core/test_loss core/test_decoder data/test_corpus d
 # Only the modules that get imported are compiled, which pays only if their bytecode is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs pictures test test-quick test-gpu benchmark-large benchmark-office benchmark-quality benchmark-speed
+.PHONY: demo docs lint pictures test test-quick test-gpu benchmark-large benchmark-office benchmark-quality benchmark-speed
 
 demo: .venv/.demo
 	$(BIN)/python train.py
@@ -27,11 +27,13 @@ docs: .venv/.test
 pictures: .venv/.benchmarks
 	$(BIN)/python -m benchmarks.quality.pictures $(ARGS)
 
-test: .venv/.test docs
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -n 2
 	$(BIN)/lint-imports
+
+test: lint docs
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The mathematics, the reading of rows, and whole runs on features and on texts.
@@ -70,7 +72,7 @@ benchmark-speed: .venv/.benchmarks
 	touch $@
 
 .venv/.test: pyproject.toml .venv/.torch
-	$(INSTALL) $(TORCH) --editable '.[demo,notebooks,onnx,optuna,serve,triton]' --group test
+	$(INSTALL) $(TORCH) --editable '.[demo,onnx,optuna,serve,triton]' --group test
 	touch $@
 
 .venv/.benchmarks: pyproject.toml .venv/.torch

@@ -19,6 +19,17 @@ settings.load_profile("quick")
 gc.set_threshold(100_000)  # with torch loaded, the usual collections take an eighth of the tests' time
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # some libraries collect again and again, and would walk all modules each time
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +57,17 @@ def _float32():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hierloss.training._plan.cpu_has_bfloat16", lambda: False)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def draw_plot():
+    """A page's plots are made but not rendered, which is slow. Gives what renders one, for `tests/report`."""
+    from hierloss._report import pages
+
+    with pytest.MonkeyPatch.context() as patch:
+        real = pages._data_url
+        patch.setattr(pages, "_data_url", lambda figure: "data:,")
+        yield real
 
 
 @pytest.fixture(scope="module", params=["cpu", "device"])

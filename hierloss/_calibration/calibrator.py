@@ -170,10 +170,13 @@ class Calibrator(TreeModule):
         leaves_only: bool = False,
         unchecked: Tensor | None = None,
         recalled_share: float | None = None,
+        *,
+        explains: bool = True,
     ) -> Rule:
         """The rule for the options of `Classifier.predict`; refused if the evidence cannot back them.
 
         A precision is promised for none of the nodes `unchecked`. `recalled_share` is for `Promises`.
+        A refusal `explains` what could be promised, which takes ten times as long as to find a rule.
         """
         deep_enough = acceptable_nodes(self.tree, min_level=min_level, leaves_only=leaves_only)
         if precision is None:
@@ -185,7 +188,7 @@ class Calibrator(TreeModule):
         acceptable = deep_enough if unchecked is None else deep_enough.index_fill(0, unchecked, False)
         promises = Promises(self.evidence, acceptable, confidence_level, recalled_share)
         if (cuts := promises.cuts(precision)) is None:
-            raise promises.refusal(precision)
+            raise promises.refusal(precision) if explains else Refusal()
         return Rule(deep_enough, acceptable, *cuts)
 
     def _rows(self, logits: Tensor) -> Tensor:

@@ -176,10 +176,11 @@ class TreeDecider(Decider):
         new.usual_known = float((cases.recalled != self.root).float().mean())
         return new
 
-    def rule(self, options: AnswerOptions) -> Rule:
+    def rule(self, options: AnswerOptions, *, explains: bool = True) -> Rule:
         self._check_evidence(options)
         asked = options.precision, options.confidence_level, options.min_level, options.leaves_only
-        return self.calibrator.rule(*asked, self.unchecked, None if self.is_audited else self.recalled_share)
+        share = None if self.is_audited else self.recalled_share
+        return self.calibrator.rule(*asked, self.unchecked, share, explains=explains)
 
     def check(self, options: AnswerOptions) -> None:
         if self.rule(options).cut == math.inf:

@@ -191,7 +191,8 @@ class _TreeResults(Results):
 
     def _promised(self, precision: float) -> OperatingPoint | None:
         with suppress(Refusal):
-            answers = self.decider.answer(self._arriving, AnswerOptions(precision=precision))
+            self.decider.rule(options := AnswerOptions(precision=precision), explains=False)
+            answers = self.decider.answer(self._arriving, options)
             return self._point(answers.nodes.masked_fill(answers.flagged, self.tree.root))
         return None
 
@@ -201,7 +202,7 @@ class _TreeResults(Results):
         answered, wrong, _ = self._evidence.tally(acceptable_nodes(self.tree, **depth)).sum(0)
         hindsight = answered[wrong <= (1 - precision) * answered].max(initial=0) / len(self.target)
         with suppress(Refusal):
-            rule = self.decider.rule(AnswerOptions(precision=precision, **depth))
+            rule = self.decider.rule(AnswerOptions(precision=precision, **depth), explains=False)
             rows, wrong, _ = self._evidence.counts(rule).sum(0).tolist()
             ruled = self._evidence.correct[self._arriving.agreement == RULED, -1]
             rows, wrong = rows + len(ruled), wrong + int((~ruled).sum())

@@ -52,3 +52,8 @@ def show(browser, tmp_path):
 
     yield show
     page.close()
+
+
+@pytest.fixture(autouse=True)
+def _plots_are_drawn(monkeypatch, draw_plot):
+    monkeypatch.setattr("hierloss._report.pages._data_url", draw_plot)
