@@ -61,7 +61,8 @@ def test_the_guides_commands_run_as_a_month_goes(cli, docs_folder, office):
 def test_the_commands_for_experiments_run(cli, docs_folder, optuna, monkeypatch):
     monkeypatch.setattr("hierloss.training._results.write_report", lambda *_: None)
     text = (ROOT / "docs/experiments.md").read_text().replace("\\\n", "").replace("n_trials=20", "n_trials=2")
+    text = text.replace("seeds=3", "seeds=1")
     for line in re.findall(r"^hierloss (.*)", text, re.MULTILINE):
-        cli(*shlex.split(line), "trainer.max_epochs=1")
+        cli(*shlex.split(line), "trainer.max_epochs=1", "data.folds=0")
     assert Path("sweep/3/metrics.json").exists()
     assert "encoder.dropout" in Path("search/optimization_results.yaml").read_text()

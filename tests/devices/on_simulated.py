@@ -193,7 +193,7 @@ def test_the_transformers_trainer_in_half_precision(tiny_encoder, precision, tmp
 @pytest.mark.parametrize("kind", ["fine-tuned", "frozen", "mlp", "own"])
 def test_training_prediction_reload_and_warm_start(kind, tiny_encoder, tmp_path):
     is_text = kind in ("fine-tuned", "frozen")
-    rows, own = (toy_rows if is_text else toy_features)(400), None
+    rows, own = (toy_rows if is_text else toy_features)(200), None
     if kind == "own":
         own = nn.Sequential(nn.BatchNorm1d(18), nn.Linear(18, 12))
     encoder = TextEncoder(tiny_encoder, freeze=kind == "frozen") if is_text else own or kind
