@@ -78,6 +78,11 @@ class BestEpoch(L.Callback):
         self.weights = {key: x.detach().to("cpu", copy=True) for key, x in changing.items()}
         self.epoch, self.distance, self.score = epoch, distance, score
 
+    def describe(self, distance: float, score: float) -> str:
+        """A validation's distance and, if another figure judges the epochs, that too."""
+        said = f"validation {self.distance_key.removeprefix('val/').replace('_', ' ')} {distance:.3f}"
+        return said if self.figure in (None, self.distance_key) else f"{said} ({self.figure} {score:.3f})"
+
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         module.on_train_epoch_end()  # Lightning would call it, and so log the loss, only after this
         epoch, loss = trainer.current_epoch + 1, float(trainer.callback_metrics["train/loss"])
@@ -92,8 +97,8 @@ class BestEpoch(L.Callback):
         self.history.append({"epoch": epoch, "train/loss": loss, "val/tree_distance": distance})
         self.epoch = self.epoch if self.weights else epoch
         if self.verbose:
-            name = self.distance_key.removeprefix("val/").replace("_", " ")
-            validation = "" if math.isnan(distance) else f", validation {name} {distance:.3f}"
+            score = self.figures[-1].get(self.figure or "", math.nan)
+            validation = "" if math.isnan(distance) else f", {self.describe(distance, score)}"
             limit = f"/{trainer.max_epochs}" if self.shows_limit else ""
             module.print(f"Epoch {epoch}{limit}: loss {loss:.3f}{validation}")
             sys.stdout.flush()

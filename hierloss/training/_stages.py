@@ -118,7 +118,7 @@ def _after_frozen(
         weight.requires_grad_(True)
     module.best.keep(frozen, 0, best.distance, best.score)
     if say:
-        say(f"Frozen: validation {plan.task.distance.replace('_', ' ')} {best.distance:.3f}")
+        say(f"Frozen: {best.describe(best.distance, best.score)}")
     return module
 
 
