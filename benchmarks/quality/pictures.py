@@ -64,7 +64,7 @@ def quality_and_time(ax: Axes, page: str) -> None:
     for name, (distance, seconds) in points.items():
         place, colour = (seconds, distance / points["hierloss"][0]), BLUE if "hierloss" in name else ORANGE
         ax.plot(*place, "o", color=colour, markersize=9)
-        offset = (0, -15 if colour == BLUE else 9)
+        offset = (0, -15 if name == "hierloss" else 9)
         ax.annotate(name, place, xytext=offset, textcoords="offset points", ha="center", color=colour)
     ax.set(xscale="log", xlabel="CPU seconds to train", ylabel="Tree distance, to that of hierloss")
     ax.set_title(f"On {len(rows['hierloss'])} training sets; lower is better", loc="left")
