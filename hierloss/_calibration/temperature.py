@@ -15,7 +15,8 @@ from hierloss._core.shortlist import Scored
 
 Batches = Sequence[tuple[Tensor, ...]]  # of a model's inputs and their target
 _MOST_LOGITS = 2**25  # that are held at once; one number is fitted as well on a part of the rows
-_NEAR_BOUNDS = -30.0, math.log(256)  # with no upper one, a few misses on sure rows would swamp the unsure
+NO_NEAR = -30.0  # a `near` that adds no mass
+_MOST_NEAR = math.log(256)  # without this bound, a few misses on sure rows would swamp the unsure
 _USUAL_WEIGHT = 4.0  # of a cosine beside logits, as a standard deviation
 
 
@@ -41,7 +42,7 @@ def fit_method_scale(method: Any, batches: Batches) -> float:
 def fit_near(method: Any, batches: Batches, scale: float) -> float:
     """The `near` of `Search.with_estimated_rest` that makes the rest as likely as the lists are to miss.
 
-    The method's own `near` must add no mass yet.
+    The method's own `near` must be `NO_NEAR` so far.
     """
     from scipy.optimize import brentq
 
@@ -53,7 +54,7 @@ def fit_near(method: Any, batches: Batches, scale: float) -> float:
     def excess(near: float) -> float:
         return float(spread.logaddexp(least + near).sigmoid().mean()) - missed
 
-    low, high = _NEAR_BOUNDS
+    low, high = NO_NEAR, _MOST_NEAR
     return low if excess(low) >= 0 else high if excess(high) <= 0 else brentq(excess, low, high)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from hierloss._calibration.temperature import fit_method_scale, fit_near
+from hierloss._calibration.temperature import NO_NEAR, fit_method_scale, fit_near
 from hierloss._core.chances import Chances, ListedChances
 from hierloss._core.coupled import CoupledStep
 from hierloss._core.decoder import CascadeDecoder, MajorityDecoder, Proposals
@@ -39,7 +39,6 @@ from hierloss.methods._method import Batches, Headed
 # The width from which the scores are not stored. The fused loss waits for a GPU, so it must save more there.
 _FUSED_ON_CPU, _FUSED_ON_GPU = 1_000, 50_000
 _OF_REST = ("rest", "rest_scale")  # buffers: the `near` and the `scale` of `Search.with_estimated_rest`
-_NO_REST = -30.0  # a `near` that adds no mass
 
 
 class Outputs(NamedTuple):
@@ -138,7 +137,7 @@ class Cascade(_HingeCascade):
             self._sampled = SampledLoss(
                 tree, shortlist, margin, cross_entropy, label_smoothing, self._targets.weight
             )
-            rest = 0.0 if len(tree.labels) > SCORED else _NO_REST
+            rest = 0.0 if len(tree.labels) > SCORED else NO_NEAR
             for name, value in zip(_OF_REST, (rest, 1.0), strict=True):
                 self._add_buffer(name, torch.tensor(value, device="cpu"))
         self._step = CoupledStep(tree, margin, cross_entropy)
@@ -202,7 +201,7 @@ class Cascade(_HingeCascade):
         scale = fit_method_scale(self, rows)
         if self._sampled:
             self.rest_scale.fill_(scale)
-            self.rest.fill_(_NO_REST)  # as `fit_near` needs
+            self.rest.fill_(NO_NEAR)  # as `fit_near` needs
             self.rest.fill_(fit_near(self, rows, scale))
         lists = (self.scored(features[target != -100]) for features, target in rows)
         self.decoder.imitate(

@@ -64,10 +64,14 @@ class BestEpoch(L.Callback):
             return
         distance = float(trainer.callback_metrics[self.distance_key])
         score = float(trainer.callback_metrics[self.figure]) if self.figure else 0.0
-        is_frozen = self.weights and not self.epoch  # and a tie does not beat that model
-        if score < self.score or (score == self.score and not is_frozen):
+        if score < self.score or (score == self.score and not self.holds_frozen):
             self.keep(module, trainer.current_epoch + 1, distance, score)
         self._distances.append(distance)
+
+    @property
+    def holds_frozen(self) -> bool:
+        """Whether the weights are still those of the frozen model, which a tie does not beat."""
+        return bool(self.weights) and not self.epoch
 
     def keep(self, module: Any, epoch: int, distance: float, score: float) -> None:
         """Take this module's weights as the ones to beat."""

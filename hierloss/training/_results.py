@@ -96,10 +96,9 @@ class Results(ABC):
         """The epoch that was kept, the headline figures and five of the answers."""
         title = f"{len(self.target):,} {'test' if self.split == 'test' else 'held-out validation'} rows"
         name, (answer, distance) = self.task.distance.replace("_", " "), self.constant
-        is_frozen = self.best.weights and not self.best.epoch
         kept = (
             f"the frozen model, which no epoch beat on {self.best.figure}"
-            if is_frozen
+            if self.best.holds_frozen
             else f"epoch {self.best.epoch}"
         )
         lines = [f"Kept {kept}.", "", score_table(title, self.scores)]
